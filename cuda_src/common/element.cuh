@@ -1,0 +1,64 @@
+// The element types of arrays, and their conversion to and from Real.
+#pragma once
+
+#include "common/bits.cuh"
+#include "ptx/convert.cuh"
+
+struct Half {
+  unsigned short bits;
+};
+
+struct Bfloat {
+  unsigned short bits;
+};
+
+struct Bool {
+  unsigned char byte;
+};
+
+// Neighbouring elements that move in one access.
+template <class T, int kCount>
+struct Pack {
+  T element[kCount];
+};
+
+template <class T>
+DEVICE Real to_real(T element) {
+  return static_cast<Real>(element);
+}
+
+DEVICE Real to_real(Half element) {
+  return ptx::half_to_float(element.bits);
+}
+
+DEVICE Real to_real(Bfloat element) {
+  return bit_cast<float>(static_cast<unsigned>(element.bits) << 16);
+}
+
+DEVICE Real to_real(Bool element) {
+  return element.byte != 0;
+}
+
+template <class T>
+DEVICE T from_real(Real value) {
+  return static_cast<T>(value);
+}
+
+template <>
+DEVICE Half from_real<Half>(Real value) {
+  return {ptx::float_to_half(value)};
+}
+
+template <>
+DEVICE Bfloat from_real<Bfloat>(Real value) {
+  return {ptx::float_to_bfloat(value)};
+}
+
+template <class T, int kCount>
+DEVICE void unpack(const Bits<sizeof(T) * kCount>& bits, Real (&run)[kCount]) {
+  const auto pack = bit_cast<Pack<T, kCount>>(bits);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    run[i] = to_real(pack.element[i]);
+  }
+}

@@ -1,0 +1,70 @@
+// How values become tensor-core operands. A chunk is the 16 bytes that neighbouring channels of one
+// position, or of one filter tap, take up in each of kPlanes planes.
+#pragma once
+
+#include "common/bits.cuh"
+#include "ptx/convert.cuh"
+
+using Chunk = Bits<16>;
+
+enum class Side { kInput, kWeight };
+
+struct Tf32Operands {
+  static constexpr int kChannels = 4;
+  static constexpr int kPlanes = 1;
+  static constexpr Format kFormat = Format::kTf32;
+
+  template <Side>
+  static DEVICE void encode(const float (&values)[kChannels], Chunk (&planes)[kPlanes]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      planes[0].word[i] = ptx::float_to_tf32(values[i]);
+    }
+  }
+};
+
+template <Format kHalfFormat>
+struct HalfOperands {
+  static constexpr int kChannels = 8;
+  static constexpr int kPlanes = 1;
+  static constexpr Format kFormat = kHalfFormat;
+
+  template <Side>
+  static DEVICE void encode(const float (&values)[kChannels], Chunk (&planes)[kPlanes]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      planes[0].word[i] = kFormat == Format::kHalf
+                              ? ptx::half_pair(values[2 * i], values[2 * i + 1])
+                              : ptx::bfloat_pair(values[2 * i], values[2 * i + 1]);
+    }
+  }
+};
+
+// Full float32 from two products. With each value split into a TF32 high part and a low rest,
+//   x w = x_high w_high + (x_low w + x w_low), to one part in 2^22.
+// The bracket is 2^-11 of the whole, so bfloat16 is precise enough for it, and a bfloat16 product
+// takes both of its terms in the time of one TF32 product.
+struct SplitOperands {
+  static constexpr int kChannels = 4;
+  static constexpr int kPlanes = 2;
+  static constexpr Format kFormat = Format::kTf32;  // Of the first plane; the second is bfloat16.
+
+  template <Side kSide>
+  static DEVICE void encode(const float (&values)[kChannels], Chunk (&planes)[kPlanes]) {
+    constexpr float kLargestFloat = 3.40282347e38f;
+    constexpr float kLargestTf32 = 3.40116213e38f;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // Infinity and NaN stay out of the second plane, where they would meet low parts of zero.
+      // The clamp keeps the largest finite values from rounding up to infinity.
+      const bool finite = fabsf(values[i]) <= kLargestFloat;
+      const float whole = finite ? values[i] : 0;
+      const float clamped = fminf(fmaxf(whole, -kLargestTf32), kLargestTf32);
+      const unsigned high = ptx::float_to_tf32(finite ? clamped : values[i]);
+      const float low = finite ? whole - bit_cast<float>(high) : 0;
+      planes[0].word[i] = high;
+      planes[1].word[i] = kSide == Side::kInput ? ptx::finite_bfloat_pair(low, whole)
+                                                : ptx::finite_bfloat_pair(whole, low);
+    }
+  }
+};

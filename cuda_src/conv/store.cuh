@@ -1,0 +1,157 @@
+// A multiplying warp's sums on their way out.
+//
+// As the tensor cores leave them, one store instruction would scatter over eight channels, which
+// reaches under a third of memory's speed. So the warp turns a quarter of its sums at a time
+// through its own buffer in shared memory, into patches whose lanes are neighbours in the output.
+#pragma once
+
+#include "conv/multiply.cuh"
+
+template <class Config>
+class TileStore {
+  static constexpr int kWidth = Config::kWidth;
+  static constexpr int kPasses = 4;
+  static constexpr int kChannels = 4;
+  static constexpr int kPositions = kWidth / 32;
+  using Patch = float[kChannels][kPositions];
+
+ public:
+  DEVICE TileStore(const Args<Config>& args, const Tile& tile, const Seat& seat)
+      : args(args), tile(tile) {
+    const int warp = ptx::warp_index() - kWarpgroup / 32;
+    const Index group_start = tile.group * args.geometry.out_channels;
+    buffer = &shared_at<float>(args.shared.transposes + warp * Config::kTransposeBytes);
+    first_channel =
+        group_start + tile.channel + seat.channel_block * kBlockChannels + warp % 4 * 16;
+    channel_end = group_start + args.geometry.out_channels;
+    first_position = seat.position_block * kWidth;
+    part = Index(tile.part) * Config::kPositionBlocks + seat.position_block;
+  }
+
+  DEVICE void store(const Sums<Config>& sums) const {
+    if constexpr (Config::kOutputChannelsLast) {
+      store_channels_last(sums);
+    } else {
+      store_channels_first(sums);
+    }
+  }
+
+ private:
+  // A pass takes four channels at all positions. The buffer is [4 channels][kWidth + 8].
+  DEVICE void store_channels_first(const Sums<Config>& sums) const {
+    constexpr int kPitch = kWidth + 8;
+    using Lanes = LaneGroup<32, 1, kChannels>;
+    const int lane = ptx::lane_index();
+    const Places<kPositions> places = locate(lane, 32);
+    float* own = buffer + lane / 4 % 4 * kPitch + lane % 4 * 2;
+    const auto write = [&](int first_sum) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 8; ++i) {
+        const Pack<float, 2> pair = {{sums[4 * i + first_sum], sums[4 * i + first_sum + 1]}};
+        *reinterpret_cast<Bits<8>*>(own + 8 * i) = bit_cast<Bits<8>>(pair);
+      }
+    };
+#pragma unroll 1
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const Index channel = first_channel + pass * kChannels;
+      if (channel >= channel_end) {
+        break;
+      }
+      ptx::sync_warp();
+      if (lane / 16 == pass % 2) {
+        pass < 2 ? write(0) : write(2);
+      }
+      ptx::sync_warp();
+      Patch patch;
+#pragma unroll
+      for (int i = 0; i < kChannels * kPositions; ++i) {
+        patch[i / kPositions][i % kPositions] =
+            buffer[i / kPositions * kPitch + i % kPositions * 32 + lane];
+      }
+      store_patch(args.sink, patch, places, channel, channel_end);
+      if constexpr (Config::kMeasures) {
+        record<Lanes>(Lanes::moments(patch, places.valid), channel);
+      }
+    }
+  }
+
+  // A pass takes all 16 channels at a quarter of the positions. The buffer is [kWidth / 4][16 + 4].
+  DEVICE void store_channels_last(const Sums<Config>& sums) const {
+    constexpr int kPitch = 20;
+    constexpr int kPassSums = kWidth / 2 / kPasses;
+    using Lanes = LaneGroup<8, 4, kChannels>;
+    if (first_channel >= channel_end) {
+      return;
+    }
+    const int lane = ptx::lane_index();
+    const Index channel = first_channel + lane % 4 * kChannels;
+    float* own = buffer + lane % 4 * 2 * kPitch + lane / 4;
+    Moments moments = {};
+#pragma unroll 1
+    for (int pass = 0; pass < kPasses; ++pass) {
+      ptx::sync_warp();
+#pragma unroll
+      for (int known_pass = 0; known_pass < kPasses; ++known_pass) {
+        if (pass == known_pass) {
+#pragma unroll
+          for (int i = 0; i < kPassSums; ++i) {
+            own[(i / 4 * 8 + i % 2) * kPitch + i / 2 % 2 * 8] = sums[known_pass * kPassSums + i];
+          }
+        }
+      }
+      ptx::sync_warp();
+      Patch patch;
+#pragma unroll
+      for (int p = 0; p < kPositions; ++p) {
+        const float* source = buffer + (8 * p + lane / 4) * kPitch + lane % 4 * kChannels;
+        float run[kChannels];
+        unpack<float>(Chunk(*reinterpret_cast<const Chunk*>(source)), run);
+#pragma unroll
+        for (int c = 0; c < kChannels; ++c) {
+          patch[c][p] = run[c];
+        }
+      }
+      const Places<kPositions> places = locate(pass * (kWidth / kPasses) + lane / 4, 8);
+      store_patch(args.sink, patch, places, channel, channel_end);
+      if constexpr (Config::kMeasures) {
+        moments = merge(moments, Lanes::moments(patch, places.valid));
+      }
+    }
+    if constexpr (Config::kMeasures) {
+      record<Lanes>(moments, channel);
+    }
+  }
+
+  DEVICE Places<kPositions> locate(int first, int step) const {
+    const Geometry& geometry = args.geometry;
+    const Index columns =
+        lesser(Index(args.tiling.strip_width), geometry.width.output_size - tile.column);
+    Places<kPositions> places;
+#pragma unroll
+    for (int p = 0; p < kPositions; ++p) {
+      const Coordinates at = coordinates_of(args, tile, first_position + first + p * step);
+      const Point point = {at.point.z, at.point.y, tile.column + at.point.x};
+      places.valid[p] =
+          at.in_panel && at.point.x < columns && at.point.y < geometry.height.output_size;
+      places.sample[p] = lesser(at.sample, geometry.samples - 1);
+      places.inner[p] = places.valid[p] ? output_inner(geometry, point) : 0;
+    }
+    return places;
+  }
+
+  template <class Lanes>
+  DEVICE void record(const Moments& moments, Index patch_channel) const {
+    const Index channel = patch_channel + Lanes::own_set();
+    if (Lanes::leads() && channel < channel_end) {
+      args.sink.partials.at(tile.panel, part, channel) = moments;
+    }
+  }
+
+  const Args<Config>& args;
+  const Tile& tile;
+  float* buffer;
+  Index first_channel;
+  Index channel_end;
+  int first_position;
+  Index part;
+};

@@ -1,0 +1,65 @@
+// Convolution on tensor cores. The input is staged once in shared memory, and each filter tap is
+// only a shifted address into it.
+//
+// Blocks are persistent. One warpgroup stages slabs into a ring; two multiply them and store. The
+// two take tiles in turn (kTeams), or halve each tile's channels (kChannelBlocks) or its positions
+// (kPositionBlocks).
+#include "conv/stage.cuh"
+#include "conv/store.cuh"
+
+template <class Config>
+DEVICE void prepare_shared_memory(const Args<Config>& args) {
+  constexpr int kRound = Config::kThreads * sizeof(Chunk);
+  const int own = ptx::thread_index() * sizeof(Chunk);
+  init_ring_barriers<Config::kTeams>();
+  if constexpr (Config::kResidentWeights) {
+    // The grid is a multiple of the number of channel tiles, so a block never meets another one.
+    const char* weights =
+        weights_of(args, tile_at<Config>(args.tiling, ptx::block_index()).channel_tile);
+    for (int at = own; at < args.shared.ring - args.shared.weights; at += kRound) {
+      ptx::copy_16_bytes_async(ptx::shared_address(args.shared.weights + at), weights + at);
+    }
+    ptx::wait_for_own_copies();
+  }
+  if (StepLayout<Config>::kPairsTaps && ptx::thread_index() < Config::kWidth) {
+    shared_at<Chunk>(args.shared.zeros + own) = {};
+  }
+  Config::Core::finish_staging();
+  ptx::sync_block();
+}
+
+template <class Config>
+DEVICE void stage_tiles(const Args<Config>& args) {
+  Stager<Config> stager(args);
+  for (int index = ptx::block_index(); index < args.tiling.count; index += ptx::block_count()) {
+    stager.stage_tile(tile_at<Config>(args.tiling, index));
+  }
+}
+
+template <class Config>
+DEVICE void compute_tiles(const Args<Config>& args, int warpgroup) {
+  const Seat seat = {warpgroup % Config::kTeams, warpgroup % Config::kChannelBlocks,
+                     warpgroup % Config::kPositionBlocks};
+  Multiplier<Config> multiplier(args, seat);
+  const int first = ptx::block_index() + seat.team * ptx::block_count();
+  for (int index = first; index < args.tiling.count; index += Config::kTeams * ptx::block_count()) {
+    Sums<Config> sums;
+    multiplier.multiply_tile(sums);
+    const Tile tile = tile_at<Config>(args.tiling, index);
+    TileStore<Config>(args, tile, seat).store(sums);
+  }
+}
+
+template <class Config>
+DEVICE void run(const Args<Config>& args) {
+  static_assert(Config::kTeams * Config::kChannelBlocks * Config::kPositionBlocks == 2);
+  prepare_shared_memory(args);
+  const int warpgroup = ptx::warp_index() / 4;
+  if (warpgroup == 0) {
+    Config::Core::become_stager();
+    stage_tiles(args);
+  } else {
+    Config::Core::become_multiplier();
+    compute_tiles(args, warpgroup - 1);
+  }
+}

@@ -1,0 +1,70 @@
+// The order in which the tiled kernel works through a filter, and the layout of packed weights.
+//
+// A window is a set of taps that can share one staged copy of the input: each of them reads that
+// copy at a fixed shift. A small filter of stride 1 is one window. Strides split the taps by phase;
+// depth, wide dilation and very large filters split them further.
+//
+// For each window the input channels pass through shared memory in slabs of kSlabChunks chunks. A
+// step is one matrix product, two chunks deep: two chunks of one tap, or, where all the channels
+// fit in one chunk, that chunk of two taps.
+#pragma once
+
+#include "conv/geometry.cuh"
+#include "conv/operands.cuh"
+
+// Window w of an axis takes up to `most_taps` taps of phase w % phases.
+struct WindowAxis {
+  Divisor count;
+  Divisor phases;  // Also the distance between a window's taps.
+  ARG int most_taps;
+  ARG int shift;  // Staged positions from one tap to the next.
+
+  DEVICE int first_tap(int window) const {
+    const auto [round, phase] = phases.split(window);
+    return phase + round * most_taps * int(phases.value);
+  }
+
+  DEVICE int taps_from(int first, const Axis& axis) const {
+    return lesser(most_taps, phases.split(int(axis.taps) - 1 - first).quotient + 1);
+  }
+};
+
+struct Window {
+  Point first_tap;
+  int rows;
+  int columns;
+};
+
+struct Windows {
+  WindowAxis height;
+  WindowAxis width;
+  ARG int count;
+  ARG int slabs;       // Of each window.
+  ARG int slab_bytes;  // Of packed weights, with room for the steps of the largest window.
+
+  DEVICE Window at(int index, const Geometry& geometry) const {
+    const auto [rest, column] = width.count.split(index);
+    const auto [z, row] = height.count.split(rest);
+    const int y = height.first_tap(row);
+    const int x = width.first_tap(column);
+    return {{z, y, x}, height.taps_from(y, geometry.height), width.taps_from(x, geometry.width)};
+  }
+};
+
+// Packed weights are [channel tile][window][slab][step][plane][block][2 chunks][64 channels].
+constexpr int kBlockChannels = 64;
+constexpr int kWeightChunkGap = kBlockChannels * sizeof(Chunk);
+constexpr int kWeightBlockBytes = 2 * kWeightChunkGap;
+
+template <class Config>
+struct StepLayout {
+  static constexpr bool kPairsTaps = Config::kSlabChunks == 1;
+  static constexpr int kPerTap = kPairsTaps ? 1 : Config::kSlabChunks / 2;
+  static constexpr int kPlaneBytes = Config::kChannelBlocks * kWeightBlockBytes;
+  static constexpr int kBytes = Config::Operands::kPlanes * kPlaneBytes;
+
+  static DEVICE int count(const Window& window) {
+    const int taps = window.rows * window.columns;
+    return kPairsTaps ? (taps + 1) / 2 : taps * kPerTap;
+  }
+};

@@ -1,0 +1,214 @@
+// A norm in one pass: a row stays in registers between its statistics and its result.
+//
+// A row is `row_channels` whole channels of one sample. It is held by part of a warp, a warp, a
+// block, or, when kAcrossBlocks, a team of blocks that each take one slice of row after row.
+#include "norm/exchange.cuh"
+
+template <class Config>
+struct Args {
+  View x;
+  View out;
+  View weight;
+  View bias;
+  typename Config::Pre pre;
+  typename Config::Post post;
+  ARG Real eps;
+  ARG Index rows;
+  ARG Index row_channels;
+  ARG int row_length;
+  ARG int slice_length;
+  Divisor sample_rows;
+  Divisor inner;
+  Divisor team_blocks;
+  ARG int teams;
+  ARG Mailbox* mailboxes;  // [row][block of the team]
+};
+
+// One thread's share of a row: kRuns runs, a round of all the row's threads apart.
+template <class Config>
+struct Share {
+  static constexpr int kRun = Config::kRun;
+  static constexpr int kRound = Config::kRowThreads * kRun;
+
+  const Args<Config>& args;
+  int first;
+  int end;
+
+  DEVICE bool has(int r) const {
+    return first + r * kRound < end;
+  }
+
+  DEVICE Site site(Index row, int r) const {
+    return site_at(row, first + r * kRound);
+  }
+
+  // For the operands of steps, which are read without a condition.
+  DEVICE Site existing_site(Index row, int r) const {
+    return site_at(row, has(r) ? first + r * kRound : 0);
+  }
+
+  DEVICE Site site_at(Index row, int position) const {
+    const auto [sample, group] = args.sample_rows.split(row);
+    if constexpr (Config::kManyChannels) {
+      const auto [channel, inner] = args.inner.split(position);
+      return {sample, group * args.row_channels + channel, inner};
+    } else {
+      return {sample, group, position};
+    }
+  }
+};
+
+// Weight and bias. When every row has the same ones, a team's block keeps its slice of them in
+// shared memory: read again for each row, they would be twice the traffic of x.
+template <class Config>
+struct Affine {
+  using Values = Bits<Config::kRun * sizeof(Real)>;
+
+  Real weight[Config::kRun];
+  Real bias[Config::kRun];
+
+  DEVICE void load(const Share<Config>& share, Index row, int r) {
+    const Site site = share.existing_site(row, r);
+    Config::Weight::load(share.args.weight, site, weight);
+    Config::Bias::load(share.args.bias, site, bias);
+  }
+
+  DEVICE void remember(int r) const {
+    slot(r, 0) = bit_cast<Values>(reinterpret_cast<const Pack<Real, Config::kRun>&>(weight));
+    slot(r, 1) = bit_cast<Values>(reinterpret_cast<const Pack<Real, Config::kRun>&>(bias));
+  }
+
+  DEVICE void recall(int r) {
+    unpack<Real>(Values(slot(r, 0)), weight);
+    unpack<Real>(Values(slot(r, 1)), bias);
+  }
+
+  static DEVICE Values& slot(int r, int which) {
+    return (
+        &shared_at<Values>(kMergeBytes))[(2 * r + which) * Config::kThreads + ptx::thread_index()];
+  }
+};
+
+template <class Config>
+using Held = Real[Config::kRuns][Config::kRun];
+
+template <class Config>
+DEVICE void load_row(const Share<Config>& share, Index row, Held<Config>& held) {
+  using Element = typename Config::Input::Element;
+  constexpr int kBytes = sizeof(Element) * Config::kRun;
+  Bits<kBytes> raw[Config::kRuns] = {};
+#pragma unroll
+  for (int r = 0; r < Config::kRuns; ++r) {
+    if (share.has(r)) {
+      raw[r] = ptx::load_stream<kBytes>(Config::Input::address(share.args.x, share.site(row, r)));
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < Config::kRuns; ++r) {
+    unpack<Element>(raw[r], held[r]);
+    share.args.pre.apply(share.existing_site(row, r), held[r]);
+  }
+}
+
+// Memory would otherwise idle while the team waits for its slowest block.
+template <class Config>
+DEVICE void prefetch_row(const Share<Config>& share, Index row) {
+  constexpr int kLine = 128 / sizeof(typename Config::Input::Element);
+  const int start = share.first - ptx::thread_index() * Config::kRun;
+  const int end = lesser(share.end, start + Config::kPrefetchRuns * share.kRound);
+  for (int at = start + ptx::thread_index() * kLine; at < end; at += Config::kThreads * kLine) {
+    ptx::prefetch_to_l2(Config::Input::address(share.args.x, share.site_at(row, at)));
+  }
+}
+
+template <class Config>
+DEVICE Moments moments_in_block(const Share<Config>& share, const Held<Config>& held) {
+  constexpr int kCount = Config::kRuns * Config::kRun;
+  Real values[1][kCount];
+  bool valid[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    values[0][i] = held[i / Config::kRun][i % Config::kRun];
+    valid[i] = share.has(i / Config::kRun);
+  }
+  using Lanes = LaneGroup<lesser(Config::kRowThreads, 32)>;
+  const Moments moments = Lanes::template moments<Config::kCentred>(values, valid);
+  if constexpr (Config::kRowThreads > 32) {
+    return merge_warps<Config::kRowThreads / 32>(moments, 0);
+  } else {
+    return moments;
+  }
+}
+
+template <class Config>
+DEVICE void store_row(const Share<Config>& share, Index row, Held<Config>& held,
+                      const Moments& moments) {
+  const Coefficients coefficients = coefficients_of(moments, share.args.eps, 1, 0);
+#pragma unroll
+  for (int r = 0; r < Config::kRuns; ++r) {
+    Affine<Config> affine;
+    if (r < Config::kRememberedRuns) {
+      affine.recall(r);
+    } else {
+      affine.load(share, row, r);
+    }
+#pragma unroll
+    for (int i = 0; i < Config::kRun; ++i) {
+      held[r][i] = coefficients.normalize(held[r][i]) * affine.weight[i] + affine.bias[i];
+    }
+    share.args.post.apply(share.existing_site(row, r), held[r]);
+    if (share.has(r)) {
+      Config::Output::store(share.args.out, share.site(row, r), held[r]);
+    }
+  }
+}
+
+template <class Config>
+DEVICE void normalize_in_block(const Args<Config>& args) {
+  const Index own_row = Index(ptx::block_index()) * (Config::kThreads / Config::kRowThreads) +
+                        ptx::thread_index() / Config::kRowThreads;
+  const Index row = lesser(own_row, args.rows - 1);
+  const Share<Config> share = {args, ptx::thread_index() % Config::kRowThreads * Config::kRun,
+                               own_row < args.rows ? args.row_length : 0};
+  Held<Config> held;
+  load_row(share, row, held);
+  store_row(share, row, held, moments_in_block(share, held));
+}
+
+template <class Config>
+DEVICE void normalize_in_team(const Args<Config>& args) {
+  const int blocks = args.team_blocks.value;
+  const auto [team, member] = args.team_blocks.split(ptx::block_index());
+  const int start = member * args.slice_length;
+  const Share<Config> share = {args, start + ptx::thread_index() * Config::kRun,
+                               lesser(start + args.slice_length, args.row_length)};
+  prefetch_row(share, Index(team));
+#pragma unroll
+  for (int r = 0; r < Config::kRememberedRuns; ++r) {
+    Affine<Config> affine;
+    affine.load(share, 0, r);
+    affine.remember(r);
+  }
+  for (Index row = team; row < args.rows; row += args.teams) {
+    Held<Config> held;
+    load_row(share, row, held);
+    if (row + args.teams < args.rows) {
+      prefetch_row(share, row + args.teams);
+    }
+    const Moments own = moments_in_block(share, held);
+    Mailbox* mailboxes = args.mailboxes + row * blocks;
+    if (ptx::thread_index() == 0) {
+      post_moments(mailboxes[member], own);
+    }
+    store_row(share, row, held, merge_blocks<Config::kThreads / 32>(mailboxes, blocks));
+  }
+}
+
+template <class Config>
+DEVICE void run(const Args<Config>& args) {
+  if constexpr (Config::kAcrossBlocks) {
+    normalize_in_team(args);
+  } else {
+    normalize_in_block(args);
+  }
+}

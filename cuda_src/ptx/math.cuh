@@ -1,0 +1,68 @@
+// Arithmetic that the hardware does in one instruction, with float64 counterparts.
+#pragma once
+
+#include "ptx/thread.cuh"
+
+namespace ptx {
+
+DEVICE float power_of_two(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
+DEVICE double power_of_two(double exponent) {
+  return exp2(exponent);
+}
+
+DEVICE float reciprocal(float value) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
+  return inverse;
+}
+
+DEVICE double reciprocal(double value) {
+  return 1 / value;
+}
+
+// Clamps to [0, 1]. NaN becomes 0.
+DEVICE float saturate(float value) {
+  return __saturatef(value);
+}
+
+DEVICE double saturate(double value) {
+  return fmin(fmax(value, 0.0), 1.0);
+}
+
+// Unlike fmax and fmin, these two return NaN if either argument is NaN.
+template <class T>
+DEVICE T max_or_nan(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 4) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return a > b || a != a ? a : b;
+}
+
+template <class T>
+DEVICE T min_or_nan(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 4) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return a < b || a != a ? a : b;
+}
+
+DEVICE unsigned multiply_high(unsigned a, unsigned b) {
+  return __umulhi(a, b);
+}
+
+DEVICE unsigned long long multiply_high(unsigned long long a, unsigned long long b) {
+  return __umul64hi(a, b);
+}
+
+}  // namespace ptx

@@ -1,0 +1,80 @@
+// Loads and stores of global memory that say how the data will be used.
+#pragma once
+
+#include "common/bits.cuh"
+#include "ptx/thread.cuh"
+
+namespace ptx {
+
+#define LOAD_BITS(ASM, INSTRUCTION)                                                 \
+  Bits<kBytes> bits;                                                                \
+  if constexpr (kBytes == 1) {                                                      \
+    unsigned widened;                                                               \
+    ASM(INSTRUCTION ".u8 %0, [%1];" : "=r"(widened) : "l"(address));                \
+    bits.word[0] = widened;                                                         \
+  } else if constexpr (kBytes == 2) {                                               \
+    ASM(INSTRUCTION ".b16 %0, [%1];" : "=h"(bits.word[0]) : "l"(address));          \
+  } else if constexpr (kBytes == 4) {                                               \
+    ASM(INSTRUCTION ".b32 %0, [%1];" : "=r"(bits.word[0]) : "l"(address));          \
+  } else if constexpr (kBytes == 8) {                                               \
+    ASM(INSTRUCTION ".v2.b32 {%0, %1}, [%2];" : "=r"(bits.word[0]),                 \
+        "=r"(bits.word[1]) : "l"(address));                                         \
+  } else {                                                                          \
+    _Pragma("unroll") for (int i = 0; i < kBytes / 4; i += 4) {                     \
+      ASM(INSTRUCTION ".v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(bits.word[i]),       \
+          "=r"(bits.word[i + 1]), "=r"(bits.word[i + 2]),                           \
+          "=r"(bits.word[i + 3]) : "l"(static_cast<const unsigned*>(address) + i)); \
+    }                                                                               \
+  }                                                                                 \
+  return bits
+
+// The compiler may move these loads and merge equal ones, so a per-channel operand costs one load
+// however many positions ask for it.
+template <int kBytes>
+DEVICE Bits<kBytes> load_operand(const void* address) {
+  LOAD_BITS(asm, "ld.global.nc");
+}
+
+// These stay where they are written, so a batch of them is in flight before the first is used.
+template <int kBytes>
+DEVICE Bits<kBytes> load_stream(const void* address) {
+  LOAD_BITS(asm volatile, "ld.global.nc");
+}
+
+#undef LOAD_BITS
+
+template <int kBytes>
+DEVICE void store_stream(void* address, const Bits<kBytes>& bits) {
+  if constexpr (kBytes == 2) {
+    asm volatile("st.global.b16 [%0], %1;" ::"l"(address), "h"(bits.word[0]));
+  } else if constexpr (kBytes == 4) {
+    asm volatile("st.global.b32 [%0], %1;" ::"l"(address), "r"(bits.word[0]));
+  } else if constexpr (kBytes == 8) {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(bits.word[0]),
+                 "r"(bits.word[1]));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kBytes / 4; i += 4) {
+      asm volatile(
+          "st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(static_cast<unsigned*>(address) + i),
+          "r"(bits.word[i]), "r"(bits.word[i + 1]), "r"(bits.word[i + 2]), "r"(bits.word[i + 3]));
+    }
+  }
+}
+
+DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// A word that another block of the running grid reads or writes.
+DEVICE void publish_word(unsigned long long* address, unsigned long long word) {
+  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
+}
+
+DEVICE unsigned long long poll_word(const unsigned long long* address) {
+  unsigned long long word;
+  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+  return word;
+}
+
+}  // namespace ptx

@@ -1,0 +1,76 @@
+// Where a thread is, and how it meets the other threads of its warp and block.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+namespace ptx {
+
+constexpr unsigned kWholeWarp = 0xffffffffu;
+
+DEVICE int thread_index() {
+  return threadIdx.x;
+}
+
+DEVICE int lane_index() {
+  return threadIdx.x % 32;
+}
+
+DEVICE int block_index() {
+  return blockIdx.x;
+}
+
+DEVICE int block_count() {
+  return gridDim.x;
+}
+
+DEVICE void sync_block() {
+  __syncthreads();
+}
+
+DEVICE void sync_warp() {
+  __syncwarp();
+}
+
+template <class T>
+DEVICE T shuffle(T value, int lane) {
+  return __shfl_sync(kWholeWarp, value, lane);
+}
+
+template <class T>
+DEVICE T shuffle_xor(T value, int distance) {
+  return __shfl_xor_sync(kWholeWarp, value, distance);
+}
+
+// The lowest lane in the mask `among` whose condition holds, or -1.
+DEVICE int first_lane_where(bool condition, unsigned among) {
+  return __ffs(__ballot_sync(kWholeWarp, condition) & among) - 1;
+}
+
+// The shuffle tells the compiler that the whole warp agrees, which keeps what is derived from the
+// index in uniform registers.
+DEVICE int warp_index() {
+  return shuffle(thread_index() / 32, 0);
+}
+
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(128) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+// The 32-bit address by which barriers, copies and matrix instructions name shared memory.
+DEVICE unsigned shared_address(int offset) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(shared_memory())) + offset;
+}
+
+// sm_90a only. Every thread of a warpgroup must make the same call.
+template <int kRegisters>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace ptx

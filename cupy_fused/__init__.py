@@ -1,0 +1,36 @@
+"""Fused convolution and normalisation for CuPy, NumPy, PyTorch and JAX arrays."""
+
+from .blocks import (
+    batch_norm_relu_conv1d_residual,
+    conv2d_relu_hardswish,
+    conv_transpose2d_gelu_group_norm,
+)
+from .conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from .norm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from .steps import Add, BatchNorm, Clamp, GroupNorm, InstanceNorm, LeakyReLU, Mul
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Add",
+    "BatchNorm",
+    "Clamp",
+    "GroupNorm",
+    "InstanceNorm",
+    "LeakyReLU",
+    "Mul",
+    "batch_norm",
+    "batch_norm_relu_conv1d_residual",
+    "conv1d",
+    "conv2d",
+    "conv2d_relu_hardswish",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose2d_gelu_group_norm",
+    "conv_transpose3d",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "rms_norm",
+]

@@ -1,0 +1,96 @@
+"""Collects a plan's stages and scratch memory, and copies the views that kernels cannot index."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from math import prod
+
+from .._problem.layout import Shape, dense_strides
+from . import kernels
+from .card import Card
+from .chains import Chain
+from .launch import SCRATCH, Address, Arguments, Fill, Launch, Plan, ceil_div, divisor, round_up
+from .views import Cuts, View
+
+
+class Builder:
+    def __init__(self, card: Card, index: str, real: str) -> None:
+        self.card = card
+        self.index = index
+        self.real = real
+        self.real_bytes = 8 if real == "double" else 4
+        self.moments_bytes = 4 * self.real_bytes
+        self.merge_bytes = 64 * self.moments_bytes  # kMergeBytes of norm/block_moments.cuh.
+        self._stages: list[Launch | Fill] = []
+        self._scratch_bytes = 0
+
+    def plan(self) -> Plan:
+        return Plan(tuple(self._stages), self._scratch_bytes)
+
+    def launch(
+        self, kernel: kernels.Kernel, blocks: int, arguments: Arguments, shared_bytes: int = 0
+    ) -> None:
+        kernel = replace(kernel, index=self.index, real=self.real)
+        self._stages.append(Launch(kernel, blocks, arguments, shared_bytes))
+
+    def allocate(self, size: int, fill: int | None = None) -> Address:
+        address = Address(SCRATCH, self._scratch_bytes)
+        self._scratch_bytes += round_up(size, 256)
+        if fill is not None:
+            self._stages.append(Fill(address, size, fill))
+        return address
+
+    def dense(self, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> View:
+        view = View(Address(SCRATCH), shape, dense_strides(shape, order), dtype)
+        return view._replace(address=self.allocate(prod(shape) * view.item_size))
+
+    def table(self, shape: Shape) -> View:
+        """Room for a norm's coefficients."""
+        return self.dense(shape, f"coefficients of {self.real}")
+
+    def fold(self, view: View, cuts: Cuts) -> View:
+        """Folds a view, through a dense copy if it has no single stride on a folded axis."""
+        folded = view.fold(cuts)
+        if folded is None:
+            shape = _unrepeated_shape(view, cuts)
+            copy = self.dense(shape, view.dtype)
+            self.copy(view._replace(shape=shape), copy)
+            folded = copy.broadcast(view.shape, 0).fold(cuts)
+            assert folded is not None
+        return folded
+
+    def fold_chain(self, chain: Chain, cuts: Cuts) -> Chain:
+        return [
+            step._replace(operand=step.operand and self.fold(step.operand, cuts)) for step in chain
+        ]
+
+    def copy(self, source: View, target: View) -> None:
+        axes = sorted(range(len(target.shape)), key=lambda axis: abs(target.strides[axis]))
+        kernel = kernels.Copy(rank=len(axes), element_bytes=source.item_size)
+        count = prod(target.shape)
+        arguments = {
+            "source": source.address,
+            "target": target.address,
+            "count": count,
+            "axes": [
+                [divisor(target.shape[a]), source.strides[a], target.strides[a]] for a in axes
+            ],
+        }
+        self.launch(kernel, ceil_div(count, kernel.threads), arguments)
+
+
+def cheapest_cuts(candidates: Iterable[Cuts], views: Sequence[View]) -> Cuts:
+    """The first of the foldings that need the fewest bytes copied."""
+
+    def copied_bytes(cuts: Cuts) -> int:
+        unfoldable = (view for view in views if view.fold(cuts) is None)
+        return sum(prod(_unrepeated_shape(view, cuts)) * view.item_size for view in unfoldable)
+
+    return min(candidates, key=copied_bytes)
+
+
+def _unrepeated_shape(view: View, cuts: Cuts) -> Shape:
+    """The view's shape, less the folded axes along which it is only broadcast."""
+    shape: list[int] = []
+    for start, end in zip((0, *cuts), (*cuts, len(view.shape)), strict=True):
+        shape += view.shape[start:end] if any(view.strides[start:end]) else [1] * (end - start)
+    return tuple(shape)

@@ -1,0 +1,24 @@
+"""The facts about a GPU that plans depend on."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    architecture: int
+    """90 for sm_90."""
+    multiprocessors: int
+    shared_bytes: int
+    """The most that one block may use."""
+    cores: tuple[str, ...]
+    """What may convolve. "direct" also serves whatever the others cannot, listed or not."""
+
+    @classmethod
+    def of(cls, name: str, architecture: int, multiprocessors: int, shared_bytes: int) -> "Card":
+        tensor_core = "wgmma" if architecture == 90 else "mma"
+        cores = (tensor_core, "direct") if architecture >= 80 else ("direct",)
+        return cls(name, architecture, multiprocessors, shared_bytes, cores)
+
+
+H100 = Card.of("H100", 90, 132, 232_448)

@@ -1,0 +1,216 @@
+"""What is compiled into each kernel family.
+
+A configuration's fields become the `Config` struct of its .cu file, which explains them. The
+defaults are the configurations that are loaded at import.
+"""
+
+from dataclasses import dataclass, fields
+from typing import ClassVar
+
+from . import sources
+
+FLOATS = "Tensor<float, kAny, kAny, kOne, kPacked>"
+PER_CHANNEL = "Tensor<float, kZero, kOne, kZero, kPacked>"
+NO_STEPS = "Chain<>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    file: ClassVar[str]
+
+    index: str = "int"
+    real: str = "float"
+    threads: int = 256
+    resident_blocks: int = 1
+    """Caps the registers, so that this many blocks fit on a multiprocessor."""
+
+    @property
+    def name(self) -> str:
+        return self.file.removesuffix(".cu").replace("/", "_")
+
+    @property
+    def needs_hopper(self) -> bool:
+        return False
+
+    @property
+    def cooperative(self) -> bool:
+        return False
+
+    def source(self) -> str:
+        return self.around(sources.text_of(self.file))
+
+    def around(self, text: str) -> str:
+        """The few lines that instantiate the family's text."""
+        members = "".join(
+            _member(field.name, getattr(self, field.name))
+            for field in fields(self)
+            if field.name not in ("index", "real", "resident_blocks")
+        )
+        return (
+            f"using Index = {self.index};\nusing Real = {self.real};\n{text}\n"
+            f"struct Config {{\n{members}}};\n"
+            'extern "C" __global__ void '
+            f"__launch_bounds__({self.threads}, {self.resident_blocks})\n"
+            f"{self.name}(const __grid_constant__ Args<Config> args) {{\n  run(args);\n}}\n"
+        )
+
+
+def _member(name: str, value: int | str) -> str:
+    """Numbers and enumerators, which start with k, become constants. Other text is a type."""
+    camel = name.title().replace("_", "")
+    if isinstance(value, str) and not value.startswith("k"):
+        return f"  using {camel} = {value};\n"
+    literal = str(value).lower() if isinstance(value, bool) else value
+    return f"  static constexpr auto k{camel} = {literal};\n"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copy(Kernel):
+    file = "common/copy.cu"
+    rank: int = 4
+    element_bytes: int = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statistics(Kernel):
+    file = "norm/statistics.cu"
+    input: str = FLOATS
+    pre: str = NO_STEPS
+    centred: bool = True
+    pooled: bool = True
+    across_channels: bool = False
+    lanes: int = 32
+    run: int = 4
+    runs: int = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finalize(Kernel):
+    file = "norm/finalize.cu"
+    weight: str = PER_CHANNEL
+    bias: str = PER_CHANNEL
+    group_threads: int = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recall(Kernel):
+    file = "norm/recall.cu"
+    mean: str = PER_CHANNEL
+    variance: str = PER_CHANNEL
+    weight: str = PER_CHANNEL
+    bias: str = PER_CHANNEL
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update(Kernel):
+    file = "norm/update.cu"
+    mean: str = PER_CHANNEL
+    variance: str = PER_CHANNEL
+
+
+@dataclass(frozen=True, kw_only=True)
+class Apply(Kernel):
+    file = "norm/apply.cu"
+    input: str = FLOATS
+    output: str = FLOATS
+    steps: str = "Chain<Normalize<Tensor<Coefficients, kAny, kOne, kZero, kRepeated>>>"
+    across_channels: bool = False
+    run: int = 4
+    runs: int = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows(Kernel):
+    file = "norm/rows.cu"
+    input: str = FLOATS
+    output: str = FLOATS
+    weight: str = "Constant<1>"
+    bias: str = "Constant<0>"
+    pre: str = NO_STEPS
+    post: str = NO_STEPS
+    centred: bool = True
+    many_channels: bool = False
+    across_blocks: bool = False
+    row_threads: int = 32
+    run: int = 4
+    runs: int = 8
+    remembered_runs: int = 0
+    prefetch_runs: int = 0
+
+    @property
+    def cooperative(self) -> bool:
+        return self.across_blocks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolving(Kernel):
+    """What the direct and the tiled kernel share."""
+
+    input: str = "float"
+    output: str = FLOATS
+    pre: str = NO_STEPS
+    post: str = NO_STEPS
+    rank: int = 2
+    padding: str = "kZeros"
+    output_run: int = 1
+    measures: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Direct(Convolving):
+    file = "conv/direct.cu"
+    weight: str = "float"
+    channels: int = 4
+    positions: int = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pack(Kernel):
+    file = "conv/pack.cu"
+    threads: int = 128
+    weight: str = "float"
+    operands: str = "Tf32Operands"
+    slab_chunks: int = 2
+    channel_blocks: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiled(Convolving):
+    file = "conv/tiled.cu"
+    threads: int = 384
+    core: str = "MmaCore"
+    operands: str = "Tf32Operands"
+    width: int = 128
+    teams: int = 2
+    channel_blocks: int = 1
+    position_blocks: int = 1
+    spans_samples: bool = False
+    resident_weights: bool = False
+    flushes: bool = False
+    slab_chunks: int = 2
+    chunk_pitch: int = 256
+    stage_ways: int = 1
+    stage_positions: int = 2
+    stage_batch: int = 4
+    input_run: int = 1
+    input_channels_last: bool = False
+    output_channels_last: bool = False
+    transpose_bytes: int = 2176
+
+    @property
+    def needs_hopper(self) -> bool:
+        return self.core.startswith("Wgmma")
+
+
+FAMILIES: tuple[type[Kernel], ...] = (
+    Copy,
+    Statistics,
+    Finalize,
+    Recall,
+    Update,
+    Apply,
+    Rows,
+    Direct,
+    Pack,
+    Tiled,
+)

@@ -1,0 +1,102 @@
+"""A plan: launches whose arguments are complete but for the call's pointers and scalars."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .kernels import Kernel
+
+SCRATCH = -1
+"""The slot of the call's scratch memory, which comes after its arrays."""
+
+
+class Address(NamedTuple):
+    slot: int
+    offset: int = 0
+
+    def resolve(self, pointers: Sequence[int]) -> int:
+        return pointers[self.slot] + self.offset
+
+
+class Scalar(NamedTuple):
+    slot: int
+
+
+Arguments = dict[str, Any]
+"""Mirrors a struct of cuda_src/ field by field: ints, Addresses, Scalars, lists and structs."""
+
+
+def ceil_div(number: int, by: int) -> int:
+    return -(-number // by)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
+
+
+def power_of_two_from(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def divisor(value: int) -> Arguments:
+    shift = (value - 1).bit_length()
+    excess = (1 << shift) - value
+    return {
+        "value": value,
+        "multiplier": (excess << 32) // value + 1,
+        "wide_multiplier": (excess << 64) // value + 1,
+        "shift": shift,
+    }
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    blocks: int
+    arguments: Arguments
+    shared_bytes: int = 0
+
+    def pack(self, pointers: Sequence[int], scalars: Sequence[float]) -> np.ndarray:
+        """The kernel's `Args`, as the one-element array that CuPy passes by value."""
+        template, addresses, values = self._template
+        words = template.copy()
+        for at, address in addresses:
+            words[at] = address.resolve(pointers)
+        if values:
+            reals = words.view(np.float64 if self.kernel.real == "double" else np.float32)
+            with np.errstate(over="ignore"):
+                for at, scalar in values:
+                    reals[at * 8 // reals.itemsize] = scalars[scalar.slot]
+        return words.view(f"V{words.nbytes}")
+
+    @cached_property
+    def _template(self) -> tuple[np.ndarray, list[tuple[int, Address]], list[tuple[int, Scalar]]]:
+        words = list(_flatten(self.arguments))
+        known = [word % 2**64 if isinstance(word, int) else 0 for word in words]
+        addresses = [(at, word) for at, word in enumerate(words) if isinstance(word, Address)]
+        values = [(at, word) for at, word in enumerate(words) if isinstance(word, Scalar)]
+        return np.array(known, np.uint64), addresses, values
+
+
+@dataclass(frozen=True)
+class Fill:
+    address: Address
+    size: int
+    byte: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: tuple[Launch | Fill, ...]
+    scratch_bytes: int
+
+
+def _flatten(value: Any) -> Iterator[int | Address | Scalar]:
+    if isinstance(value, int | Address | Scalar):
+        yield value
+    else:
+        for field in value.values() if isinstance(value, dict) else value:
+            yield from _flatten(field)

@@ -1,0 +1,154 @@
+"""A convolution as forward passes in three dimensions, the one form that the kernels know."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import gcd, prod
+from typing import Any, NamedTuple
+
+from .._problem.layout import dense_strides
+from .._problem.ops import Convolution
+from .chains import Chain, chain_arguments, chain_type
+from .launch import Address, Arguments, ceil_div
+from .views import CHANNEL, View
+
+
+class Axis(NamedTuple):
+    """Starts as `Axis` of conv/geometry.cuh."""
+
+    input_size: int = 1
+    output_size: int = 1
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    padding: int = 0
+    input_stride: int = 0
+    output_step: int = 0
+    tap_stride: int = 0
+    first_tap_offset: int = 0
+    first_output_offset: int = 0
+
+
+@dataclass(frozen=True)
+class Pass:
+    op: Convolution
+    axes: tuple[Axis, ...]
+    x: View
+    weight: View
+    pre: Chain
+    post: Chain
+    out: View
+    """Folded, as are the operands of the chains."""
+    measures: bool
+    per_sample: bool
+    """Whether a part's moments must come from one sample."""
+
+    @property
+    def samples(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def in_channels(self) -> int:
+        return self.x.shape[1] // self.op.groups
+
+    @property
+    def out_channels(self) -> int:
+        return self.out.shape[CHANNEL] // self.op.groups
+
+    @property
+    def positions(self) -> int:
+        return prod(axis.output_size for axis in self.axes)
+
+    @property
+    def taps(self) -> int:
+        return prod(axis.taps for axis in self.axes)
+
+    def configuration(self, output_run: int) -> dict[str, Any]:
+        """The fields of `kernels.Convolving`, but for `pre`."""
+        return {
+            "input": self.x.element,
+            "output": self.out.tensor(CHANNEL, output_run),
+            "post": chain_type(self.post, CHANNEL, output_run),
+            "rank": len(self.x.shape) - 2,
+            "padding": f"k{self.op.padding_mode.title()}",
+            "output_run": output_run,
+            "measures": self.measures,
+        }
+
+    def geometry(self) -> Arguments:
+        return {
+            "axes": [axis[:8] for axis in self.axes],
+            "samples": self.samples,
+            "in_channels": self.in_channels,
+            "out_channels": self.out_channels,
+            "first_output": sum(axis.first_output_offset for axis in self.axes),
+        }
+
+    def source(self) -> Arguments:
+        return {"data": self.x.address, "sample_and_channel_stride": self.x.strides[:2]}
+
+    def filter(self) -> Arguments:
+        first, second = self.weight.strides[:2]
+        offset = sum(axis.first_tap_offset for axis in self.axes) * self.weight.item_size
+        return {
+            "data": Address(self.weight.address.slot, offset),
+            "group_stride": self.weight.shape[0] // self.op.groups * first,
+            "out_and_in_stride": (second, first) if self.op.transposed else (first, second),
+            "tap_strides": [axis.tap_stride for axis in self.axes],
+        }
+
+    def sink(self, partials: Arguments) -> Arguments:
+        return {
+            "out": self.out.arguments(),
+            "post": chain_arguments(self.post),
+            "partials": partials,
+        }
+
+
+def axes_of_passes(op: Convolution, x: View, weight: View) -> Iterator[tuple[Axis, ...]]:
+    sizes = op.result_shape[2:]
+    choices = [[Axis()]] * (3 - len(sizes))
+    for i, step in enumerate(dense_strides(sizes)):
+        axis = Axis(
+            input_size=x.shape[2 + i],
+            output_size=sizes[i],
+            taps=weight.shape[2 + i],
+            stride=op.stride[i],
+            dilation=op.dilation[i],
+            padding=op.padding[i][0],
+            input_stride=x.strides[2 + i],
+            output_step=step,
+            tap_stride=weight.strides[2 + i],
+        )
+        choices.append(list(_phases(axis)) if op.transposed else [axis])
+    return itertools.product(*choices)
+
+
+def _phases(axis: Axis) -> Iterator[Axis]:
+    """Splits a transposed axis by output phase, so that no product meets an inserted zero.
+
+    Outputs phase + u * stride are reached only by every `period`-th tap. Taken from the last to the
+    first, those taps are an ordinary convolution of stride 1.
+    """
+    common = gcd(axis.stride, axis.dilation)
+    period = axis.stride // common
+    for phase in range(min(axis.stride, axis.output_size)):
+        origin = phase + axis.padding
+        firsts = (
+            t
+            for t in range(min(period, axis.taps))
+            if (origin - t * axis.dilation) % axis.stride == 0
+        )
+        taps = range(next(firsts, axis.taps), axis.taps, period)
+        last = taps[-1] if taps else 0
+        yield axis._replace(
+            output_size=ceil_div(axis.output_size - phase, axis.stride),
+            taps=len(taps),
+            stride=1,
+            dilation=axis.dilation // common,
+            padding=(last * axis.dilation - origin) // axis.stride,
+            output_step=axis.output_step * axis.stride,
+            tap_stride=-period * axis.tap_stride,
+            first_tap_offset=last * axis.tap_stride,
+            first_output_offset=phase * axis.output_step,
+        )

@@ -1,0 +1,208 @@
+"""Decides which of a problem's operations share a kernel.
+
+Pointwise operations wait in a chain until a kernel reads the value, or join the kernel that made
+it. A measured norm becomes a table of coefficients, and is then pointwise like the others.
+"""
+
+from collections import deque
+from functools import lru_cache
+from math import prod
+
+from .._problem import ops
+from .._problem.layout import Layout, axis_order, is_channels_last
+from . import convolution, one_pass, two_pass
+from .builder import Builder, cheapest_cuts
+from .card import Card
+from .chains import Step, operands_of
+from .launch import Address, Plan
+from .two_pass import Partials
+from .views import CHANNELS_SECOND, View
+
+# Longer chains take a pass of their own, which bounds code size and the 4 KB of kernel arguments.
+MOST_FUSED_STEPS = 16
+
+# Offsets beyond this need 64 bits. The margin covers threads that start past an array's end.
+_LARGEST_INT_OFFSET = 2**31 - 2**26
+
+
+@lru_cache(maxsize=1024)
+def plan_for(problem: ops.Problem, layouts: tuple[Layout, ...], card: Card) -> Plan:
+    return _Planner(problem, layouts, card).plan()
+
+
+class _Planner:
+    def __init__(self, problem: ops.Problem, layouts: tuple[Layout, ...], card: Card) -> None:
+        self.problem = problem
+        self.views = [View(Address(slot), *layout) for slot, layout in enumerate(layouts)]
+        real = "double" if problem.dtype == "float64" else "float"
+        self.builder = Builder(card, _index_type(problem, layouts), real)
+        self.ops = deque(problem.ops)
+        self.value = self.view(0, problem.shape)
+        self.pending: list[Step] = []
+        shapes = (op.result_shape for op in self.ops if isinstance(op, ops.Convolution))
+        self.out = self.view(problem.out, next(shapes, problem.shape))
+
+    def plan(self) -> Plan:
+        while self.ops:
+            op = self.ops[0]
+            if len(self.pending) >= MOST_FUSED_STEPS:
+                self.flush(self.destination(self.value.shape))
+            self.ops.popleft()
+            if isinstance(op, ops.Convolution):
+                self.convolve(op)
+            elif 0 in self.value.shape:
+                continue
+            elif isinstance(op, ops.RowNorm):
+                self.row_norm(op)
+            elif isinstance(op, ops.ChannelNorm):
+                self.channel_norm(op)
+            else:
+                self.pending.append(self.step(op, self.value.shape))
+        if self.pending or self.value != self.out:
+            self.flush(self.out)
+        return self.builder.plan()
+
+    def convolve(self, op: ops.Convolution) -> None:
+        post = self.following_steps(op.result_shape)
+        result = self.destination(op.result_shape, CHANNELS_SECOND)
+        norm = self.ops[0] if self.ops and isinstance(self.ops[0], ops.ChannelNorm) else None
+        partials = convolution.convolve(
+            self.builder, op, self.value, self.views[op.weight], self.pending, post, result, norm
+        )
+        self.value, self.pending = result, []
+        if norm is not None:
+            self.ops.popleft()
+            self.finalize(norm, partials)
+
+    def channel_norm(self, op: ops.ChannelNorm) -> None:
+        x = self.builder.fold(self.value, CHANNELS_SECOND)
+        row = one_pass.Row(CHANNELS_SECOND, x.shape[1] // op.groups, True, op.eps)
+        if op.pooled or op.update or not self.normalize_rows(x, row, op, first_axis=1):
+            pre = self.builder.fold_chain(self.pending, CHANNELS_SECOND)
+            self.finalize(op, two_pass.measure(self.builder, x, pre, op.pooled))
+
+    def row_norm(self, op: ops.RowNorm) -> None:
+        shape = self.value.shape
+        first = len(shape) - op.axes
+        affine = [
+            ops.Combine(function, slot, first)
+            for function, slot in (("mul_scalar", op.weight), ("add_scalar", op.bias))
+            if slot is not None
+        ]
+        # One cut is where rows start. The other goes wherever it lets most of the arrays fold.
+        later = [step for step in (*affine, *self.ops) if isinstance(step, ops.Combine)]
+        views = [self.value, self.out, *operands_of(self.pending)]
+        views += [self.view(step.operand, shape, step.first_axis) for step in later]
+        candidates = [(cut, first) for cut in range(first, -1, -1)]
+        candidates += [(first, cut) for cut in range(first + 1, len(shape))]
+        cuts = cheapest_cuts(candidates, views)
+
+        x = self.builder.fold(self.value, cuts)
+        row = one_pass.Row(cuts, 1 if cuts[1] == first else x.shape[1], op.centred, op.eps)
+        if not self.normalize_rows(x, row, op, first):
+            pre = self.builder.fold_chain(self.pending, cuts)
+            partials = two_pass.measure(self.builder, x, pre, pooled=False, centred=op.centred)
+            table = self.builder.table(shape[: cuts[1]])
+            two_pass.finalize(self.builder, partials, x.shape[1] // row.channels, table, op.eps)
+            self.pending.append(Step("Normalize<{}>", table.broadcast(shape, 0)))
+            self.ops.extendleft(reversed(affine))
+
+    def normalize_rows(
+        self, x: View, row: one_pass.Row, op: ops.RowNorm | ops.ChannelNorm, first_axis: int
+    ) -> bool:
+        """Normalises in one pass, if the rows allow it."""
+        sharing = one_pass.share_rows(self.builder, x, row)
+        if sharing is None:
+            return False
+        shape = self.value.shape
+        weight, bias = (
+            None if slot is None else self.view(slot, shape, first_axis)
+            for slot in (op.weight, op.bias)
+        )
+        post = self.following_steps(shape)
+        result = self.destination(shape, row.cuts)
+        one_pass.normalize(self.builder, x, row, sharing, weight, bias, self.pending, post, result)
+        self.value, self.pending = result, []
+        return True
+
+    def finalize(self, op: ops.ChannelNorm, partials: Partials) -> None:
+        table = self.builder.table((partials.sets, partials.channels))
+        weight, bias = self.per_channel(op.weight), self.per_channel(op.bias)
+        totals = (
+            self.builder.allocate(partials.sets * op.groups * self.builder.moments_bytes)
+            if op.update
+            else None
+        )
+        two_pass.finalize(self.builder, partials, op.groups, table, op.eps, weight, bias, totals)
+        if op.update and totals:
+            mean, variance = self.per_channel(op.update.mean), self.per_channel(op.update.variance)
+            assert mean and variance
+            two_pass.update(self.builder, totals, partials.sets, mean, variance, op.update.momentum)
+        self.pending.append(Step("Normalize<{}>", table.broadcast(self.value.shape, 0)))
+
+    def flush(self, target: View) -> None:
+        two_pass.apply(self.builder, self.value, self.pending, target)
+        self.value, self.pending = target, []
+
+    def following_steps(self, shape: tuple[int, ...]) -> list[Step]:
+        steps: list[Step] = []
+        while (
+            self.ops
+            and isinstance(op := self.ops[0], ops.Pointwise)
+            and len(steps) < MOST_FUSED_STEPS
+        ):
+            self.ops.popleft()
+            steps.append(self.step(op, shape))
+        return steps
+
+    def step(self, op: ops.Pointwise, shape: tuple[int, ...]) -> Step:
+        if isinstance(op, ops.Map):
+            return Step(f"Map<{op.function}>", scalars=op.scalars)
+        if isinstance(op, ops.Combine):
+            return Step(
+                f"Combine<{op.function}, {{}}>", self.view(op.operand, shape, op.first_axis)
+            )
+        table = self.builder.table(shape[1:2])
+        mean, variance, weight, bias = map(
+            self.per_channel, (op.mean, op.variance, op.weight, op.bias)
+        )
+        assert mean and variance
+        two_pass.recall(self.builder, table, mean, variance, weight, bias, op.eps)
+        return Step("Normalize<{}>", table.broadcast(shape, 1))
+
+    def destination(self, shape: tuple[int, ...], cuts: tuple[int, int] | None = None) -> View:
+        """Where a kernel puts a value: in the result, unless a later step has to read that."""
+        needed = any(
+            isinstance(op, ops.Convolution)
+            or (isinstance(op, ops.Combine) and op.operand == self.problem.out)
+            for op in self.ops
+        )
+        if not needed and (cuts is None or self.out.fold(cuts)):
+            return self.out
+        channels_last = cuts in (None, CHANNELS_SECOND) and is_channels_last(
+            self.out.shape, self.out.strides
+        )
+        return self.builder.dense(shape, self.problem.dtype, axis_order(len(shape), channels_last))
+
+    def view(self, slot: int, shape: tuple[int, ...], first_axis: int | None = None) -> View:
+        view = self.views[slot]
+        return view.broadcast(
+            shape, len(shape) - len(view.shape) if first_axis is None else first_axis
+        )
+
+    def per_channel(self, slot: int | None) -> View | None:
+        return None if slot is None else self.view(slot, (1, self.views[slot].shape[0], 1), 1)
+
+
+def _index_type(problem: ops.Problem, layouts: tuple[Layout, ...]) -> str:
+    extents = [prod(layout.shape) for layout in layouts]
+    for shape, strides, *_ in layouts:
+        extents.append(
+            sum((size - 1) * abs(step) for size, step in zip(shape, strides, strict=True))
+        )
+    for op in problem.ops:
+        if isinstance(op, ops.Convolution):
+            # Mirrored padding has a period of twice the axis.
+            sizes = zip(problem.shape[2:], op.padding, strict=True)
+            extents += [2 * size + sum(pair) for size, pair in sizes]
+    return "int" if max(extents) <= _LARGEST_INT_OFFSET else "long long"

@@ -1,0 +1,123 @@
+"""Launches of the tiled convolution kernel, and of the kernel that packs its weights."""
+
+from . import kernels
+from .builder import Builder
+from .chains import chain_arguments, chain_type
+from .launch import Address, Arguments, divisor
+from .passes import Pass
+from .tiling import (
+    BARRIER_BYTES,
+    OPERANDS,
+    Tiling,
+    Windowing,
+    input_run,
+    reads_channels_last,
+    writes_channels_last,
+)
+from .views import CHANNEL
+
+
+def launch(builder: Builder, one: Pass, tiling: Tiling, partials: Arguments) -> None:
+    cutting = tiling.cutting
+    weights = BARRIER_BYTES + 8 * tiling.transpose_bytes
+    ring = weights + tiling.resident_bytes
+    zeros = ring + tiling.slots * tiling.slot_bytes
+    arguments = {
+        "geometry": one.geometry(),
+        "windows": _windows(tiling),
+        "tiling": {
+            "channel_tiles": divisor(tiling.group_tiles * one.op.groups),
+            "group_tiles": divisor(tiling.group_tiles),
+            "strips": divisor(cutting.strips),
+            "panel_tiles": divisor(tiling.panel_tiles),
+            "row_pitch": divisor(cutting.row_pitch),
+            "plane_rows": divisor(cutting.plane_rows),
+            "sample_planes": divisor(one.axes[0].output_size),
+            "strip_width": cutting.strip_width,
+            "staged_positions": tiling.seating.positions + cutting.halo,
+            "count": tiling.tiles,
+        },
+        "shared": {
+            "transposes": BARRIER_BYTES,
+            "weights": weights,
+            "ring": ring,
+            "zeros": zeros,
+            "slot_bytes": tiling.slot_bytes,
+            "slots": tiling.slots,
+        },
+        "x": one.source(),
+        "packed_weights": _pack(builder, one, tiling),
+        "slabs_per_flush": tiling.slabs_per_flush,
+        "pre": chain_arguments(one.pre),
+        "sink": one.sink(partials),
+    }
+    shared_bytes = zeros + (16 * tiling.seating.width if tiling.staging.slab_chunks == 1 else 0)
+    builder.launch(_kernel(one, tiling), tiling.blocks, arguments, shared_bytes)
+
+
+def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
+    staging = tiling.staging
+    run = input_run(one)
+    # A full set of sums leaves the multiplying threads no registers to spare.
+    full = tiling.seating.width * (2 if tiling.slabs_per_flush else 1) == 256
+    return kernels.Tiled(
+        **one.configuration(one.out.longest_run(CHANNEL, one.out_channels, most=4)),
+        **tiling.seating._asdict(),
+        pre=chain_type(one.pre, CHANNEL, run),
+        core=f"WgmmaCore<{104 if full else 152}>" if tiling.core == "wgmma" else "MmaCore",
+        operands=OPERANDS[one.op.precision].name,
+        spans_samples=tiling.cutting.spans_samples,
+        resident_weights=tiling.resident_bytes > 0,
+        flushes=tiling.slabs_per_flush > 0,
+        slab_chunks=staging.slab_chunks,
+        chunk_pitch=staging.chunk_pitch,
+        stage_ways=staging.ways,
+        stage_positions=staging.positions,
+        stage_batch=staging.batch,
+        input_run=run,
+        input_channels_last=reads_channels_last(one),
+        output_channels_last=writes_channels_last(one),
+        transpose_bytes=tiling.transpose_bytes,
+    )
+
+
+def _pack(builder: Builder, one: Pass, tiling: Tiling) -> Address:
+    slabs = one.op.groups * tiling.group_tiles * tiling.cutting.windows * tiling.staging.slabs
+    packed = builder.allocate(slabs * tiling.slab_weight_bytes)
+    kernel = kernels.Pack(
+        threads=128 * tiling.seating.channel_blocks,
+        weight=one.weight.element,
+        operands=OPERANDS[one.op.precision].name,
+        slab_chunks=tiling.staging.slab_chunks,
+        channel_blocks=tiling.seating.channel_blocks,
+    )
+    arguments = {
+        "geometry": one.geometry(),
+        "windows": _windows(tiling),
+        "filter": one.filter(),
+        "packed": packed,
+        "slab_steps": divisor(tiling.slab_steps),
+        "window_slabs": divisor(tiling.staging.slabs),
+        "tile_windows": divisor(tiling.cutting.windows),
+        "group_tiles": divisor(tiling.group_tiles),
+    }
+    builder.launch(kernel, slabs * tiling.slab_steps, arguments)
+    return packed
+
+
+def _windows(tiling: Tiling) -> Arguments:
+    def axis(windowing: Windowing, unit: int) -> Arguments:
+        return {
+            "count": divisor(windowing.windows),
+            "phases": divisor(windowing.phases),
+            "most_taps": windowing.most_taps,
+            "shift": windowing.step * unit if windowing.reach else 0,
+        }
+
+    return {
+        "height": axis(tiling.cutting.rows, tiling.cutting.row_pitch),
+        "width": axis(tiling.cutting.columns, 1),
+        "count": tiling.cutting.windows,
+        "slabs": tiling.staging.slabs,
+        "slab_bytes": tiling.slab_weight_bytes,
+    }

@@ -1,0 +1,272 @@
+"""The ways the tiled kernel can run a pass, in the terms of conv/tiles.cuh and windows.cuh."""
+
+import itertools
+from collections.abc import Iterator
+from math import gcd
+from typing import NamedTuple
+
+from .card import Card
+from .launch import ceil_div, round_up
+from .passes import Axis, Pass
+from .views import CHANNEL
+
+BARRIER_BYTES = 256
+_MOST_SLOTS = 8
+
+# What a staging thread can hold of loads in flight, beside the offsets of its positions.
+_STAGE_REGISTERS = 64
+_MOST_STAGE_POSITIONS = 16
+
+# Positions within a panel are 32-bit.
+_MOST_PANEL_POSITIONS = 2**30
+
+
+class Operands(NamedTuple):
+    """A type of conv/operands.cuh."""
+
+    name: str
+    channels: int
+    planes: int
+    unflushed_terms: int
+    """Tensor cores truncate as they add. Over this many terms that costs a third of the bound."""
+
+
+OPERANDS = {
+    "float32": Operands("SplitOperands", 4, 2, 768),
+    "tf32": Operands("Tf32Operands", 4, 1, 16_384),
+    "float16": Operands("HalfOperands<Format::kHalf>", 8, 1, 65_536),
+    "bfloat16": Operands("HalfOperands<Format::kBfloat>", 8, 1, 262_144),
+}
+
+
+class Windowing(NamedTuple):
+    """One axis's taps, cut into windows."""
+
+    windows: int
+    phases: int
+    most_taps: int
+    step: int
+    """Staged coordinates from one tap of a window to the next."""
+
+    @property
+    def reach(self) -> int:
+        return (self.most_taps - 1) * self.step
+
+
+class Cutting(NamedTuple):
+    """A pass's output, laid out on the position axis."""
+
+    rows: Windowing
+    columns: Windowing
+    windows: int
+    strips: int
+    strip_width: int
+    row_pitch: int
+    plane_rows: int
+    spans_samples: bool
+    panel_positions: int
+
+    @property
+    def halo(self) -> int:
+        return self.rows.reach * self.row_pitch + self.columns.reach
+
+
+class Seating(NamedTuple):
+    """How the two multiplying warpgroups divide the work."""
+
+    width: int
+    teams: int = 1
+    channel_blocks: int = 1
+    position_blocks: int = 1
+
+    @property
+    def positions(self) -> int:
+        return self.width * self.position_blocks
+
+
+class Staging(NamedTuple):
+    slab_chunks: int
+    slabs: int
+    """Of each window."""
+    ways: int
+    positions: int
+    batch: int
+    chunk_pitch: int
+
+
+class Tiling(NamedTuple):
+    core: str
+    cutting: Cutting
+    seating: Seating
+    staging: Staging
+    panels: int
+    panel_tiles: int
+    group_tiles: int
+    tiles: int
+    blocks: int
+    slab_steps: int
+    slab_weight_bytes: int
+    slabs_per_flush: int
+    """0 when the sum is short enough to stay in the tensor cores."""
+    resident_bytes: int
+    """0 when weights stream through the ring."""
+    transpose_bytes: int
+    slot_bytes: int
+    slots: int
+
+    @property
+    def panel_parts(self) -> int:
+        return self.panel_tiles * self.cutting.strips * self.seating.position_blocks
+
+
+def input_run(one: Pass) -> int:
+    return one.x.longest_run(CHANNEL, one.in_channels, OPERANDS[one.op.precision].channels)
+
+
+def reads_channels_last(one: Pass) -> bool:
+    return one.x.strides[CHANNEL] == 1
+
+
+def writes_channels_last(one: Pass) -> bool:
+    return one.out.strides[CHANNEL] == 1
+
+
+def tilings(one: Pass, card: Card, wide: bool) -> Iterator[Tiling]:
+    core = card.cores[0]
+    if core == "direct" or one.op.precision not in OPERANDS or not one.in_channels * one.taps:
+        return
+    # A flushed sum takes twice the registers, and only Hopper can shift them between warps.
+    flushes = one.in_channels * one.taps > OPERANDS[one.op.precision].unflushed_terms
+    widest = (256 if core == "wgmma" else 128) // (2 if flushes else 1)
+    for cutting in _cuttings(one):
+        for seating in _seatings(one, cutting, widest):
+            for staging in _stagings(one, seating.positions + cutting.halo, wide):
+                yield from _fitted(one, card, cutting, seating, staging, flushes)
+
+
+def _windowings(axis: Axis) -> Iterator[Windowing]:
+    common = gcd(axis.stride, axis.dilation)
+    phases = axis.stride // common
+    longest = ceil_div(axis.taps, phases)
+    for most in sorted({1, *(min(ceil_div(longest, pieces), 64) for pieces in (1, 2, 4))}):
+        lengths = (len(range(phase, axis.taps, phases)) for phase in range(min(phases, axis.taps)))
+        count = sum(ceil_div(length, most) for length in lengths)
+        yield Windowing(count, phases, most, axis.dilation // common)
+
+
+def _cuttings(one: Pass) -> Iterator[Cutting]:
+    depth, height, width = one.axes
+    for rows, columns in itertools.product(_windowings(height), _windowings(width)):
+        plane_rows = height.output_size + rows.reach - _shared_zeros(one, height, rows)
+        sample_rows = depth.output_size * plane_rows
+        # Strips only serve to shorten the halo of several rows, or a sample of too many positions.
+        fewest = ceil_div(sample_rows * width.output_size, _MOST_PANEL_POSITIONS // 2)
+        limits = (384, 256, 128, 96, 64, 32) if rows.reach else ()
+        counts = {fewest, *(max(fewest, ceil_div(width.output_size, limit)) for limit in limits)}
+        for count in sorted(counts):
+            strip = ceil_div(width.output_size, count)
+            pitch = (
+                strip + columns.reach - (_shared_zeros(one, width, columns) if count == 1 else 0)
+            )
+            trailing = (plane_rows - height.output_size) * pitch + pitch - strip
+            for spans in (False, True):
+                positions = (one.samples if spans else 1) * sample_rows * pitch - trailing
+                # Spanning costs arithmetic for each position, and pays only in small samples.
+                useless = spans and (one.per_sample or sample_rows * pitch > 4096)
+                if positions <= _MOST_PANEL_POSITIONS and not useless:
+                    windows = depth.taps * rows.windows * columns.windows
+                    strips = ceil_div(width.output_size, strip)
+                    yield Cutting(
+                        rows, columns, windows, strips, strip, pitch, plane_rows, spans, positions
+                    )
+
+
+def _shared_zeros(one: Pass, axis: Axis, windowing: Windowing) -> int:
+    """Zeros after one row or plane that the zeros before the next can stand in for."""
+    if one.op.padding_mode != "zeros" or axis.stride > 1 or windowing.windows > 1:
+        return 0
+    after = axis.output_size + windowing.reach - axis.padding - axis.input_size
+    return max(0, min(axis.padding, after, windowing.reach))
+
+
+def _seatings(one: Pass, cutting: Cutting, widest: int) -> Iterator[Seating]:
+    for width in (256, 128, 64):
+        if width <= widest and (width == 64 or width < 2 * cutting.panel_positions):
+            yield Seating(width, teams=2)
+            if one.out_channels > 64:
+                yield Seating(width, channel_blocks=2)
+            if cutting.panel_positions > width:
+                yield Seating(width, position_blocks=2)
+
+
+def _stagings(one: Pass, staged: int, wide: bool) -> Iterator[Staging]:
+    channels = OPERANDS[one.op.precision].channels
+    chunks = ceil_div(one.in_channels, channels)
+    run = input_run(one)
+    chunk_registers = channels // run * ceil_div(run * one.x.item_size, 4)
+    budget = _STAGE_REGISTERS * 3 // 4 if wide else _STAGE_REGISTERS
+    most_positions = min(_MOST_STAGE_POSITIONS, budget // max(4, chunk_registers))
+    channels_last = reads_channels_last(one)
+    for slab_chunks in (1,) if chunks == 1 else (size for size in (2, 4, 8) if size < 2 * chunks):
+        options = [
+            (ways, ceil_div(staged, 128 // ways)) for ways in (1, 2, 4) if ways <= slab_chunks
+        ]
+        options = [(ways, own) for ways, own in options if own <= most_positions]
+        if not options:
+            continue
+        # More ways waste fewer threads on the last positions, and read channels-last rows whole.
+        ways, own = options[-1] if channels_last else min(options, key=lambda o: o[1] / o[0])
+        slabs = ceil_div(chunks, slab_chunks)
+        turns = slabs * slab_chunks // ways
+        batch = ceil_div(turns, ceil_div(turns, min(8, budget // (own * chunk_registers))))
+        # The padding puts the ways of a quarter warp into different banks.
+        pitch = own * 128 // ways + (8 // ways if channels_last and ways > 1 else 0)
+        yield Staging(slab_chunks, slabs, ways, own, batch, pitch)
+
+
+def _fitted(
+    one: Pass, card: Card, cutting: Cutting, seating: Seating, staging: Staging, flushes: bool
+) -> Iterator[Tiling]:
+    """With resident and with streaming weights, where each fits in shared memory."""
+    operands = OPERANDS[one.op.precision]
+    slab_steps = ceil_div(
+        cutting.rows.most_taps * cutting.columns.most_taps * staging.slab_chunks, 2
+    )
+    slab_terms = 2 * slab_steps * operands.channels
+    if flushes and slab_terms > operands.unflushed_terms:
+        return
+    weight_bytes = slab_steps * operands.planes * seating.channel_blocks * 2048
+    input_bytes = operands.planes * staging.slab_chunks * staging.chunk_pitch * 16
+    transpose_bytes = 20 * seating.width if writes_channels_last(one) else 16 * (seating.width + 8)
+    zeros_bytes = 16 * seating.width if staging.slab_chunks == 1 else 0
+    room = card.shared_bytes - BARRIER_BYTES - 8 * transpose_bytes - zeros_bytes
+
+    group_tiles = ceil_div(one.out_channels, 64 * seating.channel_blocks)
+    channel_tiles = group_tiles * one.op.groups
+    panels = 1 if cutting.spans_samples else one.samples
+    panel_tiles = ceil_div(cutting.panel_positions, seating.positions)
+    tiles = channel_tiles * cutting.strips * panel_tiles * panels
+    for resident_bytes in (cutting.windows * staging.slabs * weight_bytes, 0):
+        slot_bytes = round_up(input_bytes + (0 if resident_bytes else weight_bytes), 128)
+        slots = min(_MOST_SLOTS, (room - resident_bytes) // slot_bytes)
+        blocks = min(tiles, card.multiprocessors)
+        blocks -= blocks % channel_tiles if resident_bytes else 0
+        if slots >= 2 and blocks and tiles <= 2**30:
+            yield Tiling(
+                card.cores[0],
+                cutting,
+                seating,
+                staging,
+                panels,
+                panel_tiles,
+                group_tiles,
+                tiles,
+                blocks,
+                slab_steps,
+                weight_bytes,
+                max(1, operands.unflushed_terms * 2 // 3 // slab_terms) if flushes else 0,
+                resident_bytes,
+                transpose_bytes,
+                slot_bytes,
+                slots,
+            )

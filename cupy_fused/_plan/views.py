@@ -1,0 +1,123 @@
+"""Arrays inside a plan, and their folding into the three axes that kernels index."""
+
+from math import prod
+from typing import NamedTuple
+
+from .._problem.layout import ITEM_SIZES, Shape
+from .launch import Address, Arguments
+
+SAMPLE, CHANNEL, INNER = range(3)
+
+Cuts = tuple[int, int]
+"""The first axis that folds into `channel`, and the first that folds into `inner`."""
+
+CHANNELS_SECOND: Cuts = (1, 2)
+
+# Element type: its name in cuda_src/. The last two are tables of a norm.
+_ELEMENTS = {
+    "float16": "Half",
+    "bfloat16": "Bfloat",
+    "float32": "float",
+    "float64": "double",
+    "bool": "Bool",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "unsigned long long",
+    "coefficients of float": "Coefficients",
+    "coefficients of double": "Coefficients",
+}
+_SIZES = {**ITEM_SIZES, "coefficients of float": 16, "coefficients of double": 32}
+
+NO_VIEW: Arguments = {"data": 0, "strides": [0, 0, 0]}
+
+
+class View(NamedTuple):
+    address: Address
+    shape: Shape
+    strides: Shape
+    dtype: str
+    alignment: int = 16
+
+    @property
+    def item_size(self) -> int:
+        return _SIZES[self.dtype]
+
+    @property
+    def element(self) -> str:
+        return _ELEMENTS[self.dtype]
+
+    @property
+    def distinct(self) -> int:
+        """Elements, not counting the repeats of a broadcast."""
+        return prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+
+    def broadcast(self, shape: Shape, first_axis: int) -> "View":
+        strides = [0] * len(shape)
+        for axis, (size, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
+            strides[first_axis + axis] = stride if size > 1 else 0
+        return self._replace(shape=shape, strides=tuple(strides))
+
+    def fold(self, cuts: Cuts) -> "View | None":
+        """The same elements on three axes, if each of them then has one stride."""
+        strides = []
+        for start, end in zip((0, *cuts), (*cuts, len(self.shape)), strict=True):
+            axes = [axis for axis in range(start, end) if self.shape[axis] > 1]
+            for outer, inner in zip(axes, axes[1:], strict=False):
+                if self.strides[outer] != self.strides[inner] * self.shape[inner]:
+                    return None
+            strides.append(self.strides[axes[-1]] if axes else 0)
+        return self._replace(shape=fold_shape(self.shape, cuts), strides=tuple(strides))
+
+    def packs(self, axis: int, run: int) -> bool:
+        """Whether runs along an axis can move in one aligned access."""
+        needed = min(16, run * self.item_size)
+        others = (stride for other, stride in enumerate(self.strides) if other != axis)
+        aligned = all(stride * self.item_size % needed == 0 for stride in others)
+        return run == 1 or (self.strides[axis] == 1 and self.alignment >= needed and aligned)
+
+    def longest_run(self, axis: int, length: int, most: int = 8) -> int:
+        """The longest pack, up to 16 bytes, that divides `length`."""
+        run = max(1, min(most, 16 // self.item_size))
+        while length % run or not self.packs(axis, run):
+            run //= 2
+        return run
+
+    def tensor(self, axis: int = INNER, run: int = 1) -> str:
+        """The `Tensor` type of a folded view that is accessed in runs along `axis`."""
+        kinds = [{0: "kZero", 1: "kOne"}.get(stride, "kAny") for stride in self.strides]
+        if self.shape[SAMPLE] == 1 and self.strides[INNER] and self.strides[CHANNEL]:
+            kinds[SAMPLE] = "kAny"  # A batch of one shares the kernels of larger batches.
+        if self.packs(axis, run):
+            access = "kPacked"
+        elif self.strides[axis] == 0:
+            access = "kRepeated"
+        else:
+            access = "kAlongChannels" if axis == CHANNEL else "kAlongInner"
+        return f"Tensor<{self.element}, {', '.join(kinds)}, {access}>"
+
+    def arguments(self) -> Arguments:
+        return {"data": self.address, "strides": list(self.strides)}
+
+    def fast_axis(self) -> int:
+        """Of a folded view: the axis along which neighbouring threads should work."""
+        inner_is_slower = self.shape[INNER] == 1 or abs(self.strides[INNER]) > abs(
+            self.strides[CHANNEL]
+        )
+        return CHANNEL if self.strides[CHANNEL] and inner_is_slower else INNER
+
+
+def fold_shape(shape: Shape, cuts: Cuts) -> Shape:
+    return prod(shape[: cuts[0]]), prod(shape[cuts[0] : cuts[1]]), prod(shape[cuts[1] :])
+
+
+def optional_tensor(view: View | None, default: int, axis: int = INNER, run: int = 1) -> str:
+    return f"Constant<{default}>" if view is None else view.tensor(axis, run)
+
+
+def optional_arguments(view: View | None) -> Arguments:
+    return NO_VIEW if view is None else view.arguments()

@@ -1,0 +1,1 @@
+"""What a call means: frozen descriptions, shape rules and error messages. No array library."""

@@ -1,0 +1,67 @@
+"""Element types, and the arithmetic of shapes and strides."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+ITEM_SIZES = {
+    "bool": 1,
+    "bfloat16": 2,
+    **{f"float{8 * size}": size for size in (2, 4, 8)},
+    **{f"{kind}{8 * size}": size for kind in ("int", "uint") for size in (1, 2, 4, 8)},
+}
+
+
+class Layout(NamedTuple):
+    """How an array lies in device memory. Strides count elements."""
+
+    shape: Shape
+    strides: Shape
+    dtype: str
+    alignment: int = 16
+    """The largest power of two, up to 16, that divides the first element's address."""
+
+
+def check_dtype(name: str, dtype: str) -> None:
+    if dtype.startswith("complex"):
+        raise TypeError(
+            f"{name} is {dtype}, and complex arrays are not supported; "
+            "pass the real and imaginary parts as separate channels"
+        )
+    if dtype not in ITEM_SIZES:
+        raise TypeError(
+            f"{name} has type {dtype}; expected {', '.join(FLOAT_TYPES)}, an integer type or bool"
+        )
+
+
+def float_type(dtype: str) -> str:
+    """The type that an `x` of this type is computed as."""
+    return dtype if dtype in FLOAT_TYPES else "float32"
+
+
+def axis_order(rank: int, channels_last: bool) -> Shape:
+    """The axes from slowest to fastest."""
+    return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    strides = [0] * len(shape)
+    step = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def is_channels_last(shape: Shape, strides: Shape) -> bool:
+    """Whether channels are the fastest axis and the others are in order, gaps allowed.
+
+    An array that fits both layouts, having one channel or one position, is not.
+    """
+    if len(shape) < 3 or shape[1] <= 1 or max(shape[2:]) <= 1:
+        return False
+    steps = [abs(strides[axis]) for axis in axis_order(len(shape), True) if shape[axis] > 1]
+    moving = [step for step in steps if step]
+    return steps[-1] > 0 and any(strides[2:]) and moving == sorted(set(moving), reverse=True)

@@ -1,0 +1,48 @@
+"""Rules for activations and for the array operands of steps."""
+
+from .layout import Shape
+from .ops import Parameter
+
+# Step name: its function in cuda_src/common/activations.cuh and _host/activations.py, and the
+# function's parameters.
+ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
+    "relu": ("relu", ()),
+    "leaky_relu": ("leaky_relu", (0.01,)),
+    "gelu": ("gelu", ()),
+    "gelu_tanh": ("gelu_tanh", ()),
+    "silu": ("silu", ()),
+    "mish": ("mish", ()),
+    "hardswish": ("hardswish", ()),
+    "hardsigmoid": ("hardsigmoid", ()),
+    "sigmoid": ("sigmoid", ()),
+    "tanh": ("hyperbolic_tangent", ()),
+}
+
+
+def activation(where: str, name: str) -> tuple[str, tuple[float, ...]]:
+    if name not in ACTIVATIONS:
+        known = ", ".join(map(repr, ACTIVATIONS))
+        raise ValueError(f"{where} has the unknown step {name!r}; the known names are {known}")
+    return ACTIVATIONS[name]
+
+
+def first_axis(operand: Parameter, axis: int | None, shape: Shape) -> int:
+    """Checks that an operand broadcasts to `shape`, and says where its axes start."""
+    if axis is not None:
+        if not -len(shape) <= axis < len(shape):
+            raise ValueError(f"{operand.name} has axis={axis}, but the value has shape {shape}")
+        if operand.shape not in ((shape[axis],), (1,)):
+            raise ValueError(
+                f"{operand.name} must have shape ({shape[axis]},) to lie along axis {axis} of "
+                f"{shape}, got {operand.shape}"
+            )
+        return axis % len(shape)
+
+    first = len(shape) - len(operand.shape)
+    if first < 0 or any(size not in (1, shape[first + i]) for i, size in enumerate(operand.shape)):
+        per_channel = len(shape) > 2 and operand.shape == (shape[1],)
+        hint = "; pass axis=1 for one value per channel" if per_channel else ""
+        raise ValueError(
+            f"{operand.name} has shape {operand.shape}, which does not broadcast to {shape}{hint}"
+        )
+    return first

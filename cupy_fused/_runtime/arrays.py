@@ -1,0 +1,102 @@
+"""An array of any library, and what each library has to supply."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._problem.layout import ITEM_SIZES, Layout, Shape
+from .._problem.ops import Op
+
+
+@dataclass(slots=True)
+class Array:
+    source: Any
+    library: "Library"
+    pointer: int
+    shape: Shape
+    strides: Shape
+    """In bytes."""
+    dtype: str
+    device: int | None
+    """None on the host."""
+    writable: bool = True
+    tracked: bool = False
+    """Whether autograd would record a call on it."""
+    swapped: bool = False
+    """Whether its bytes are in the other order than this machine's."""
+    owner: object = None
+    """Keeps the memory alive, where `source` does not."""
+
+    def identity(self) -> object:
+        """Equal for exactly the same view of the same memory."""
+        steps = [step for size, step in zip(self.shape, self.strides, strict=True) if size > 1]
+        return self.device, self.pointer, self.dtype, self.swapped, self.shape, *steps
+
+    def layout(self) -> Layout:
+        size = ITEM_SIZES[self.dtype]
+        strides = tuple(stride // size for stride in self.strides)
+        address = self.pointer | 16
+        return Layout(self.shape, strides, self.dtype, address & -address)
+
+    def as_numpy(self) -> np.ndarray:
+        """A view with bfloat16 as uint16. Of a device array, only its addresses may be used."""
+        dtype = np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype)
+        if 0 in self.shape:
+            return np.empty(self.shape, dtype)
+        interface = {
+            "version": 3,
+            "data": (self.pointer, False),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": (dtype.newbyteorder() if self.swapped else dtype).str,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self))
+
+
+class Bound(NamedTuple):
+    """The arrays of a checked call."""
+
+    slots: Sequence[Array]
+    given: Sequence[Array]
+    """Every argument, also those that share a slot."""
+    read: set[int]
+    written: set[int]
+
+
+class Library(ABC):
+    """Adapts one array library."""
+
+    orders_frees = False
+    """Whether memory freed after a launch on the library's stream is safe until that has run."""
+
+    @abstractmethod
+    def view(self, name: str, source: Any) -> Array: ...
+
+    @abstractmethod
+    def empty(self, like: Array, shape: Shape, strides: Shape, dtype: str) -> Any:
+        """A new dense array where `like` is. `strides` count elements."""
+
+    @abstractmethod
+    def stream(self, device: int) -> int:
+        """The handle of the stream on which the library's arrays are ready."""
+
+    def finish(self, like: Array, result: Any) -> Any:
+        """Hands a filled array from `empty` over to the library."""
+        return result
+
+    def precision(self) -> str:
+        """The library's habit for float32 convolution."""
+        return "float32" if os.environ.get("CUPY_TF32", "0") in ("", "0") else "tf32"
+
+    def autocast(self, operations: Sequence[Op], arrays: Sequence[Array]) -> tuple[str, str] | None:
+        """The types of the convolution's operands and of the result, if autocast is on."""
+        return None
+
+    def mark_written(self, source: Any) -> None:
+        """Tells the library that an array changed behind its back."""
+        return None

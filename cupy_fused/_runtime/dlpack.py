@@ -1,0 +1,58 @@
+"""Reads a DLPack capsule in place.
+
+Importing it into CuPy would cost more than a small launch, and would refuse host memory and,
+without `ml_dtypes`, bfloat16. The capsule stays unconsumed, so dropping it releases the memory.
+"""
+
+import ctypes
+import struct
+from typing import Any
+
+from .._problem.layout import dense_strides
+from .arrays import Array, Library
+
+HOST_DEVICES = (1, 3)  # Ordinary and pinned memory.
+CUDA_DEVICES = (2, 13)  # Device and managed memory.
+
+_TENSOR = struct.Struct("PiiiBBHPPQ")
+_VERSIONED_HEADER = struct.Struct("IIPPQ")
+_READ_ONLY_OR_COPIED = 0b11
+_TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_BOOL_CODE = 6
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def read(capsule: object, source: Any, library: Library) -> Array:
+    name = _capsule_name(capsule)
+    address = _capsule_pointer(capsule, name)
+    flags = 0
+    if name == b"dltensor_versioned":
+        flags = _VERSIONED_HEADER.unpack(ctypes.string_at(address, _VERSIONED_HEADER.size))[-1]
+        address += _VERSIONED_HEADER.size
+    data, kind, device, rank, code, bits, lanes, shape_at, strides_at, offset = _TENSOR.unpack(
+        ctypes.string_at(address, _TENSOR.size)
+    )
+    shape = _integers(shape_at, rank)
+    strides = _integers(strides_at, rank) if strides_at else dense_strides(shape)
+    dtype = "bool" if code == _BOOL_CODE else f"{_TYPE_CODES.get(code, 'non-standard float')}{bits}"
+    return Array(
+        source,
+        library,
+        data + offset,
+        shape,
+        tuple(stride * bits // 8 for stride in strides),
+        dtype if lanes == 1 else f"{dtype}x{lanes}",
+        None if kind in HOST_DEVICES else device,
+        writable=not flags & _READ_ONLY_OR_COPIED,
+        owner=capsule,
+    )
+
+
+def _integers(address: int, count: int) -> tuple[int, ...]:
+    return struct.unpack(f"{count}q", ctypes.string_at(address, 8 * count)) if count else ()

@@ -1,0 +1,127 @@
+"""The adapters for NumPy, CuPy, JAX and other DLPack producers, and the choice among them."""
+
+import importlib
+import sys
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from .._problem.layout import ITEM_SIZES, Shape, check_dtype
+from . import dlpack
+from .arrays import Array, Library
+from .gpu import cupy, require_gpu
+
+
+def view_of(name: str, source: object) -> Array:
+    kind: type = type(source)
+    library = _library_of(kind)
+    if library is None:
+        raise TypeError(
+            f"{name} must be a CuPy, NumPy, PyTorch or other DLPack array, "
+            f"got {type(source).__name__}"
+        )
+    array = library.view(name, source)
+    check_dtype(name, array.dtype)
+    if array.device is not None and array.pointer % ITEM_SIZES[array.dtype]:
+        raise ValueError(f"{name} starts in the middle of a {array.dtype} element; pass a copy")
+    return array
+
+
+class _Native(Library):
+    """Libraries whose new arrays are NumPy's on the host and CuPy's on a device."""
+
+    def empty(self, like: Array, shape: Shape, strides: Shape, dtype: str) -> Any:
+        kind = np.dtype(
+            importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype
+        )
+        steps = tuple(stride * kind.itemsize for stride in strides)
+        if like.device is None:
+            return np.ndarray(shape, kind, strides=steps)
+        with cupy.cuda.Device(like.device):
+            return cupy.ndarray(shape, kind, cupy.cuda.alloc(prod(shape) * kind.itemsize), steps)
+
+    def stream(self, device: int) -> int:
+        return int(cupy.cuda.get_current_stream(device).ptr)
+
+
+class _NumPy(_Native):
+    def view(self, name: str, source: Any) -> Array:
+        if isinstance(source, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array, whose mask would be lost; pass .filled()")
+        return Array(
+            source,
+            self,
+            source.ctypes.data,
+            source.shape,
+            source.strides,
+            source.dtype.name,
+            None,
+            writable=source.flags.writeable,
+            swapped=not source.dtype.isnative,
+        )
+
+
+class _CuPy(_Native):
+    orders_frees = True
+
+    def view(self, name: str, source: Any) -> Array:
+        # CuPy 14.2 exports negative strides wrongly, so its arrays are read directly.
+        memory = source.data
+        dtype = source.dtype.name
+        return Array(
+            source, self, memory.ptr, source.shape, source.strides, dtype, source.device.id
+        )
+
+
+class _Producer(_Native):
+    """Anything with `__dlpack__`. It is asked to have its data ready on CuPy's current stream."""
+
+    def view(self, name: str, source: Any) -> Array:
+        kind, device = source.__dlpack_device__()
+        if kind not in dlpack.HOST_DEVICES + dlpack.CUDA_DEVICES:
+            raise ValueError(f"{name} is on neither the host nor a CUDA device ({kind!r})")
+        stream = None
+        if kind in dlpack.CUDA_DEVICES:
+            require_gpu()
+            stream = self.stream(device) or 1  # DLPack calls the default stream 1.
+        try:
+            capsule = source.__dlpack__(stream=stream, max_version=(1, 0))
+        except TypeError:  # The protocol's way to meet a producer from before version 1.
+            capsule = source.__dlpack__(stream=stream)
+        return dlpack.read(capsule, source, self)
+
+
+class _Jax(_Producer):
+    def view(self, name: str, source: Any) -> Array:
+        if isinstance(source, sys.modules["jax"].core.Tracer):
+            raise TypeError(f"{name} is a JAX tracer; call cupy_fused outside jit, grad and vmap")
+        array = super().view(name, source)
+        array.writable = False
+        return array
+
+    def finish(self, like: Array, result: Any) -> Any:
+        jax = sys.modules["jax"]
+        if like.device is None:
+            return jax.device_put(result, like.source.device)
+        return jax.dlpack.from_dlpack(result)
+
+
+_NUMPY, _CUPY, _PRODUCER, _JAX = _NumPy(), _CuPy(), _Producer(), _Jax()
+
+
+@cache
+def _library_of(kind: type) -> Library | None:
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    if issubclass(kind, np.ndarray):
+        return _NUMPY
+    if not hasattr(kind, "__dlpack__") and "jax" not in packages:
+        return None
+    if "cupy" in packages:
+        return _CUPY
+    if "torch" in packages:
+        from ..torch._library import TORCH  # Only a tensor may cause torch to be imported.
+
+        return TORCH
+    return _JAX if packages & {"jax", "jaxlib"} else _PRODUCER

@@ -1,0 +1,31 @@
+"""The table of RawModules: every kernel family at import, further configurations on first use."""
+
+from functools import cache
+from typing import Any
+
+from .._plan import FAMILIES, Card, Kernel
+from . import nvrtc
+from .gpu import cupy
+
+
+def _module(kernel: Kernel) -> Any:
+    if kernel.needs_hopper:
+        # NVRTC before 12.9 refuses sm_90a beside the architecture option that CuPy adds.
+        return cupy.RawModule(path=str(nvrtc.cached_cubin(kernel.source(), "sm_90a")))
+    return cupy.RawModule(
+        code=kernel.source(), options=nvrtc.OPTIONS, enable_cooperative_groups=kernel.cooperative
+    )
+
+
+# Making a RawModule from text compiles nothing and needs no driver.
+MODULES: dict[Kernel, Any] = {family(): _module(family()) for family in FAMILIES} if cupy else {}
+
+
+@cache
+def function_of(kernel: Kernel, device: int, card: Card) -> Any:
+    """The compiled kernel, ready to launch on `device`, which must be current."""
+    if kernel not in MODULES:
+        MODULES[kernel] = _module(kernel)
+    function = MODULES[kernel].get_function(kernel.name)
+    function.max_dynamic_shared_size_bytes = card.shared_bytes
+    return function

@@ -1,0 +1,32 @@
+"""Device copies of host arrays."""
+
+import numpy as np
+
+from .._problem.layout import Layout, dense_strides
+from .arrays import Array
+from .gpu import cupy
+
+
+class DeviceCopy:
+    """Dense, in the host array's own axis order, and with broadcast axes still broadcast."""
+
+    def __init__(self, array: Array, upload: bool) -> None:
+        distinct = tuple(slice(None if stride else 1) for stride in array.strides)
+        host = array.as_numpy()[..., *distinct]
+        order = sorted(range(host.ndim), key=lambda axis: -abs(array.strides[axis]))
+        self._host = host.transpose(order)
+        native = host.dtype.newbyteorder("=")
+        if upload:
+            self._buffer = cupy.asarray(np.require(self._host, native, ["C", "A"]))
+        else:
+            self._buffer = cupy.empty(self._host.shape, native)
+        steps = zip(dense_strides(host.shape, order), array.strides, strict=True)
+        strides = tuple(dense if given else 0 for dense, given in steps)
+        self.layout = Layout(array.shape, strides, array.dtype)
+        self.pointer: int = self._buffer.data.ptr
+
+    def download(self) -> None:
+        if self._host.flags.carray and self._host.dtype.isnative:
+            self._buffer.get(out=self._host)
+        else:
+            self._host[...] = self._buffer.get()

@@ -1,0 +1,112 @@
+"""Common blocks under their own names. Each is one call of a convolution with steps."""
+
+from typing import Any
+
+from .conv import Padding, Sizes, conv1d, conv2d, conv_transpose2d
+from .steps import Add, BatchNorm, GroupNorm
+
+
+def conv_transpose2d_gelu_group_norm(
+    x: Any,
+    /,
+    weight: Any,
+    bias: Any,
+    num_groups: int,
+    gamma: Any = None,
+    beta: Any = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    eps: float = 1e-5,
+    precision: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`conv_transpose2d`, GELU, then group norm with weight `gamma` and bias `beta`.
+
+    `groups` belongs to the convolution and `num_groups` to the norm.
+    """
+    return conv_transpose2d(
+        x,
+        weight,
+        bias,
+        stride,
+        padding,
+        output_padding,
+        groups,
+        dilation,
+        post=["gelu", GroupNorm(num_groups, gamma, beta, eps=eps)],
+        precision=precision,
+        out=out,
+    )
+
+
+def conv2d_relu_hardswish(
+    x: Any,
+    /,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Padding | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    precision: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`conv2d`, ReLU, then HardSwish."""
+    return conv2d(
+        x,
+        weight,
+        bias,
+        stride,
+        padding,
+        dilation,
+        groups,
+        padding_mode=padding_mode,
+        post=["relu", "hardswish"],
+        precision=precision,
+        out=out,
+    )
+
+
+def batch_norm_relu_conv1d_residual(
+    x: Any,
+    /,
+    running_mean: Any,
+    running_var: Any,
+    gamma: Any,
+    beta: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    dilation: Sizes = 1,
+    padding: Padding | str = "same",
+    residual: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    precision: str | None = None,
+    out: Any = None,
+) -> Any:
+    """Batch norm with weight `gamma` and bias `beta`, ReLU, `conv1d`, then adds `residual`.
+
+    `residual=None` adds `x`.
+    """
+    norm = BatchNorm(
+        running_mean, running_var, gamma, beta, training=training, momentum=momentum, eps=eps
+    )
+    return conv1d(
+        x,
+        weight,
+        bias,
+        padding=padding,
+        dilation=dilation,
+        pre=[norm, "relu"],
+        post=Add(x if residual is None else residual),
+        precision=precision,
+        out=out,
+    )

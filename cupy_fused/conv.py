@@ -1,0 +1,261 @@
+"""Convolution in one, two and three dimensions, forward and transposed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ._call import Call
+from .steps import Steps
+
+Sizes = int | Sequence[int]
+Padding = int | Sequence[int | Sequence[int]]
+
+
+def conv1d(
+    x: Any,
+    /,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Padding | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    pre: Steps = (),
+    post: Steps = (),
+    precision: str | None = None,
+    out: Any = None,
+) -> Any:
+    """As `conv2d`, for `x` of shape `(batch, in_channels, length)`."""
+    return _convolve(
+        1,
+        x,
+        weight,
+        bias,
+        pre,
+        post,
+        precision,
+        out,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        padding_mode=padding_mode,
+    )
+
+
+def conv2d(
+    x: Any,
+    /,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Padding | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    pre: Steps = (),
+    post: Steps = (),
+    precision: str | None = None,
+    out: Any = None,
+) -> Any:
+    """Cross-correlates images with filters, as `torch.nn.functional.conv2d` does.
+
+    Args:
+        x: `(batch, in_channels, height, width)`, or the same without the batch. Any DLPack array.
+        weight: `(out_channels, in_channels / groups, filter height, filter width)`.
+        bias: `(out_channels,)`.
+        padding: An int, one int or `(before, after)` pair per axis, `"valid"` or `"same"`.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"`, `"circular"` or `"symmetric"`. SciPy's
+            reflect, mirror, nearest and wrap are symmetric, reflect, replicate and circular.
+        pre: Steps applied to `x`, before the padding.
+        post: Steps applied to the result, after the bias.
+        precision: For float32 `x`: `"float32"`, `"tf32"`, or None for the habit of `x`'s library.
+        out: A writable view of the result's shape and type.
+
+    Returns:
+        `out`, or a new array of `x`'s library, type and layout.
+
+    Example:
+        `y = cf.conv2d(x, w, b, padding=1, post=["relu", cf.Add(x)])`
+    """
+    return _convolve(
+        2,
+        x,
+        weight,
+        bias,
+        pre,
+        post,
+        precision,
+        out,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        padding_mode=padding_mode,
+    )
+
+
+def conv3d(
+    x: Any,
+    /,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Padding | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    pre: Steps = (),
+    post: Steps = (),
+    precision: str | None = None,
+    out: Any = None,
+) -> Any:
+    """As `conv2d`, for `x` of shape `(batch, in_channels, depth, height, width)`."""
+    return _convolve(
+        3,
+        x,
+        weight,
+        bias,
+        pre,
+        post,
+        precision,
+        out,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        padding_mode=padding_mode,
+    )
+
+
+def conv_transpose1d(
+    x: Any,
+    /,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+    precision: str | None = None,
+    out: Any = None,
+) -> Any:
+    """As `conv_transpose2d`, for `x` of shape `(batch, in_channels, length)`."""
+    return _convolve(
+        1,
+        x,
+        weight,
+        bias,
+        pre,
+        post,
+        precision,
+        out,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        dilation=dilation,
+        groups=groups,
+        transposed=True,
+    )
+
+
+def conv_transpose2d(
+    x: Any,
+    /,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+    precision: str | None = None,
+    out: Any = None,
+) -> Any:
+    """The transpose of `conv2d`, as `torch.nn.functional.conv_transpose2d`.
+
+    `weight` is `(in_channels, out_channels / groups, filter height, filter width)`. `padding` crops
+    the result, and `output_padding` extends its far side. The rest is as in `conv2d`.
+
+    Example:
+        `y = cf.conv_transpose2d(x, w, b, stride=2, padding=1, post="gelu")`
+    """
+    return _convolve(
+        2,
+        x,
+        weight,
+        bias,
+        pre,
+        post,
+        precision,
+        out,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        dilation=dilation,
+        groups=groups,
+        transposed=True,
+    )
+
+
+def conv_transpose3d(
+    x: Any,
+    /,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+    precision: str | None = None,
+    out: Any = None,
+) -> Any:
+    """As `conv_transpose2d`, for `x` of shape `(batch, in_channels, depth, height, width)`."""
+    return _convolve(
+        3,
+        x,
+        weight,
+        bias,
+        pre,
+        post,
+        precision,
+        out,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        dilation=dilation,
+        groups=groups,
+        transposed=True,
+    )
+
+
+def _convolve(
+    rank: int,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    pre: Steps,
+    post: Steps,
+    precision: str | None,
+    out: Any,
+    **settings: Any,
+) -> Any:
+    call = Call(x, rank)
+    call.steps("pre", pre)
+    call.convolve(weight, bias, precision, **settings)
+    call.steps("post", post)
+    return call.finish(out)

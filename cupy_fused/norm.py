@@ -1,0 +1,162 @@
+"""Layer, RMS, group, batch and instance normalisation.
+
+Arguments and defaults are those of `torch.nn.functional`. `pre` are steps applied to `x`, `post`
+steps applied to the result, and `out` a writable view for the result, which may be `x` itself.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ._call import Call
+from .steps import BatchNorm, GroupNorm, Steps
+
+
+def layer_norm(
+    x: Any,
+    /,
+    normalized_shape: int | Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+    out: Any = None,
+) -> Any:
+    """Normalises over the last axes, whose sizes are `normalized_shape`.
+
+    `weight` and `bias` have that shape too.
+
+    Example:
+        `y = cf.layer_norm(x, 768, w, b, pre=cf.Add(residual))`
+    """
+    call = Call(x)
+    call.steps("pre", pre)
+    call.row_norm(normalized_shape, weight, bias, eps, centred=True)
+    call.steps("post", post)
+    return call.finish(out)
+
+
+def rms_norm(
+    x: Any,
+    /,
+    normalized_shape: int | Sequence[int],
+    weight: Any = None,
+    eps: float | None = None,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+    out: Any = None,
+) -> Any:
+    """Divides by the root mean square over the last axes, whose sizes are `normalized_shape`.
+
+    The default `eps` is PyTorch's: the machine epsilon of float64 for float64, else of float32.
+
+    Example:
+        `y = cf.rms_norm(x, 4096, w)`
+    """
+    call = Call(x)
+    if eps is None:
+        eps = 2.0**-52 if call.x.dtype == "float64" else 2.0**-23
+    call.steps("pre", pre)
+    call.row_norm(normalized_shape, weight, None, eps, centred=False)
+    call.steps("post", post)
+    return call.finish(out)
+
+
+def group_norm(
+    x: Any,
+    /,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+    out: Any = None,
+) -> Any:
+    """Normalises each group of channels of each sample of `x`, `(batch, channels, ...)`.
+
+    `weight` and `bias` have one value per channel.
+
+    Example:
+        `y = cf.group_norm(x, 32, w, b, post="silu")`
+    """
+    call = Call(x)
+    call.steps("pre", pre)
+    call.group_norm("group_norm", GroupNorm(num_groups, weight, bias, eps=eps))
+    call.steps("post", post)
+    return call.finish(out)
+
+
+def batch_norm(
+    x: Any,
+    /,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+    out: Any = None,
+) -> Any:
+    """Normalises each channel of `x`, `(batch, channels, ...)`, by the running statistics.
+
+    With `training` it uses the batch's own, and moves the running ones toward them in place
+    (unbiased variance); they may then be None. The other arrays have one value per channel.
+
+    Example:
+        `y = cf.batch_norm(x, mean, var, w, b, training=True, post="relu")`
+    """
+    call = Call(x)
+    call.steps("pre", pre)
+    norm = BatchNorm(
+        running_mean, running_var, weight, bias, training=training, momentum=momentum, eps=eps
+    )
+    call.channel_norm("batch_norm", norm, pooled=True)
+    call.steps("post", post)
+    return call.finish(out)
+
+
+def instance_norm(
+    x: Any,
+    /,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+    out: Any = None,
+) -> Any:
+    """Normalises each channel of each sample of `x`, `(batch, channels, ...)`.
+
+    Running statistics, if given, move toward the batch's average in place. Without
+    `use_input_stats` they do the normalising instead. The other arrays have one value per channel.
+
+    Example:
+        `y = cf.instance_norm(x, weight=w, bias=b, post="leaky_relu")`
+    """
+    call = Call(x)
+    call.steps("pre", pre)
+    norm = BatchNorm(
+        running_mean,
+        running_var,
+        weight,
+        bias,
+        training=use_input_stats,
+        momentum=momentum,
+        eps=eps,
+    )
+    call.channel_norm("instance_norm", norm, pooled=False)
+    call.steps("post", post)
+    return call.finish(out)

@@ -1,0 +1,100 @@
+"""Steps for the `pre` and `post` arguments of every operator.
+
+A step holds references to its arrays, so it can be built once and reused. Activations without
+parameters are plain names, such as `"relu"`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from ._problem import scalars
+
+
+@dataclass(frozen=True, eq=False)
+class LeakyReLU:
+    """`x` where it is positive, else `negative_slope * x`."""
+
+    negative_slope: float
+
+    def __post_init__(self) -> None:
+        scalars.real("negative_slope", self.negative_slope)
+
+
+@dataclass(frozen=True, eq=False)
+class Clamp:
+    """Limits values to `[min, max]`. One bound may be left out; `Clamp(0, 6)` is ReLU6."""
+
+    min: float | None = None
+    max: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.min is None and self.max is None:
+            raise ValueError("Clamp needs min, max or both")
+        for name, bound in (("min", self.min), ("max", self.max)):
+            if bound is not None:
+                scalars.real(name, bound)
+
+
+@dataclass(frozen=True, eq=False)
+class _Arithmetic:
+    value: Any
+    _: KW_ONLY
+    axis: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.axis is not None:
+            scalars.integer("axis", self.axis)
+
+
+class Add(_Arithmetic):
+    """Adds a scalar, or an array that broadcasts without enlarging the result.
+
+    With `axis`, `value` is a 1-D array along that axis. `Add(x)` is a residual connection.
+    """
+
+
+class Mul(_Arithmetic):
+    """Multiplies by a scalar, or an array that broadcasts without enlarging the result.
+
+    With `axis`, `value` is a 1-D array along that axis: `Mul(scale, axis=1)` is per channel.
+    """
+
+
+@dataclass(frozen=True, eq=False)
+class BatchNorm:
+    """As `batch_norm`. With `training`, every call updates the running statistics in place."""
+
+    running_mean: Any
+    running_var: Any
+    weight: Any = None
+    bias: Any = None
+    _: KW_ONLY
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class GroupNorm:
+    """As `group_norm`. `weight` and `bias` have one value per channel."""
+
+    num_groups: int
+    weight: Any = None
+    bias: Any = None
+    _: KW_ONLY
+    eps: float = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class InstanceNorm:
+    """As `instance_norm` without running statistics."""
+
+    weight: Any = None
+    bias: Any = None
+    _: KW_ONLY
+    eps: float = 1e-5
+
+
+Step = str | LeakyReLU | Clamp | Add | Mul | BatchNorm | GroupNorm | InstanceNorm
+Steps = Step | Sequence[Step]

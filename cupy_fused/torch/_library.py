@@ -1,0 +1,80 @@
+"""The adapter for tensors. Work goes on torch's current stream, into torch's memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils.dlpack import to_dlpack
+
+from .._problem import ops
+from .._problem.layout import Shape, float_type
+from .._runtime import dlpack
+from .._runtime.arrays import Array, Library
+
+
+class _Torch(Library):
+    orders_frees = True
+
+    def view(self, name: str, source: Any) -> Array:
+        if source.layout is not torch.strided or source.is_nested or source.is_quantized:
+            raise TypeError(
+                f"{name} must be an ordinary dense tensor, not sparse, nested or quantized"
+            )
+        if not source.is_cuda and not source.is_cpu:
+            raise ValueError(f"{name} is on {source.device}; expected a CUDA device or the CPU")
+        # DLPack would drop the lazy sign and conjugation.
+        plain = source.detach().resolve_conj().resolve_neg()
+        array = dlpack.read(to_dlpack(plain), source, self)
+        frozen = source.is_inference() and not torch.is_inference_mode_enabled()
+        array.writable = not source.is_neg() and not frozen
+        recorded = source.requires_grad and torch.is_grad_enabled()
+        array.tracked = recorded or forward_ad.unpack_dual(source).tangent is not None
+        return array
+
+    def empty(self, like: Array, shape: Shape, strides: Shape, dtype: str) -> Any:
+        kind = getattr(torch, dtype)
+        return torch.empty_strided(shape, strides, dtype=kind, device=like.source.device)
+
+    def stream(self, device: int) -> int:
+        return torch.cuda.current_stream(device).cuda_stream
+
+    def precision(self) -> str:
+        # Reading the older `allow_tf32` raises once this newer switch has been used.
+        cudnn: Any = torch.backends.cudnn
+        return "tf32" if cudnn.conv.fp32_precision == "tf32" else "float32"
+
+    def autocast(
+        self, operations: Sequence[ops.Op], arrays: Sequence[Array]
+    ) -> tuple[str, str] | None:
+        """Follows the type through the unfused sequence."""
+        place = "cpu" if arrays[0].device is None else "cuda"
+        if not torch.is_autocast_enabled(place):
+            return None
+        dtype = operands = getattr(torch, float_type(arrays[0].dtype))
+        for op in operations:
+            if dtype == torch.float64:
+                break
+            if isinstance(op, ops.Convolution):
+                dtype = operands = torch.get_autocast_dtype(place)
+            elif isinstance(op, ops.Combine) and op.promotes and arrays[op.operand].shape:
+                dtype = torch.promote_types(dtype, getattr(torch, arrays[op.operand].dtype))
+            elif place == "cuda" and _runs_in_float32(op):
+                dtype = torch.float32
+        return _name(dtype if dtype == torch.float64 else operands), _name(dtype)
+
+    def mark_written(self, source: Any) -> None:
+        torch.autograd.graph.increment_version(source)
+
+
+def _runs_in_float32(op: ops.Op) -> bool:
+    if isinstance(op, ops.ChannelNorm):
+        return op.kind == "group"
+    return isinstance(op, ops.RowNorm) and op.centred
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+TORCH = _Torch()

@@ -1,0 +1,110 @@
+"""The paths that a test can run on: NumPy, and each core both emulated and on a card."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+
+import emulator
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from cupy_fused import _host
+from cupy_fused._runtime import gpu
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+GPU_REQUIRED = os.environ.get("CUPY_FUSED_DEVICE") == "gpu"
+CORES = ("wgmma", "mma", "direct")
+
+torch.set_num_threads(1)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@dataclass(frozen=True)
+class Path:
+    place: str
+    core: str | None = None
+
+    @property
+    def device(self):
+        return "cuda" if self.place == "gpu" else "cpu"
+
+    def random(self, *shape, dtype=torch.float32, scale=1.0):
+        return (scale * torch.randn(shape, dtype=torch.float64)).to(self.device, dtype)
+
+    def tensor(self, values, dtype=torch.float32):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def full(self, shape, value, dtype=torch.float32):
+        return torch.full(shape, value, dtype=dtype, device=self.device)
+
+
+def _params(*paths):
+    return [
+        pytest.param(
+            path,
+            id="-".join(filter(None, (path.place, path.core))),
+            marks=[pytest.mark.gpu] if path.place == "gpu" else [],
+        )
+        for path in paths
+    ]
+
+
+def _enter(path, monkeypatch):
+    monkeypatch.setenv("CUPY_FUSED_DEVICE", "gpu" if path.place == "gpu" else "cpu")
+    if path.place == "emulated":
+        card = emulator.card_with(path.core or "wgmma")
+        monkeypatch.setattr(_host, "compute", partial(emulator.compute, card))
+    if path.place != "gpu" or path.core is None:
+        yield path
+        return
+    if path.core not in gpu.card_of(0).cores and "wgmma" not in gpu.card_of(0).cores:
+        pytest.skip(f"this card has no {path.core} core")
+    with gpu.force_core(path.core):
+        yield path
+
+
+def _on_cores(cores):
+    return [Path(place, core) for place in ("emulated", "gpu") for core in cores]
+
+
+@pytest.fixture(params=_params(Path("numpy"), Path("emulated"), Path("gpu")))
+def path(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=_params(Path("numpy"), *_on_cores(CORES)))
+def conv_path(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=_params(*_on_cores(CORES[:2])))
+def tiled_path(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=_params(Path("numpy"), Path("gpu")))
+def public_path(request, monkeypatch):
+    """The two paths that users meet."""
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        reason = gpu.why_no_gpu() or (None if torch.cuda.is_available() else "torch has no CUDA")
+        if reason and GPU_REQUIRED:
+            pytest.fail(f"CUPY_FUSED_DEVICE=gpu, but {reason}", pytrace=False)
+        if reason:
+            pytest.skip(reason)

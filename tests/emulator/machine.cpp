@@ -1,0 +1,232 @@
+#include "machine.h"
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+namespace machine {
+namespace {
+
+constexpr int kStackBytes = 64 * 1024;
+
+struct Barrier {
+  int arrived = 0;
+  int generation = 0;
+
+  void wait(int threads) {
+    const int entered = generation;
+    progress();
+    if (++arrived == threads) {
+      arrived = 0;
+      ++generation;
+    }
+    while (generation == entered) {
+      yield();
+    }
+  }
+};
+
+struct Warp {
+  Barrier barrier;
+  char offers[2][32 * kOfferBytes];
+};
+
+struct alignas(128) Line {
+  char bytes[128];
+};
+
+struct Block {
+  int index;
+  Barrier barrier;
+  std::vector<Warp> warps;
+  std::vector<Line> shared;
+};
+
+struct Fiber {
+  Block* block;
+  int thread;
+  bool done;
+  bool started = false;
+  jmp_buf resume;
+  std::unique_ptr<char[]> stack{new char[kStackBytes]};
+  std::deque<Deferred> deferred;  // One without work closes a group.
+  int groups;
+};
+
+struct Launch {
+  void (*kernel)(const void*);
+  const void* args;
+  int blocks;
+  int threads;
+  int shared_bytes;
+  int cooperative;
+  const char* const* ranges;  // Pairs of start and end, then null.
+};
+
+Launch launch;
+std::deque<Fiber> fibers;
+Fiber* current;
+jmp_buf scheduler;
+long long steps;
+const char* failure;
+
+// Fibers outlive their launch, since starting one is slow.
+void fiber_main() {
+  for (;;) {
+    launch.kernel(launch.args);
+    current->done = true;
+    progress();
+    yield();
+  }
+}
+
+void resume(Fiber& fiber) {
+  current = &fiber;
+  if (_setjmp(scheduler)) {
+    return;
+  }
+  if (fiber.started) {
+    _longjmp(fiber.resume, 1);
+  }
+  static ucontext_t context;
+  fiber.started = true;
+  getcontext(&context);
+  context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+  makecontext(&context, fiber_main, 0);
+  setcontext(&context);
+}
+
+// Each warp runs as far ahead of the others as it can, which exposes a missing barrier.
+void run_together(int first_block, int count) {
+  std::vector<Block> blocks(count);
+  const int total = count * launch.threads;
+  fibers.resize(std::max<size_t>(fibers.size(), total));
+  for (int i = 0; i < total; ++i) {
+    Block& block = blocks[i / launch.threads];
+    if (i % launch.threads == 0) {
+      block.index = first_block + i / launch.threads;
+      block.warps.resize(launch.threads / 32);
+      block.shared.resize(launch.shared_bytes / sizeof(Line) + 1);
+      memset(block.shared.data(), 0xff, launch.shared_bytes);
+    }
+    fibers[i].block = &block;
+    fibers[i].thread = i % launch.threads;
+    fibers[i].done = false;
+  }
+  for (int live = total; live > 0 && !failure;) {
+    const long long before_round = steps;
+    for (int warp = 0; warp < total; warp += 32) {
+      for (long long before = -1; before != steps;) {
+        before = steps;
+        for (int i = warp; i < warp + 32 && !failure; ++i) {
+          if (!fibers[i].done) {
+            resume(fibers[i]);
+            live -= fibers[i].done;
+          }
+        }
+      }
+    }
+    if (steps == before_round && !failure) {
+      failure = "deadlock";
+    }
+  }
+}
+
+}  // namespace
+
+int thread_index() {
+  return current->thread;
+}
+
+int block_index() {
+  return current->block->index;
+}
+
+int block_count() {
+  return launch.blocks;
+}
+
+char* shared_memory() {
+  return current->block->shared.data()->bytes;
+}
+
+void yield() {
+  if (!_setjmp(current->resume)) {
+    _longjmp(scheduler, 1);
+  }
+}
+
+void progress() {
+  ++steps;
+}
+
+void fail(const char* reason) {
+  failure = reason;
+  _longjmp(scheduler, 1);
+}
+
+void sync_block() {
+  current->block->barrier.wait(launch.threads);
+}
+
+const char* exchange(const void* offer, int bytes) {
+  Warp& warp = current->block->warps[current->thread / 32];
+  char* offers = warp.offers[warp.barrier.generation % 2];
+  memcpy(offers + current->thread % 32 * kOfferBytes, offer, bytes);
+  warp.barrier.wait(32);
+  return offers;
+}
+
+void check_global(const void* address, int bytes, int alignment) {
+  if (reinterpret_cast<size_t>(address) % alignment) {
+    fail("misaligned global access");
+  }
+  const char* start = static_cast<const char*>(address);
+  for (const char* const* range = launch.ranges; *range; range += 2) {
+    if (start >= range[0] && start + bytes <= range[1]) {
+      return;
+    }
+  }
+  fail("global access outside every array");
+}
+
+char* checked_shared(unsigned address, int bytes, int alignment) {
+  if (address % alignment || address + 1ull * bytes > unsigned(launch.shared_bytes)) {
+    fail("misaligned or outside shared memory");
+  }
+  return shared_memory() + address;
+}
+
+void defer(const Deferred& deferred) {
+  current->deferred.push_back(deferred);
+}
+
+void close_group() {
+  defer({});
+  ++current->groups;
+}
+
+void finish_groups(int groups_left) {
+  for (; current->groups > groups_left; current->deferred.pop_front()) {
+    const Deferred& next = current->deferred.front();
+    next.work ? next.work(next) : void(--current->groups);
+  }
+}
+
+// Returns null, or why the launch failed.
+extern "C" const char* emulate(void (*kernel)(const void*), const void* args, int blocks,
+                               int threads, int shared_bytes, int cooperative,
+                               const char* const* ranges) {
+  launch = {kernel, args, blocks, threads, shared_bytes, cooperative, ranges};
+  failure = nullptr;
+  const int together = cooperative ? blocks : 1;
+  for (int first = 0; first < blocks && !failure; first += together) {
+    run_together(first, together);
+  }
+  if (failure) {
+    fibers.clear();
+  }
+  return failure;
+}
+
+}  // namespace machine

@@ -1,0 +1,55 @@
+// A GPU's threads as fibers of one host thread. A fiber runs until it has to wait for another.
+#pragma once
+
+#include <math.h>
+#include <setjmp.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define DEVICE inline
+
+namespace machine {
+
+int thread_index();
+int block_index();
+int block_count();
+char* shared_memory();
+
+// Lets the others run. The launch fails if a whole round passes in which nobody calls `progress`.
+void yield();
+void progress();
+[[noreturn]] void fail(const char* reason);
+
+void sync_block();
+
+// Waits for the whole warp, and returns the 32 lanes' offers, each in a slot of kOfferBytes.
+constexpr int kOfferBytes = 32;
+const char* exchange(const void* offer, int bytes);
+
+// Fail the launch on an access that is misaligned, or outside the call's arrays or the block's
+// shared memory.
+void check_global(const void* address, int bytes, int alignment);
+char* checked_shared(unsigned address, int bytes, int alignment);
+
+// Asynchronous work happens as late as it may, which exposes a missing wait.
+struct Deferred {
+  void (*work)(const Deferred&);
+  void* target;
+  unsigned long long first;
+  unsigned long long second;
+};
+void defer(const Deferred& deferred);
+void close_group();
+void finish_groups(int groups_left);
+
+template <class T>
+T offer_of(const char* offers, int lane) {
+  T value;
+  memcpy(&value, offers + lane * kOfferBytes, sizeof(T));
+  return value;
+}
+
+}  // namespace machine

@@ -1,0 +1,63 @@
+#pragma once
+
+#include "common/bits.cuh"
+
+namespace ptx {
+
+DEVICE float half_to_float(unsigned short bits) {
+  return bit_cast<_Float16>(bits);
+}
+
+DEVICE unsigned short float_to_half(float value) {
+  return bit_cast<unsigned short>(static_cast<_Float16>(value));
+}
+
+DEVICE unsigned round_away_bits(float value, int dropped) {
+  const unsigned bits = bit_cast<unsigned>(value);
+  const unsigned rounded = bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1);
+  return (value != value ? 0x7fffffff : rounded) >> dropped << dropped;
+}
+
+DEVICE unsigned short float_to_bfloat(float value) {
+  return round_away_bits(value, 16) >> 16;
+}
+
+DEVICE unsigned half_pair(float first, float second) {
+  return float_to_half(first) | unsigned(float_to_half(second)) << 16;
+}
+
+DEVICE unsigned bfloat_pair(float first, float second) {
+  return float_to_bfloat(first) | unsigned(float_to_bfloat(second)) << 16;
+}
+
+DEVICE unsigned finite_bfloat_pair(float first, float second) {
+  const auto finite = [](float value) {
+    const float largest = bit_cast<float>(0x7f7f0000);
+    return fabsf(value) > largest ? copysignf(largest, value) : value;
+  };
+  return bfloat_pair(finite(first), finite(second));
+}
+
+DEVICE unsigned float_to_tf32(float value) {
+  return round_away_bits(value, 13);
+}
+
+// What a tensor core makes of one word of each operand.
+template <Format kFormat>
+DEVICE double product_of(unsigned a, unsigned b) {
+  if constexpr (kFormat == Format::kTf32) {
+    return double(bit_cast<float>(a & ~0x1fffu)) * bit_cast<float>(b & ~0x1fffu);
+  } else {
+    const auto widen = [](unsigned bits) -> double {
+      return kFormat == Format::kHalf ? half_to_float(bits) : bit_cast<float>(bits << 16);
+    };
+    return widen(a & 0xffff) * widen(b & 0xffff) + widen(a >> 16) * widen(b >> 16);
+  }
+}
+
+// Tensor cores round their sums toward zero.
+DEVICE float truncated(double sum) {
+  return bit_cast<double>(bit_cast<unsigned long long>(sum) & ~0x1fffffffull);
+}
+
+}  // namespace ptx

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "ptx/thread.cuh"
+
+namespace ptx {
+
+template <class T>
+DEVICE T power_of_two(T exponent) {
+  return exp2(exponent);
+}
+
+template <class T>
+DEVICE T reciprocal(T value) {
+  return 1 / value;
+}
+
+template <class T>
+DEVICE T saturate(T value) {
+  return fmin(fmax(value, T(0)), T(1));
+}
+
+template <class T>
+DEVICE T max_or_nan(T a, T b) {
+  return a > b || a != a ? a : b;
+}
+
+template <class T>
+DEVICE T min_or_nan(T a, T b) {
+  return a < b || a != a ? a : b;
+}
+
+template <class T>
+DEVICE T multiply_high(T a, T b) {
+  return static_cast<unsigned __int128>(a) * b >> 8 * sizeof(T);
+}
+
+}  // namespace ptx

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "machine.h"
+
+namespace ptx {
+
+using machine::block_count;
+using machine::block_index;
+using machine::shared_memory;
+using machine::sync_block;
+using machine::thread_index;
+
+DEVICE int lane_index() {
+  return thread_index() % 32;
+}
+
+template <class T>
+DEVICE T shuffle(T value, int lane) {
+  return machine::offer_of<T>(machine::exchange(&value, sizeof(T)), lane);
+}
+
+template <class T>
+DEVICE T shuffle_xor(T value, int distance) {
+  return shuffle(value, lane_index() ^ distance);
+}
+
+DEVICE void sync_warp() {
+  shuffle(0, 0);
+}
+
+DEVICE int first_lane_where(bool condition, unsigned among) {
+  const char* offers = machine::exchange(&condition, 1);
+  for (int lane = 0; lane < 32; ++lane) {
+    if (among >> lane & 1 && machine::offer_of<bool>(offers, lane)) {
+      return lane;
+    }
+  }
+  return -1;
+}
+
+DEVICE int warp_index() {
+  return shuffle(thread_index() / 32, 0);
+}
+
+DEVICE unsigned shared_address(int offset) {
+  return offset;
+}
+
+template <int>
+DEVICE void shrink_registers() {}
+
+template <int>
+DEVICE void grow_registers() {}
+
+}  // namespace ptx

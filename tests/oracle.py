@@ -1,0 +1,207 @@
+"""PyTorch in float64, with the error that the documented bounds allow each element."""
+
+import dataclasses
+import inspect
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import cupy_fused as cf
+
+BOUNDS = {"float64": 1e-12, "float32": 1e-5, "tf32": 5e-4, "float16": 1.5e-3, "bfloat16": 1e-2}
+NUMPY_MODES = {"zeros": "constant", "replicate": "edge", "circular": "wrap"}
+
+# Each activation and its steepest slope.
+ACTIVATIONS = {
+    "relu": (F.relu, 1),
+    "leaky_relu": (F.leaky_relu, 1),
+    "gelu": (F.gelu, 1.13),
+    "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), 1.13),
+    "silu": (F.silu, 1.1),
+    "mish": (F.mish, 1.09),
+    "hardswish": (F.hardswish, 1.5),
+    "hardsigmoid": (lambda x: (x + 3).clamp(0, 6) / 6, 1 / 6),
+    "sigmoid": (torch.sigmoid, 0.25),
+    "tanh": (torch.tanh, 1),
+}
+
+
+def check(function, x, *args, out="poisoned", **kwargs):
+    """Calls an operator, and compares each element and any running statistics with the oracle."""
+    bound = inspect.signature(function).bind(x, *args, **kwargs)
+    bound.apply_defaults()
+    oracle = Oracle(x, bound.arguments.get("precision"))
+    expected = oracle.call(function.__name__, bound.arguments)
+    if isinstance(out, str):
+        out = torch.full(expected.shape, torch.nan, dtype=oracle.dtype, device=x.device)
+    result = function(x, *args, out=out, **kwargs)
+
+    assert out is None or result is out
+    assert (result.shape, result.dtype, result.device) == (expected.shape, oracle.dtype, x.device)
+    error = (result.cpu().double() - expected).abs()
+    allowed = oracle.slack.reshape(expected.shape) + torch.finfo(oracle.dtype).tiny
+    wrong = ~(error <= allowed)
+    assert not wrong.any(), f"{wrong.sum()} of {wrong.numel()} wrong, from {wrong.nonzero()[0]}"
+    if expected.numel() >= 1000 and oracle.measured <= 1:
+        assert error.norm() <= oracle.bound * expected.norm()
+    for given, updated in oracle.statistics.values():
+        tolerance = max(oracle.bound, BOUNDS[_name(given.dtype)])
+        torch.testing.assert_close(given.cpu().double(), updated, rtol=tolerance, atol=tolerance)
+    return result
+
+
+class Oracle:
+    def __init__(self, x, precision):
+        self.dtype = x.dtype if x.is_floating_point() else torch.float32
+        self.rounding = BOUNDS[_name(self.dtype)]
+        self.bound = self.rounding
+        self.precision = precision
+        self.value = _double(x)
+        self.slack = torch.zeros_like(self.value)
+        self.statistics = {}
+        self.measured = 0
+
+    def call(self, name, given):
+        unbatched = "conv" in name and self.value.ndim < given["weight"].ndim
+        if unbatched:
+            self.value, self.slack = self.value[None], self.slack[None]
+        self.steps(given["pre"])
+        if "conv" in name:
+            self.convolve(name, given)
+        elif name in ("layer_norm", "rms_norm"):
+            self.row_norm(name, given)
+        elif name == "group_norm":
+            self.step(
+                cf.GroupNorm(*map(given.get, ("num_groups", "weight", "bias")), eps=given["eps"])
+            )
+        else:
+            fields = {f.name: given.get(f.name) for f in dataclasses.fields(cf.BatchNorm)}
+            fields["training"] = given.get("training", given.get("use_input_stats"))
+            self.channel_norm(getattr(F, name), cf.BatchNorm(**fields))
+        self.steps(given["post"])
+        return self.value[0] if unbatched else self.value
+
+    def steps(self, steps):
+        for step in steps if isinstance(steps, list | tuple) else [steps]:
+            self.step(step)
+
+    def step(self, step):
+        x = self.value
+        match step:
+            case str():
+                self.become(ACTIVATIONS[step][0](x), ACTIVATIONS[step][1], x.abs())
+            case cf.LeakyReLU():
+                self.become(F.leaky_relu(x, step.negative_slope), max(1, abs(step.negative_slope)))
+            case cf.Clamp():
+                self.become(x.clamp(step.min, step.max), 1)
+            case cf.Add():
+                self.become(x + self.operand(step.value, step.axis), 1, x.abs())
+            case cf.Mul():
+                factor = self.operand(step.value, step.axis)
+                self.become(x * factor, factor.abs())
+            case cf.BatchNorm():
+                self.channel_norm(F.batch_norm, step)
+            case cf.InstanceNorm():
+                self.step(cf.GroupNorm(x.shape[1], step.weight, step.bias, eps=step.eps))
+            case cf.GroupNorm():
+                weight, bias = _double(step.weight), _double(step.bias)
+                result = torch.group_norm(x, step.num_groups, weight, bias, step.eps)
+                variance = x.reshape(len(x), step.num_groups, -1).var(2, correction=0)
+                variance = variance.repeat_interleave(x.shape[1] // step.num_groups, 1)
+                self.normalized(
+                    result, self.operand(variance, 0) + step.eps, self.operand(weight, 1)
+                )
+
+    def channel_norm(self, function, step):
+        mean, variance = (
+            None
+            if given is None
+            else self.statistics.setdefault(id(given), (given, _double(given)))[1]
+            for given in (step.running_mean, step.running_var)
+        )
+        x, weight, bias = self.value, _double(step.weight), _double(step.bias)
+        result = function(x, mean, variance, weight, bias, step.training, step.momentum, step.eps)
+        axes = [0] * (function is F.batch_norm) + list(range(2, x.ndim))
+        used = (
+            x.var(axes, correction=0, keepdim=True) if step.training else self.operand(variance, 1)
+        )
+        self.normalized(result, used + step.eps, self.operand(weight, 1), step.training)
+
+    def row_norm(self, name, given):
+        x, weight = self.value, _double(given["weight"])
+        shape = tuple(np.atleast_1d(given["normalized_shape"]).tolist())
+        axes = list(range(-len(shape), 0))
+        eps = given["eps"]
+        if name == "layer_norm":
+            result = F.layer_norm(x, shape, weight, _double(given["bias"]), eps)
+            variance = x.var(axes, correction=0, keepdim=True)
+        else:
+            if eps is None:
+                eps = torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
+            result = F.rms_norm(x, shape, weight, eps)
+            variance = x.square().mean(axes, keepdim=True)
+        self.normalized(result, variance + eps, self.operand(weight, None))
+
+    def convolve(self, name, given):
+        if self.dtype == torch.float32 and self.precision != "float32":
+            self.bound = BOUNDS["tf32"]
+        weight, bias = _double(given["weight"]), _double(given["bias"])
+        magnitude = _convolve(name, given, self.value.abs(), weight.abs(), None)
+        magnitude += 0 if bias is None else bias.abs().reshape(-1, *[1] * (weight.ndim - 2))
+        self.slack = (
+            _convolve(name, given, self.slack, weight.abs(), None) + 2 * self.bound * magnitude
+        )
+        self.value = _convolve(name, given, self.value, weight, bias)
+
+    def normalized(self, result, variance, weight, measured=True):
+        """Errors in the input also move the measured mean and spread."""
+        slope = weight.abs() / variance.sqrt()
+        moved = self.slack.mean() / variance.sqrt() * (weight.abs() + result.abs()) * measured
+        self.become(result, slope, weight.abs())
+        self.slack = self.slack + moved
+        self.measured += 1
+
+    def become(self, result, slope, scale=0):
+        self.slack = self.slack * slope + self.rounding * (result.abs() + scale)
+        self.value = result
+
+    def operand(self, value, axis):
+        value = _double(torch.as_tensor(1 if value is None else value, dtype=torch.float64))
+        if axis is None or value.ndim == 0:
+            return value
+        return value.reshape(
+            *value.shape, *[1] * (self.value.ndim - axis % self.value.ndim - value.ndim)
+        )
+
+
+def _convolve(name, given, x, weight, bias):
+    rank = weight.ndim - 2
+    stride, dilation = (
+        np.broadcast_to(given[key], rank).tolist() for key in ("stride", "dilation")
+    )
+    padding = given["padding"]
+    if padding == "same":
+        totals = [d * (taps - 1) for d, taps in zip(dilation, weight.shape[2:], strict=True)]
+        padding = [(total // 2, total - total // 2) for total in totals]
+    elif padding == "valid" or isinstance(padding, int):
+        padding = [0 if padding == "valid" else padding] * rank
+    pairs = [np.broadcast_to(entry, 2).tolist() for entry in padding]
+    settings = {"stride": stride, "dilation": dilation, "groups": given["groups"]}
+    if "transpose" in name:
+        full = getattr(F, name)(x, weight, bias, output_padding=given["output_padding"], **settings)
+        sizes = zip(pairs, full.shape[2:], strict=True)
+        return full[..., *(slice(before, size - after) for (before, after), size in sizes)]
+    mode = NUMPY_MODES.get(given["padding_mode"], given["padding_mode"])
+    padded = torch.from_numpy(np.pad(x.numpy(), [(0, 0), (0, 0), *pairs], mode))
+    return getattr(F, name)(padded, weight, bias, **settings)
+
+
+def _double(tensor):
+    if tensor is None:
+        return None
+    return tensor.to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
+
+
+def _name(dtype):
+    return str(dtype).removeprefix("torch.")
