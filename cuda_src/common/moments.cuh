@@ -72,7 +72,6 @@ struct LaneGroup {
     }
     Real offsets[kSets] = {};
     Real squares[kSets] = {};
-    Real centre = centres[0];
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
 #pragma unroll
@@ -81,7 +80,6 @@ struct LaneGroup {
         offsets[set] += distance;
         squares[set] += distance * distance;
       }
-      centre = own_set() == set ? centres[set] : centre;
     }
     const Real count = sum(counts);
     const Real square_sum = sum(squares);
@@ -89,7 +87,7 @@ struct LaneGroup {
       const Real offset_sum = sum(offsets);
       const Real offset = offset_sum * ptx::reciprocal(greater(count, Real(1)));
       const Real spread = ptx::max_or_nan(square_sum - offset_sum * offset, Real(0));
-      return moments_about(count, centre, offset, spread);
+      return moments_about(count, own(centres), offset, spread);
     } else {
       return {count, 0, 0, square_sum};
     }
@@ -133,6 +131,18 @@ struct LaneGroup {
       mask |= 1u << i * kSpacing;
     }
     return mask << (ptx::lane_index() & ~((kLanes - 1) * kSpacing));
+  }
+
+  // terms[own_set()], without the run-time index that would move the array to local memory.
+  template <int kStart = 0, int kStep = 1>
+  static DEVICE Real own(const Real (&terms)[kSets]) {
+    if constexpr (kStep == kSets) {
+      return terms[kStart];
+    } else {
+      const Real lower = own<kStart, 2 * kStep>(terms);
+      const Real upper = own<kStart + kStep, 2 * kStep>(terms);
+      return ptx::lane_index() & kStep * kSpacing ? upper : lower;
+    }
   }
 
   // While a lane holds several terms, it hands half of them over at each exchange.

@@ -60,19 +60,19 @@ struct Tensor {
   }
 
   template <int kCount>
-  static DEVICE void store(const View& view, Site site, const Real (&run)[kCount]) {
-    T* first = address(view, site);
+  static DEVICE void store_if(bool wanted, const View& view, T* first, const Real (&run)[kCount]) {
     Pack<T, kCount> pack;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       pack.element[i] = from_real<T>(run[i]);
     }
     if constexpr (kRun == kPacked) {
-      ptx::store_stream(first, bit_cast<Bits<sizeof(pack)>>(pack));
+      ptx::store_if(wanted, first, bit_cast<Bits<sizeof(pack)>>(pack));
     } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        ptx::store_stream(first + i * run_stride(view), bit_cast<Bits<sizeof(T)>>(pack.element[i]));
+        ptx::store_if(wanted, first + i * run_stride(view),
+                      bit_cast<Bits<sizeof(T)>>(pack.element[i]));
       }
     }
   }

@@ -8,7 +8,7 @@
 #include "ptx/pipeline.cuh"
 #include "ptx/wgmma.cuh"
 
-// Shared-memory addresses of one step's operands.
+// Shared-memory addresses of one step's operands, in chunks.
 struct StepOperands {
   unsigned weights;
   unsigned input;
@@ -44,7 +44,7 @@ struct WgmmaCore {
 
   template <Format kFormat, int kCount>
   static DEVICE void multiply(float (&sums)[kCount], const StepOperands& step) {
-    ptx::wgmma<kFormat>(sums, ptx::matrix_descriptor(step.weights, kWeightChunkGap),
+    ptx::wgmma<kFormat>(sums, ptx::matrix_descriptor(step.weights, kBlockChannels),
                         ptx::matrix_descriptor(step.input, step.input_gap));
   }
 
@@ -86,12 +86,11 @@ struct MmaCore {
     const int lane = ptx::lane_index();
     const int channel = ptx::thread_index() / 32 % 4 * 16 + lane % 16;
     const Chunk weights =
-        ptx::load_matrices(step.weights + lane / 16 * kWeightChunkGap + channel * 16);
-    const unsigned row =
-        step.input + lane / 8 % 2 * step.input_gap + (lane / 16 * 8 + lane % 8) * 16;
+        ptx::load_matrices(16 * (step.weights + lane / 16 * kBlockChannels + channel));
+    const unsigned row = step.input + lane / 8 % 2 * step.input_gap + lane / 16 * 8 + lane % 8;
 #pragma unroll
     for (int i = 0; i < kCount; i += 8) {
-      const Chunk input = ptx::load_matrices(row + 2 * i * 16);
+      const Chunk input = ptx::load_matrices(16 * (row + 2 * i));
       ptx::mma<kFormat>(&sums[i], weights, input.word[0], input.word[1]);
       ptx::mma<kFormat>(&sums[i + 4], weights, input.word[2], input.word[3]);
     }

@@ -14,30 +14,6 @@ struct Seat {
   int position_block;
 };
 
-// Walks a window's taps, row by row, as byte shifts in the staged input.
-class TapWalk {
- public:
-  DEVICE TapWalk(const Windows& windows, const Window& window)
-      : columns(window.columns),
-        column_step(windows.width.shift * sizeof(Chunk)),
-        row_step(windows.height.shift * sizeof(Chunk) - (columns - 1) * column_step) {}
-
-  DEVICE int next() {
-    const int current = shift;
-    const bool row_ends = ++column == columns;
-    shift += row_ends ? row_step : column_step;
-    column = row_ends ? 0 : column;
-    return current;
-  }
-
- private:
-  int columns;
-  int column_step;
-  int row_step;
-  int column = 0;
-  int shift = 0;
-};
-
 template <class Config>
 class Multiplier {
   using Core = typename Config::Core;
@@ -86,7 +62,6 @@ class Multiplier {
     }
   }
 
-  // A slab is released only after the next one's products are queued, so the cores never run dry.
   DEVICE void multiply_slabs(Sums<Config>& sums, int slabs) {
     clear(sums);
     Core::pin(sums);
@@ -103,17 +78,8 @@ class Multiplier {
       const unsigned weights = (Config::kResidentWeights ? resident : slab + Slab::kBytes) +
                                seat.channel_block * kWeightBlockBytes;
       resident += args.windows.slab_bytes;
-
-      multiply_plane<Config::Operands::kFormat>(sums, weights, input);
-      if constexpr (Config::Operands::kPlanes == 2) {
-        multiply_plane<Format::kBfloat>(sums, weights + Steps::kPlaneBytes,
-                                        input + Slab::kPlaneBytes);
-      }
-      Core::commit();
-      Core::template wait<1>();
-      if (previous != kNoSlot) {
-        ring.release(previous);
-      }
+      multiply_by_size(typename Config::WindowSizes(), sums, in_chunks(weights), in_chunks(input),
+                       previous);
       previous = slot;
     } while (--slabs > 0);
     Core::template wait<0>();
@@ -121,31 +87,73 @@ class Multiplier {
     ring.release(previous);
   }
 
-  template <Format kFormat>
-  DEVICE void multiply_plane(Sums<Config>& sums, unsigned weights, unsigned input) const {
-    TapWalk walk(args.windows, window);
-    int taps = window.rows * window.columns;
-#pragma unroll 1
-    do {
-      const unsigned shifted = input + walk.next();
-      Core::begin();
-      if constexpr (Steps::kPairsTaps) {
-        // The odd tap's partner has zero weights, but those would not mask a NaN in the input.
-        const unsigned partner =
-            taps > 1 ? input + walk.next() : ptx::shared_address(args.shared.zeros);
-        Core::template multiply<kFormat>(sums, {weights, shifted, partner - shifted});
-        taps -= 2;
-      } else {
-#pragma unroll
-        for (int k = 0; k < Steps::kPerTap; ++k) {
-          Core::template multiply<kFormat>(
-              sums, {weights + k * Steps::kBytes, shifted + 2 * k * Slab::kChunkBytes,
-                     Slab::kChunkBytes});
-        }
-        taps -= 1;
+  template <class Size, class... Others>
+  DEVICE void multiply_by_size(SizeList<Size, Others...>, Sums<Config>& sums, unsigned weights,
+                               unsigned input, int previous) const {
+    if constexpr (sizeof...(Others) > 0) {
+      if (window.rows != Size::kRows || window.columns != Size::kColumns) {
+        multiply_by_size(SizeList<Others...>(), sums, weights, input, previous);
+        return;
       }
-      weights += Steps::kPerTap * Steps::kBytes;
-    } while (taps > 0);
+    }
+    multiply_slab<Size>(sums, weights, input, previous);
+  }
+
+  // The previous slab is released once the first few products of this one are queued behind its
+  // own: soon, and without letting the cores run dry.
+  template <class Size>
+  DEVICE void multiply_slab(Sums<Config>& sums, unsigned weights, unsigned input,
+                            int previous) const {
+    constexpr int kSteps = (Size::kRows * Size::kColumns * Config::kSlabChunks + 1) / 2;
+    constexpr int kLead = lesser(kSteps, 512 / Config::kWidth);
+    constexpr Format kFormat = Config::Operands::kFormat;
+    multiply_steps<Size, kFormat, 0, kLead>(sums, weights, input);
+    Core::template wait<1>();
+    if (previous != kNoSlot) {
+      ring.release(previous);
+    }
+    multiply_steps<Size, kFormat, kLead, kSteps>(sums, weights, input);
+    if constexpr (Config::Operands::kPlanes == 2) {
+      multiply_steps<Size, Format::kBfloat, 0, kSteps>(sums, weights + Steps::kPlaneBytes / 16,
+                                                       input + Slab::kPlaneBytes / 16);
+    }
+  }
+
+  template <class Size, Format kFormat, int kFirst, int kEnd>
+  DEVICE void multiply_steps(Sums<Config>& sums, unsigned weights, unsigned input) const {
+    if constexpr (kFirst < kEnd) {
+      Core::begin();
+#pragma unroll
+      for (int step = kFirst; step < kEnd; ++step) {
+        Core::template multiply<kFormat>(sums, operands_of<Size>(step, weights, input));
+      }
+      Core::commit();
+    }
+  }
+
+  template <class Size>
+  DEVICE StepOperands operands_of(int step, unsigned weights, unsigned input) const {
+    const auto shift = [&](int tap) {
+      return tap / Size::kColumns * args.windows.height.shift +
+             tap % Size::kColumns * args.windows.width.shift;
+    };
+    const unsigned own_weights = weights + step * (Steps::kBytes / 16);
+    if constexpr (Steps::kPairsTaps) {
+      // An odd tap's partner has zero weights, but those would not mask a NaN in the input.
+      const unsigned first = input + shift(2 * step);
+      const bool paired = 2 * step + 1 < Size::kRows * Size::kColumns;
+      const unsigned second =
+          paired ? input + shift(2 * step + 1) : in_chunks(ptx::shared_address(args.shared.zeros));
+      return {own_weights, first, second - first};
+    } else {
+      const int chunk = step % Steps::kPerTap * 2;
+      return {own_weights, input + chunk * Config::kChunkPitch + shift(step / Steps::kPerTap),
+              Config::kChunkPitch};
+    }
+  }
+
+  static DEVICE unsigned in_chunks(unsigned address) {
+    return address / 16 % (1 << 14);
   }
 
   const Args<Config>& args;

@@ -62,10 +62,9 @@ DEVICE void store_patch(const Sink<Config>& sink, Real (&patch)[kChannels][kPosi
   for (int c = 0; c < kChannels; c += kRun) {
 #pragma unroll
     for (int p = 0; p < kPositions; ++p) {
-      if (places.valid[p] && channel + c < channel_end) {
-        Output::store(sink.out, {places.sample[p], channel + c, places.inner[p]},
-                      runs[c / kRun][p]);
-      }
+      auto* target = Output::address(sink.out, {places.sample[p], channel + c, places.inner[p]});
+      const bool exists = places.valid[p] && channel + c < channel_end;
+      Output::store_if(exists, sink.out, target, runs[c / kRun][p]);
     }
   }
 }

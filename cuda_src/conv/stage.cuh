@@ -18,7 +18,6 @@ class Stager {
   static constexpr int kTurnsPerSlab = Config::kSlabChunks / kWays;
   static constexpr int kRun = Config::kInputRun;
   static constexpr int kRuns = Operands::kChannels / kRun;
-  static constexpr Index kOutside = Index(1ull << (8 * sizeof(Index) - 1));
 
   // One thread's part of one turn: a chunk at each of its positions, as it is in memory.
   using Raw = Bits<kRun * sizeof(Input)>[kOwn][kRuns];
@@ -50,6 +49,7 @@ class Stager {
     const auto reach = [](const Axis& axis, Index staged, Index tap) {
       return staged * axis.stride + (tap * axis.dilation - axis.padding);
     };
+    wanted_positions = 0;
 #pragma unroll
     for (int p = 0; p < kOwn; ++p) {
       const int position = first_position + p * kWayThreads;
@@ -60,7 +60,8 @@ class Stager {
                      reach(geometry.width, tile.column + at.point.x, window.first_tap.x)});
       const bool wanted = place.inside && at.in_panel && position < args.tiling.staged_positions;
       const Index sample_offset = Config::kSpansSamples ? at.sample * args.x.sample_stride : 0;
-      offsets[p] = wanted ? sample_offset + place.offset : kOutside;
+      offsets[p] = wanted ? sample_offset + place.offset : 0;
+      wanted_positions |= unsigned(wanted) << p;
       samples[p] = lesser(at.sample, geometry.samples - 1);
       inners[p] = place.inner;
     }
@@ -69,7 +70,7 @@ class Stager {
   // Memory latency is hidden by the size of the batch: all its loads go out before any is used, and
   // before the wait for a free slot.
   DEVICE void stage_batch(const Tile& tile, const Window& window, int first_turn) {
-    Raw raw[Config::kStageBatch] = {};
+    Raw raw[Config::kStageBatch];
 #pragma unroll
     for (int b = 0; b < Config::kStageBatch; ++b) {
       load(tile, first_channel(first_turn + b), raw[b]);
@@ -98,41 +99,42 @@ class Stager {
     return Index(turn * kWays + way) * Operands::kChannels;
   }
 
+  DEVICE Index existing_channel(const Tile& tile, Index channel) const {
+    const Index channels = args.geometry.in_channels;
+    return tile.group * channels + lesser(channel, channels - kRun);
+  }
+
+  // Padding, and channels that do not exist, read some element that does. That is cheaper than a
+  // condition on every load.
   DEVICE void load(const Tile& tile, Index first, Raw& raw) const {
-    const Input* panel = static_cast<const Input*>(args.x.data) + tile.panel * args.x.sample_stride;
+    const Input* x = static_cast<const Input*>(args.x.data);
 #pragma unroll
     for (int r = 0; r < kRuns; ++r) {
-      const Index channel = first + r * kRun;
-      const Input* line =
-          panel + (tile.group * args.geometry.in_channels + channel) * args.x.channel_stride;
-      if (channel < args.geometry.in_channels) {
+      const Index line = tile.panel * args.x.sample_stride +
+                         existing_channel(tile, first + r * kRun) * args.x.channel_stride;
 #pragma unroll
-        for (int p = 0; p < kOwn; ++p) {
-          if (offsets[p] != kOutside) {
-            raw[p][r] = ptx::load_stream<kRun * sizeof(Input)>(line + offsets[p]);
-          }
-        }
+      for (int p = 0; p < kOwn; ++p) {
+        raw[p][r] = ptx::load_stream<kRun * sizeof(Input)>(x + (line + offsets[p]));
       }
     }
   }
 
-  // Padding and channels that do not exist are zero after `pre`, whatever it makes of zero.
+  // They become zero here, after `pre`.
   DEVICE void prepare(const Tile& tile, Index first, const Raw& raw, Values& values) const {
-    const Index channels = args.geometry.in_channels;
 #pragma unroll
     for (int r = 0; r < kRuns; ++r) {
       const Index channel = first + r * kRun;
-      const Index existing = tile.group * channels + lesser(channel, channels - kRun);
+      const unsigned channel_mask = (int(channel) - int(args.geometry.in_channels)) >> 31;
 #pragma unroll
       for (int p = 0; p < kOwn; ++p) {
         float run[kRun];
         unpack<Input>(raw[p][r], run);
-        args.pre.apply({samples[p], existing, inners[p]}, run);
-        const bool kept =
-            Config::Pre::kLength == 0 || (offsets[p] != kOutside && channel < channels);
+        args.pre.apply({samples[p], existing_channel(tile, channel), inners[p]}, run);
+        const unsigned position_mask = int(wanted_positions << (31 - p)) >> 31;
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          values[p][r * kRun + i] = kept ? run[i] : 0;
+          values[p][r * kRun + i] =
+              bit_cast<float>(bit_cast<unsigned>(run[i]) & position_mask & channel_mask);
         }
       }
     }
@@ -166,6 +168,7 @@ class Stager {
   const char* weights;
   int way;
   int first_position;
+  unsigned wanted_positions;  // A bit for each.
   Index offsets[kOwn];
   Index samples[kOwn];
   Index inners[kOwn];

@@ -28,7 +28,11 @@ class TileStore {
     part = Index(tile.part) * Config::kPositionBlocks + seat.position_block;
   }
 
-  DEVICE void store(const Sums<Config>& sums) const {
+  DEVICE void store(Sums<Config>& sums) const {
+    if (first_channel >= channel_end) {
+      return;
+    }
+    apply_early_steps(sums);
     if constexpr (Config::kOutputChannelsLast) {
       store_channels_last(sums);
     } else {
@@ -37,6 +41,18 @@ class TileStore {
   }
 
  private:
+  // In place, an activation has registers to spare for working on many values at once. Beside a
+  // patch it has not, and runs one value at a time.
+  DEVICE void apply_early_steps(Sums<Config>& sums) const {
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) {
+      const Index channel = first_channel + ptx::lane_index() / 4 + i / 2 % 2 * 8;
+      float run[1] = {sums[i]};
+      args.early.apply({tile.panel, lesser(channel, channel_end - 1), 0}, run);
+      sums[i] = run[0];
+    }
+  }
+
   // A pass takes four channels at all positions. The buffer is [4 channels][kWidth + 8].
   DEVICE void store_channels_first(const Sums<Config>& sums) const {
     constexpr int kPitch = kWidth + 8;
@@ -80,9 +96,6 @@ class TileStore {
     constexpr int kPitch = 20;
     constexpr int kPassSums = kWidth / 2 / kPasses;
     using Lanes = LaneGroup<8, 4, kChannels>;
-    if (first_channel >= channel_end) {
-      return;
-    }
     const int lane = ptx::lane_index();
     const Index channel = first_channel + lane % 4 * kChannels;
     float* own = buffer + lane % 4 * 2 * kPitch + lane / 4;

@@ -45,6 +45,7 @@ struct Args {
   ARG const char* packed_weights;
   ARG int slabs_per_flush;
   typename Config::Pre pre;
+  typename Config::Early early;  // The first steps of `post`, as far as they ignore the position.
   Sink<Config> sink;
 };
 

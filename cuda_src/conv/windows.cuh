@@ -35,6 +35,16 @@ struct Window {
   int columns;
 };
 
+// The sizes that a filter's windows come in are compiled in, so that their steps can be unrolled.
+template <int kRowCount, int kColumnCount>
+struct WindowSize {
+  static constexpr int kRows = kRowCount;
+  static constexpr int kColumns = kColumnCount;
+};
+
+template <class... Sizes>
+struct SizeList {};
+
 struct Windows {
   WindowAxis height;
   WindowAxis width;
@@ -53,8 +63,7 @@ struct Windows {
 
 // Packed weights are [channel tile][window][slab][step][plane][block][2 chunks][64 channels].
 constexpr int kBlockChannels = 64;
-constexpr int kWeightChunkGap = kBlockChannels * sizeof(Chunk);
-constexpr int kWeightBlockBytes = 2 * kWeightChunkGap;
+constexpr int kWeightBlockBytes = 2 * kBlockChannels * sizeof(Chunk);
 
 template <class Config>
 struct StepLayout {

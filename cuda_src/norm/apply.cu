@@ -42,8 +42,8 @@ DEVICE void run(const Args<Config>& args) {
   }
 #pragma unroll
   for (int r = 0; r < Config::kRuns; ++r) {
-    if (first + r * Config::kThreads < args.runs) {
-      Config::Output::store(args.out, sites[r], values[r]);
-    }
+    using Output = typename Config::Output;
+    const bool exists = first + r * Config::kThreads < args.runs;
+    Output::store_if(exists, args.out, Output::address(args.out, sites[r]), values[r]);
   }
 }

@@ -5,7 +5,7 @@
 #include "common/steps.cuh"
 
 // Shared memory that merge_warps uses, from offset 0.
-constexpr int kMergeBytes = 2 * 32 * sizeof(Moments);
+[[maybe_unused]] constexpr int kMergeBytes = 2 * 32 * sizeof(Moments);
 
 // Merges the moments of a block's kWarps warps, for every thread. Successive calls must alternate
 // `turn`, which saves a second barrier.

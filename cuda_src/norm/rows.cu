@@ -116,6 +116,7 @@ DEVICE void prefetch_row(const Share<Config>& share, Index row) {
   constexpr int kLine = 128 / sizeof(typename Config::Input::Element);
   const int start = share.first - ptx::thread_index() * Config::kRun;
   const int end = lesser(share.end, start + Config::kPrefetchRuns * share.kRound);
+#pragma unroll 1
   for (int at = start + ptx::thread_index() * kLine; at < end; at += Config::kThreads * kLine) {
     ptx::prefetch_to_l2(Config::Input::address(share.args.x, share.site_at(row, at)));
   }
@@ -157,9 +158,8 @@ DEVICE void store_row(const Share<Config>& share, Index row, Held<Config>& held,
       held[r][i] = coefficients.normalize(held[r][i]) * affine.weight[i] + affine.bias[i];
     }
     share.args.post.apply(share.existing_site(row, r), held[r]);
-    if (share.has(r)) {
-      Config::Output::store(share.args.out, share.site(row, r), held[r]);
-    }
+    auto* target = Config::Output::address(share.args.out, share.site(row, r));
+    Config::Output::store_if(share.has(r), share.args.out, target, held[r]);
   }
 }
 

@@ -16,7 +16,7 @@ struct Args {
 template <class Running>
 DEVICE void blend(const View& view, Site site, Real measured, Real momentum) {
   const Real blended[1] = {(1 - momentum) * Running::load_one(view, site) + momentum * measured};
-  Running::store(view, site, blended);
+  Running::store_if(true, view, Running::address(view, site), blended);
 }
 
 template <class Config>

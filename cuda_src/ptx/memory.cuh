@@ -43,24 +43,32 @@ DEVICE Bits<kBytes> load_stream(const void* address) {
 
 #undef LOAD_BITS
 
+#define STORE_IF(REST) \
+  "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global" REST "; }"
+
+// The condition is part of the instruction. Around an `if`, the compiler would move the address
+// arithmetic under the condition too, and repeat it for every store.
 template <int kBytes>
-DEVICE void store_stream(void* address, const Bits<kBytes>& bits) {
+DEVICE void store_if(bool wanted, void* address, const Bits<kBytes>& bits) {
+  const int flag = wanted;
   if constexpr (kBytes == 2) {
-    asm volatile("st.global.b16 [%0], %1;" ::"l"(address), "h"(bits.word[0]));
+    asm volatile(STORE_IF(".b16 [%1], %2")::"r"(flag), "l"(address), "h"(bits.word[0]));
   } else if constexpr (kBytes == 4) {
-    asm volatile("st.global.b32 [%0], %1;" ::"l"(address), "r"(bits.word[0]));
+    asm volatile(STORE_IF(".b32 [%1], %2")::"r"(flag), "l"(address), "r"(bits.word[0]));
   } else if constexpr (kBytes == 8) {
-    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(bits.word[0]),
+    asm volatile(STORE_IF(".v2.b32 [%1], {%2, %3}")::"r"(flag), "l"(address), "r"(bits.word[0]),
                  "r"(bits.word[1]));
   } else {
 #pragma unroll
     for (int i = 0; i < kBytes / 4; i += 4) {
-      asm volatile(
-          "st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(static_cast<unsigned*>(address) + i),
-          "r"(bits.word[i]), "r"(bits.word[i + 1]), "r"(bits.word[i + 2]), "r"(bits.word[i + 3]));
+      asm volatile(STORE_IF(".v4.b32 [%1], {%2, %3, %4, %5}")::"r"(flag),
+                   "l"(static_cast<unsigned*>(address) + i), "r"(bits.word[i]),
+                   "r"(bits.word[i + 1]), "r"(bits.word[i + 2]), "r"(bits.word[i + 3]));
     }
   }
 }
+
+#undef STORE_IF
 
 DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

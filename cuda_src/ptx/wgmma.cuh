@@ -6,11 +6,11 @@
 
 namespace ptx {
 
-// Describes an unswizzled K-major operand: rows of 16 bytes that follow each other from `address`,
-// and the second 16 bytes of each row `gap` bytes further on.
-DEVICE unsigned long long matrix_descriptor(unsigned address, unsigned gap) {
-  constexpr unsigned long long kEightRows = 128 / 16;
-  return (address / 16 & 0x3fff) | gap / 16 << 16 | kEightRows << 32;
+// Describes an unswizzled K-major operand: rows of 16 bytes that follow each other from `start`,
+// and the second 16 bytes of each row `gap` further on. Both count 16 bytes, and are below 2^14.
+DEVICE unsigned long long matrix_descriptor(unsigned start, unsigned gap) {
+  constexpr unsigned long long kEightRows = 8;
+  return (start + (gap << 16)) | kEightRows << 32;
 }
 
 DEVICE void wgmma_fence() {

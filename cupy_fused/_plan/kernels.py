@@ -180,6 +180,8 @@ class Tiled(Convolving):
     threads: int = 384
     core: str = "MmaCore"
     operands: str = "Tf32Operands"
+    early: str = NO_STEPS
+    window_sizes: str = "SizeList<WindowSize<3, 3>>"
     width: int = 128
     teams: int = 2
     channel_blocks: int = 1

@@ -88,7 +88,7 @@ def normalize(
     length = row.channels * x.shape[INNER]
     sample_rows = x.shape[CHANNEL] // row.channels
     rows = x.shape[SAMPLE] * sample_rows
-    threads = max(sharing.row_threads, 128)
+    threads = sharing.row_threads if sharing.row_threads > 32 else 128
 
     remembered_run_bytes = 2 * threads * run * builder.real_bytes
     affine = [view for view in (weight, bias) if view is not None]

@@ -1,8 +1,12 @@
 """Launches of the tiled convolution kernel, and of the kernel that packs its weights."""
 
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+
 from . import kernels
 from .builder import Builder
-from .chains import chain_arguments, chain_type
+from .chains import Chain, Step, chain_arguments, chain_type
 from .launch import Address, Arguments, divisor
 from .passes import Pass
 from .tiling import (
@@ -14,11 +18,13 @@ from .tiling import (
     reads_channels_last,
     writes_channels_last,
 )
-from .views import CHANNEL
+from .views import CHANNEL, INNER, SAMPLE
 
 
 def launch(builder: Builder, one: Pass, tiling: Tiling, partials: Arguments) -> None:
     cutting = tiling.cutting
+    early = list(takewhile(partial(_ignores_position, tiling), one.post))
+    one = replace(one, post=one.post[len(early) :])
     weights = BARRIER_BYTES + 8 * tiling.transpose_bytes
     ring = weights + tiling.resident_bytes
     zeros = ring + tiling.slots * tiling.slot_bytes
@@ -49,23 +55,35 @@ def launch(builder: Builder, one: Pass, tiling: Tiling, partials: Arguments) -> 
         "packed_weights": _pack(builder, one, tiling),
         "slabs_per_flush": tiling.slabs_per_flush,
         "pre": chain_arguments(one.pre),
+        "early": chain_arguments(early),
         "sink": one.sink(partials),
     }
     shared_bytes = zeros + (16 * tiling.seating.width if tiling.staging.slab_chunks == 1 else 0)
-    builder.launch(_kernel(one, tiling), tiling.blocks, arguments, shared_bytes)
+    builder.launch(_kernel(one, tiling, early), tiling.blocks, arguments, shared_bytes)
 
 
-def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
+def _ignores_position(tiling: Tiling, step: Step) -> bool:
+    if step.operand is None:
+        return True
+    strides = step.operand.strides
+    return not strides[INNER] and not (strides[SAMPLE] and tiling.cutting.spans_samples)
+
+
+def _kernel(one: Pass, tiling: Tiling, early: Chain) -> kernels.Tiled:
     staging = tiling.staging
     run = input_run(one)
+    rows, columns = tiling.cutting.rows.sizes, tiling.cutting.columns.sizes
+    sizes = [f"WindowSize<{height}, {width}>" for height in rows for width in columns]
     # A full set of sums leaves the multiplying threads no registers to spare.
     full = tiling.seating.width * (2 if tiling.slabs_per_flush else 1) == 256
     return kernels.Tiled(
         **one.configuration(one.out.longest_run(CHANNEL, one.out_channels, most=4)),
         **tiling.seating._asdict(),
         pre=chain_type(one.pre, CHANNEL, run),
+        early=chain_type(early),
         core=f"WgmmaCore<{104 if full else 152}>" if tiling.core == "wgmma" else "MmaCore",
         operands=OPERANDS[one.op.precision].name,
+        window_sizes=f"SizeList<{', '.join(sizes)}>",
         spans_samples=tiling.cutting.spans_samples,
         resident_weights=tiling.resident_bytes > 0,
         flushes=tiling.slabs_per_flush > 0,

@@ -47,6 +47,8 @@ class Windowing(NamedTuple):
     most_taps: int
     step: int
     """Staged coordinates from one tap of a window to the next."""
+    sizes: tuple[int, ...]
+    """The numbers of taps that occur in its windows."""
 
     @property
     def reach(self) -> int:
@@ -149,9 +151,10 @@ def _windowings(axis: Axis) -> Iterator[Windowing]:
     phases = axis.stride // common
     longest = ceil_div(axis.taps, phases)
     for most in sorted({1, *(min(ceil_div(longest, pieces), 64) for pieces in (1, 2, 4))}):
-        lengths = (len(range(phase, axis.taps, phases)) for phase in range(min(phases, axis.taps)))
+        lengths = [len(range(phase, axis.taps, phases)) for phase in range(min(phases, axis.taps))]
         count = sum(ceil_div(length, most) for length in lengths)
-        yield Windowing(count, phases, most, axis.dilation // common)
+        sizes = {most, *(length % most or most for length in lengths)}
+        yield Windowing(count, phases, most, axis.dilation // common, tuple(sorted(sizes)))
 
 
 def _cuttings(one: Pass) -> Iterator[Cutting]:

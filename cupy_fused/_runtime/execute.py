@@ -1,9 +1,14 @@
 """Chooses where a problem is computed, and runs its plan."""
 
 import os
+import sys
+import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache
+from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +21,8 @@ from .libraries import view_of
 from .modules import function_of
 from .transfer import DeviceCopy
 
+_host_forced = ContextVar("host_forced", default=False)
+
 
 def device_setting() -> str:
     setting = os.environ.get("CUPY_FUSED_DEVICE", "")
@@ -24,9 +31,19 @@ def device_setting() -> str:
     return setting
 
 
+@contextmanager
+def computing_on_host() -> Iterator[None]:
+    """Gives host arrays to the NumPy implementation, whatever the environment says."""
+    token = _host_forced.set(True)
+    try:
+        yield
+    finally:
+        _host_forced.reset(token)
+
+
 def choose_device(arguments: Sequence[tuple[str, Array]]) -> int | None:
     """The device that computes a call, or None for the NumPy implementation."""
-    setting = device_setting()
+    setting = "cpu" if _host_forced.get() else device_setting()
     devices = {array.device: name for name, array in arguments if array.device is not None}
     if len(devices) > 1:
         places = " and ".join(f"{name} is on device {device}" for device, name in devices.items())
@@ -121,9 +138,13 @@ def _stream(device: int, handle: int) -> Any:
 
 @cache
 def _warn_once(reason: str) -> None:
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    own_frames = sum(1 for _ in takewhile(lambda name: name.startswith("cupy_fused."), modules))
     warnings.warn(
         f"cupy_fused is computing with NumPy, which is slow, because no GPU is usable: {reason}. "
         "Set CUPY_FUSED_DEVICE=cpu to choose this without a warning.",
         RuntimeWarning,
-        stacklevel=5,
+        stacklevel=own_frames + 1,
     )

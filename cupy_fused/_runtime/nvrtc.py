@@ -22,7 +22,8 @@ def compile_cubin(source: str, target: str, *options: str) -> tuple[bytes, str]:
     try:
         # CuPy always flushes subnormals, so kernels behave alike by either route.
         nvrtc.compileProgram(program, (*OPTIONS, "-ftz=true", f"-arch={target}", *options))
-        return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
+        # CuPy takes the last byte for the end of a string, and drops it.
+        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
         raise RuntimeError(f"NVRTC failed:\n{nvrtc.getProgramLog(program)}") from error
     finally:

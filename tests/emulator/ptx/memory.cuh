@@ -16,9 +16,11 @@ DEVICE Bits<kBytes> load_stream(const void* address) {
 }
 
 template <int kBytes>
-DEVICE void store_stream(void* address, const Bits<kBytes>& bits) {
-  machine::check_global(address, kBytes, alignof(Bits<kBytes>));
-  *static_cast<Bits<kBytes>*>(address) = bits;
+DEVICE void store_if(bool wanted, void* address, const Bits<kBytes>& bits) {
+  if (wanted) {
+    machine::check_global(address, kBytes, alignof(Bits<kBytes>));
+    *static_cast<Bits<kBytes>*>(address) = bits;
+  }
 }
 
 DEVICE void prefetch_to_l2(const void* address) {
@@ -26,7 +28,7 @@ DEVICE void prefetch_to_l2(const void* address) {
 }
 
 DEVICE void publish_word(unsigned long long* address, unsigned long long word) {
-  store_stream(address, bit_cast<Bits<8>>(word));
+  store_if(true, address, bit_cast<Bits<8>>(word));
   machine::progress();
 }
 

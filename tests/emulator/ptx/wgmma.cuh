@@ -4,11 +4,11 @@
 
 namespace ptx {
 
-DEVICE unsigned long long matrix_descriptor(unsigned address, unsigned gap) {
-  if (address % 16 || gap % 16 || gap >= 1 << 18) {
+DEVICE unsigned long long matrix_descriptor(unsigned start, unsigned gap) {
+  if (start >= 1 << 14 || gap >= 1 << 14) {
     machine::fail("an operand that no descriptor can hold");
   }
-  return address | 1ull * gap << 32;
+  return 16 * start | 16ull * gap << 32;
 }
 
 DEVICE void wgmma_fence() {}

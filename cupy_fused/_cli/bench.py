@@ -1,0 +1,135 @@
+"""Time the workloads on the GPU beside PyTorch eager, torch.compile and the hardware's floor."""
+
+import argparse
+import importlib.util
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from .._runtime.gpu import cupy, why_no_gpu
+from . import info, measuring, report
+from .report import Row
+from .workloads import Arrays, Workload, workload_sets
+
+# The modes of torch.compile that each choice of --peers times; None is eager. CUDA graphs are left
+# out of max-autotune because host time is not counted, and they would add a copy of the input.
+_PEERS: dict[str, dict[str, str | None]] = {
+    "none": {},
+    "eager": {"eager": None},
+    "compile": {"eager": None, "compile": "default"},
+    "all": {"eager": None, "compile": "default", "autotune": "max-autotune-no-cudagraphs"},
+}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    sets = ", ".join(workload_sets())
+    parser.add_argument(
+        "rows",
+        nargs="*",
+        default=["headline"],
+        help=f"names of rows, or of the sets {sets} (default: headline)",
+    )
+    parser.add_argument(
+        "--peers",
+        choices=_PEERS,
+        default="all",
+        help="the slowest to set up that are still timed (default: all, with max-autotune)",
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="also draw them; needs matplotlib"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    workloads = _select(options.rows)
+    for path in filter(None, (options.json, options.chart)):
+        if not path.parent.is_dir() or path.is_dir():
+            raise SystemExit(f"cannot write {path}: it must be a file in a folder that exists")
+    if options.chart and not importlib.util.find_spec("matplotlib"):
+        raise SystemExit("--chart needs matplotlib: pip install matplotlib")
+    if reason := why_no_gpu():
+        raise SystemExit(f"bench needs a GPU, but {reason}")
+
+    peers = _load_peers()
+    machine: dict[str, Any] = info.facts()
+    machine["copy_bytes_per_second"] = measuring.copy_bytes_per_second()
+    if peers:
+        machine |= peers.versions()
+        product, operations = peers.large_product()
+        machine["tf32_operations_per_second"] = operations / measuring.milliseconds(product) * 1000
+    rows = []
+    with tqdm(workloads, unit="row", leave=False) as progress:
+        for workload in progress:
+            progress.set_description(workload.name)
+            rows.append(_measure(workload, machine, peers, _PEERS[options.peers]))
+            cupy.get_default_memory_pool().free_all_blocks()
+
+    print(report.table(rows, machine))
+    if not peers:
+        print(
+            "The peers were skipped: PyTorch with CUDA is not installed. Results were checked "
+            "against this package's float64 kernels, and the floor counts bytes only."
+        )
+    if options.json:
+        figures = {"machine": machine, "rows": [asdict(row) for row in rows]}
+        options.json.write_text(json.dumps(figures, indent=1) + "\n")
+    if options.chart:
+        report.draw(rows, machine, options.chart)
+    return 0 if all(row.ms is not None for row in rows) else 1
+
+
+def _select(names: list[str]) -> list[Workload]:
+    sets = workload_sets()
+    known = {row.name: [row] for rows in sets.values() for row in rows} | sets
+    if unknown := [name for name in names if name not in known]:
+        raise SystemExit(f"unknown row {unknown[0]!r}; choose from {', '.join(known)}")
+    return [row for name in names for row in known[name]]
+
+
+def _load_peers() -> Any:
+    if not importlib.util.find_spec("torch"):
+        return None
+    from ..torch import _peers
+
+    return _peers if _peers.usable() else None
+
+
+def _measure(
+    workload: Workload, machine: dict[str, Any], peers: Any, modes: dict[str, str | None]
+) -> Row:
+    arrays = workload.arrays(measuring.normal)
+    seconds = max(
+        workload.bytes_moved(arrays) / machine["copy_bytes_per_second"],
+        workload.operations / machine.get("tf32_operations_per_second", float("inf")),
+    )
+    if peers:
+        arrays = peers.tensors(arrays)
+    ours = partial(workload.call, arrays)
+    error = peers.error_of(ours(), workload, arrays) if peers else _own_error(workload, arrays)
+    row = Row(workload.name, error, workload.error_bound, floor_ms=1000 * seconds)
+    if not error <= workload.error_bound:
+        return row
+    row.ms = measuring.milliseconds(ours)
+    if peers:
+        row.peak_bytes = peers.peak_bytes(ours)
+        for name, mode in modes.items():
+            calls: dict[str, Callable[[], object]] = peers.calls(workload, arrays, mode)
+            row.peers_ms |= {
+                name + layout: measuring.milliseconds(call) for layout, call in calls.items()
+            }
+            if mode is None:
+                row.eager_peak_bytes = peers.peak_bytes(calls[""])
+    return row
+
+
+def _own_error(workload: Workload, arrays: Arrays) -> float:
+    expected = workload.call({name: array.astype("float64") for name, array in arrays.items()})
+    squares = cupy.square(expected).sum()
+    expected -= workload.call(arrays)
+    return float(cupy.sqrt(cupy.square(expected).sum() / squares))

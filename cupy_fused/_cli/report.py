@@ -1,0 +1,76 @@
+"""The benchmark's figures as a Markdown table and as a chart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class Row:
+    name: str
+    error: float
+    error_bound: float
+    floor_ms: float
+    ms: float | None = None
+    """None for a wrong result."""
+    peers_ms: dict[str, float] = field(default_factory=dict)
+    peak_bytes: int | None = None
+    eager_peak_bytes: int | None = None
+
+    @property
+    def best_peer_ms(self) -> float | None:
+        return min(self.peers_ms.values(), default=None)
+
+
+def table(rows: Sequence[Row], machine: dict[str, Any]) -> str:
+    peers = list(dict.fromkeys(name for row in rows for name in row.peers_ms))
+    header = ["row", "error", "ours", *peers, "speed-up", "floor", "of floor", "MB", "eager MB"]
+    lines = [header, *(_cells(row, peers) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    body = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
+    rates = f"copy {machine['copy_bytes_per_second'] / 1e12:.2f} TB/s"
+    if operations := machine.get("tf32_operations_per_second"):
+        rates += f", TF32 product {operations / 1e12:.0f} TFLOP/s"
+    legend = (
+        "Times in ms. CL: given channels-last input. Speed-up: over the best peer. MB: peak memory."
+    )
+    return "\n".join([f"{machine['card']}; {rates}", legend, "", *body])
+
+
+def _cells(row: Row, peers: Sequence[str]) -> list[str]:
+    if row.ms is None:
+        return [row.name, f"{row.error:.1e}", "WRONG", *[""] * (len(peers) + 5)]
+    return [
+        row.name,
+        f"{row.error:.1e}",
+        f"{row.ms:.3f}",
+        *(f"{row.peers_ms[name]:.3f}" if name in row.peers_ms else "" for name in peers),
+        f"{row.best_peer_ms / row.ms:.2f}x" if row.best_peer_ms else "",
+        f"{row.floor_ms:.3f}",
+        f"{row.floor_ms / row.ms:.0%}",
+        *(f"{peak / 1e6:.0f}" if peak else "" for peak in (row.peak_bytes, row.eager_peak_bytes)),
+    ]
+
+
+def draw(rows: Sequence[Row], machine: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.4 + 0.42 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    series = {
+        "cupy_fused": ([row.ms for row in rows], "#1f6fb2"),
+        "best PyTorch peer": ([row.best_peer_ms for row in rows], "#e08a2e"),
+        "PyTorch eager": ([row.peers_ms.get("eager") for row in rows], "#b8b8b8"),
+    }
+    for index, (label, (times, colour)) in enumerate(series.items()):
+        shares = [100 * row.floor_ms / ms if ms else 0 for row, ms in zip(rows, times, strict=True)]
+        places = [place + 0.28 * (index - 1) for place in range(len(rows))]
+        bars = axes.barh(places, shares, 0.28, label=label, color=colour)
+        axes.bar_label(bars, [f"{ms:.3g} ms" if ms else "" for ms in times], padding=2, fontsize=7)
+    axes.set_yticks(range(len(rows)), [row.name for row in rows])
+    axes.set(xlim=(0, 100), ylim=(len(rows) - 0.4, -0.6))
+    axes.set_xlabel(f"speed, % of the floor's ({machine['card'].split(',')[0]})")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path)

@@ -1,0 +1,28 @@
+"""The plans of calls, without running them."""
+
+from unittest import mock
+
+import torch
+
+from cupy_fused import _runtime
+from cupy_fused._plan import H100, Launch, plan_for
+
+
+def plan_of(call, card=H100):
+    with (
+        mock.patch.object(_runtime, "compute") as compute,
+        mock.patch.object(_runtime, "choose_device"),
+    ):
+        call()
+    problem, bound, *_ = compute.call_args.args
+    return plan_for(problem, tuple(array.layout() for array in bound.slots), card)
+
+
+def workload_plan(workload, card=H100):
+    """Only small arrays are filled; the large ones are address space that is never touched."""
+    arrays = workload.arrays(torch.empty)
+    return plan_of(lambda: workload.call(arrays), card)
+
+
+def kernels_of(plan):
+    return [stage.kernel for stage in plan.stages if isinstance(stage, Launch)]

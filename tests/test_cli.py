@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+from cupy_fused._cli import bench, main, report
+from cupy_fused._cli.workloads import Workload
+from cupy_fused._runtime.gpu import why_no_gpu
+
+SMALL = Workload(
+    "small", "conv2d", (8, 16, 40, 40), 16, (3, 3), 1, pre=["batch_norm:train"], post=["add:x"]
+)
+
+
+def test_demo(public_path, capsys):
+    assert main(["demo"]) == 0
+    rows = [line for line in capsys.readouterr().out.splitlines() if "  ok  " in line]
+    assert len(rows) == 5
+    assert all(("CPU" in row) == (public_path.place == "numpy") for row in rows)
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    assert (why_no_gpu() or "direct") in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["tcn"], "unknown row 'tcn'.*tcn_block_eval"), (["--json", "no/such/file"], "cannot write")],
+)
+def test_bench_refuses_before_it_starts(arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["bench", *arguments])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_torch", [True, False])
+def test_bench(monkeypatch, capsys, tmp_path, with_torch):
+    monkeypatch.setattr(bench, "workload_sets", lambda: {"headline": [SMALL]})
+    if not with_torch:
+        monkeypatch.setattr(bench, "_load_peers", lambda: None)
+    arguments = ["bench", "--peers", "eager", "--json", str(tmp_path / "rows.json")]
+    assert main(arguments) == 0
+    (row,) = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert row["ms"] and 0 < row["error"] < row["error_bound"]
+    assert list(row["peers_ms"]) == ["eager", "eager CL"] * with_torch
+    assert ("peers were skipped" in capsys.readouterr().out) != with_torch
+
+    monkeypatch.setattr(Workload, "error_bound", 1e-9)
+    assert main(arguments) == 1
+    assert "WRONG" in capsys.readouterr().out
+    assert json.loads((tmp_path / "rows.json").read_text())["rows"][0]["ms"] is None
+
+
+def test_report(tmp_path):
+    machine = {"card": "Card", "copy_bytes_per_second": 3e12}
+    rows = [
+        report.Row("right", 1e-7, 1e-5, 1.0, 2.0, {"eager": 9.0, "compile": 5.0}),
+        report.Row("wrong", 0.1, 1e-5, 1.0),
+    ]
+    *_, right, wrong = report.table(rows, machine).splitlines()
+    assert right.replace(" ", "") == "|right|1.0e-07|2.000|9.000|5.000|2.50x|1.000|50%|||"
+    assert wrong.replace(" ", "") == "|wrong|1.0e-01|WRONG||||||||"
+    report.draw(rows, machine, tmp_path / "chart.svg")
+    assert "best PyTorch peer" in (tmp_path / "chart.svg").read_text()

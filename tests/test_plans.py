@@ -1,0 +1,93 @@
+from dataclasses import replace
+from math import prod
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from layers import channels_last
+from planning import kernels_of, plan_of, workload_plan
+
+import cupy_fused as cf
+from cupy_fused._cli.workloads import workload_sets
+from cupy_fused._plan import H100, Card, Launch
+from cupy_fused._plan.launch import divisor
+
+WORKLOADS = {row.name: row for rows in workload_sets().values() for row in rows}
+PASSES = {
+    "deconv_gelu_gn": ["conv_pack", "conv_tiled", "norm_finalize", "norm_apply"],
+    "conv_relu_hswish": ["conv_pack", "conv_tiled"],
+    "conv3d_3x5x7": ["conv_pack", "conv_tiled"],
+    "layer_norm_4m": ["norm_rows"],
+    "tcn_block_train": [
+        "norm_statistics",
+        "norm_finalize",
+        "norm_update",
+        "conv_pack",
+        "conv_tiled",
+    ],
+    "tcn_block_eval": ["norm_recall", "conv_pack", "conv_tiled"],
+}
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_steps_cost_no_pass_and_little_scratch(name):
+    plan = workload_plan(WORKLOADS[name])
+    assert [kernel.name for kernel in kernels_of(plan)] == PASSES[name]
+    assert plan.scratch_bytes < 0.05 * 4 * prod(WORKLOADS[name].result_shape)
+
+
+@pytest.mark.parametrize(
+    ("card", "core"),
+    [
+        (H100, "Wgmma"),
+        (Card.of("small", 86, 2, 101_376), "Mma"),
+        (Card.of("old", 75, 40, 65_536), None),
+    ],
+)
+def test_plans_fit_the_card_and_use_its_tensor_cores(card, core):
+    for workload in WORKLOADS.values():
+        plan = workload_plan(replace(workload, x=(2, *workload.x[1:])), card)
+        for launch in (stage for stage in plan.stages if isinstance(stage, Launch)):
+            assert launch.shared_bytes <= card.shared_bytes
+            assert launch.blocks <= card.multiprocessors or not launch.kernel.cooperative
+        cores = [kernel.core for kernel in kernels_of(plan) if kernel.name == "conv_tiled"]
+        assert [name.startswith(core) for name in cores] == [True] * bool(core and workload.kernel)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_types_and_channels_last_need_no_conversion_pass(dtype):
+    x, weight = channels_last(torch.empty(8, 64, 56, 56, dtype=dtype)), torch.empty(64, 64, 3, 3)
+    plan = plan_of(lambda: cf.conv2d(x, weight, padding=1, pre="silu", post=cf.Add(x)))
+    assert [kernel.name for kernel in kernels_of(plan)] == ["conv_pack", "conv_tiled"]
+
+
+def test_weights_stream_when_they_do_not_fit():
+    plan = plan_of(lambda: cf.conv2d(torch.empty(8, 512, 14, 14), torch.empty(512, 512, 3, 3)))
+    assert not kernels_of(plan)[-1].resident_weights
+
+
+def test_scalars_compile_nothing():
+    x = torch.empty(4, 100)
+    first, second = (
+        plan_of(lambda v=value: cf.layer_norm(x, 100, eps=v, post=[cf.LeakyReLU(v), cf.Clamp(v)]))
+        for value in (0.1, 0.2)
+    )
+    assert first is second
+
+
+def test_offsets_widen_with_the_arrays():
+    def index_type(rows):
+        x = torch.empty(1, 4096, dtype=torch.float16).expand(rows, 4096)
+        return kernels_of(plan_of(lambda: cf.layer_norm(x, 4096)))[0].index
+
+    assert (index_type(2**10), index_type(2**19 + 1)) == ("int", "long long")
+
+
+@given(bits=st.sampled_from([32, 64]), data=st.data())
+def test_division_by_multiplication(bits, data):
+    number, by = (data.draw(st.integers(least, 2 ** (bits - 1) - 1)) for least in (0, 1))
+    magic = divisor(by)
+    multiplier = magic["multiplier" if bits == 32 else "wide_multiplier"]
+    assert multiplier < 2**bits
+    assert ((number * multiplier >> bits) + number) % 2**bits >> magic["shift"] == number // by
