@@ -18,14 +18,16 @@ DEVICE Moments moments_about(Real count, Real centre, Real offset, Real squares)
   return {count, mean, (centre - (mean - taken)) + (offset - taken), squares};
 }
 
-// Chan's formula. Either side may be empty.
+// Chan's formula. An empty side, whose mean is arbitrary, takes the other's.
 DEVICE Moments merge(const Moments& a, const Moments& b) {
   const Real count = a.count + b.count;
-  const Real distance = (b.mean - a.mean) + (b.mean_rest - a.mean_rest);
-  const Real step = distance * (b.count * ptx::reciprocal(count));
-  const Real squares = a.squares + b.squares + distance * step * a.count;
-  const Moments both = moments_about(count, a.mean, a.mean_rest + step, squares);
-  return b.count == 0 ? a : a.count == 0 ? b : both;
+  const Real mean = a.count > 0 ? a.mean : b.mean;
+  const Real mean_rest = a.count > 0 ? a.mean_rest : b.mean_rest;
+  const Real apart = (b.mean - mean) + (b.mean_rest - mean_rest);
+  const Real distance = b.count > 0 ? apart : 0;
+  const Real step = distance * (b.count * ptx::reciprocal(greater(count, Real(1))));
+  return moments_about(count, mean, mean_rest + step,
+                       a.squares + b.squares + distance * step * a.count);
 }
 
 // Merges over each aligned group of kLanes lanes. All lanes of a group get the same bits.
@@ -33,11 +35,19 @@ template <int kLanes>
 DEVICE Moments merge_lanes(Moments own) {
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) {
-    const Moments other = {
-        ptx::shuffle_xor(own.count, distance), ptx::shuffle_xor(own.mean, distance),
-        ptx::shuffle_xor(own.mean_rest, distance), ptx::shuffle_xor(own.squares, distance)};
     const bool upper = ptx::lane_index() & distance;
-    own = merge(upper ? other : own, upper ? own : other);
+    Moments low;
+    Moments high;
+    const auto exchange = [&](Real Moments::* field) {
+      const Real other = ptx::shuffle_xor(own.*field, distance);
+      low.*field = upper ? other : own.*field;
+      high.*field = upper ? own.*field : other;
+    };
+    exchange(&Moments::count);
+    exchange(&Moments::mean);
+    exchange(&Moments::mean_rest);
+    exchange(&Moments::squares);
+    own = merge(low, high);
   }
   return own;
 }
@@ -57,8 +67,8 @@ struct LaneGroup {
     return ptx::lane_index() / kSpacing % kLanes < kSets;
   }
 
-  // The moments of own_set(), over the values marked valid. Without kCentred they are taken about
-  // zero, as RMS norm wants.
+  // The moments of own_set(), over the values marked valid. If any is, the first lane's first value
+  // must be. Without kCentred they are taken about zero, as RMS norm wants.
   template <bool kCentred = true, int kCount>
   static DEVICE Moments moments(const Real (&values)[kSets][kCount], const bool (&valid)[kCount]) {
     Real counts[1] = {};
@@ -66,22 +76,29 @@ struct LaneGroup {
     for (int i = 0; i < kCount; ++i) {
       counts[0] += valid[i];
     }
-    Real centres[kSets] = {};
-    if constexpr (kCentred) {
-      find_centres(values, valid, counts[0], centres);
-    }
+    return moments<kCentred>(values, valid, sum(counts));
+  }
+
+  // For a caller that knows how many values of a set are valid.
+  template <bool kCentred = true, int kCount>
+  static DEVICE Moments moments(const Real (&values)[kSets][kCount], const bool (&valid)[kCount],
+                                Real count) {
+    Real centres[kSets];
     Real offsets[kSets] = {};
     Real squares[kSets] = {};
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
+      centres[set] = kCentred ? centre_of(values[set], valid) : 0;
+    }
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+      for (int set = 0; set < kSets; ++set) {
         const Real distance = valid[i] ? values[set][i] - centres[set] : 0;
         offsets[set] += distance;
         squares[set] += distance * distance;
       }
     }
-    const Real count = sum(counts);
     const Real square_sum = sum(squares);
     if constexpr (kCentred) {
       const Real offset_sum = sum(offsets);
@@ -94,43 +111,20 @@ struct LaneGroup {
   }
 
  private:
-  // A set's centre is the mean of one lane's share. That is close enough to the true mean for the
-  // correction above to lose five bits at most. It is summed as distances from one of the values,
-  // so constant data gives its own value exactly.
+  // A set's centre is the mean of half of the first lane's values. That is close enough to the true
+  // mean for the correction above to lose six bits at most, even beside an outlier. It is summed as
+  // distances from one of the values, so constant data gives its own value exactly.
   template <int kCount>
-  static DEVICE void find_centres(const Real (&values)[kSets][kCount], const bool (&valid)[kCount],
-                                  Real count, Real (&centres)[kSets]) {
-    const Real share = ptx::reciprocal(greater(count, Real(1)));
+  static DEVICE Real centre_of(const Real (&values)[kCount], const bool (&valid)[kCount]) {
+    constexpr int kTaken = (kCount + 1) / 2;
+    Real distances = 0;
 #pragma unroll
-    for (int set = 0; set < kSets; ++set) {
-      Real pivot = 0;
-#pragma unroll
-      for (int i = kCount - 1; i >= 0; --i) {
-        pivot = valid[i] ? values[set][i] : pivot;
-      }
-      Real distances = 0;
-#pragma unroll
-      for (int i = 1; i < kCount; ++i) {
-        distances += valid[i] ? values[set][i] - pivot : 0;
-      }
-      centres[set] = pivot + distances * share;
+    for (int i = 1; i < kTaken; ++i) {
+      distances += valid[i] ? values[i] - values[0] : 0;
     }
-    if constexpr (kLanes > 1) {
-      const int source = ptx::first_lane_where(count > 0, members());
-#pragma unroll
-      for (int set = 0; set < kSets; ++set) {
-        centres[set] = ptx::shuffle(centres[set], source < 0 ? ptx::lane_index() : source);
-      }
-    }
-  }
-
-  static DEVICE unsigned members() {
-    unsigned mask = 0;
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      mask |= 1u << i * kSpacing;
-    }
-    return mask << (ptx::lane_index() & ~((kLanes - 1) * kSpacing));
+    const Real centre = values[0] + distances * (Real(1) / kTaken);
+    return kLanes == 1 ? centre
+                       : ptx::shuffle(centre, ptx::lane_index() & ~((kLanes - 1) * kSpacing));
   }
 
   // terms[own_set()], without the run-time index that would move the array to local memory.

@@ -10,10 +10,16 @@ struct StepArgs {
   ARG Real second;
 };
 
+// A step first fetches its kOperands runs of operands, and is later applied with them.
 template <Real (*kFunction)(Real, Real, Real)>
 struct Map {
+  static constexpr int kOperands = 0;
+
   template <int kCount>
-  static DEVICE void apply(const StepArgs& args, Site, Real (&run)[kCount]) {
+  static DEVICE void fetch(const StepArgs&, Site, Real (*)[kCount]) {}
+
+  template <int kCount>
+  static DEVICE void apply(const StepArgs& args, const Real (*)[kCount], Real (&run)[kCount]) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       run[i] = kFunction(run[i], args.first, args.second);
@@ -24,13 +30,18 @@ struct Map {
 // As Map, with the function's parameter read from an array.
 template <Real (*kFunction)(Real, Real, Real), class Operand>
 struct Combine {
+  static constexpr int kOperands = 1;
+
   template <int kCount>
-  static DEVICE void apply(const StepArgs& args, Site site, Real (&run)[kCount]) {
-    Real operand[kCount];
-    Operand::load(args.operand, site, operand);
+  static DEVICE void fetch(const StepArgs& args, Site site, Real (*operands)[kCount]) {
+    Operand::load(args.operand, site, operands[0]);
+  }
+
+  template <int kCount>
+  static DEVICE void apply(const StepArgs&, const Real (*operands)[kCount], Real (&run)[kCount]) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      run[i] = kFunction(run[i], operand[i], 0);
+      run[i] = kFunction(run[i], operands[0][i], 0);
     }
   }
 };
@@ -50,29 +61,58 @@ struct alignas(16) Coefficients {
 
 template <class Table>
 struct Normalize {
+  static constexpr int kOperands = 3;
+
   template <int kCount>
-  static DEVICE void apply(const StepArgs& args, Site site, Real (&run)[kCount]) {
+  static DEVICE void fetch(const StepArgs& args, Site site, Real (*operands)[kCount]) {
     const Coefficients* first = Table::address(args.operand, site);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Coefficients* own = first + i * Table::run_stride(args.operand);
-      run[i] =
-          bit_cast<Coefficients>(ptx::load_operand<sizeof(Coefficients)>(own)).normalize(run[i]);
+      const auto own = bit_cast<Coefficients>(ptx::load_operand<sizeof(Coefficients)>(
+          first + i * Table::run_stride(args.operand), Table::needs(site)));
+      operands[0][i] = own.mean;
+      operands[1][i] = own.scale;
+      operands[2][i] = own.shift;
+    }
+  }
+
+  template <int kCount>
+  static DEVICE void apply(const StepArgs&, const Real (*operands)[kCount], Real (&run)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      run[i] = Coefficients{operands[0][i], operands[1][i], operands[2][i]}.normalize(run[i]);
     }
   }
 };
 
-// Steps in order. Operands are read without a condition, so `site` must exist even when the
-// values are junk that the caller will drop.
+// Steps in order. A kernel that has something to do while operands arrive fetches them early.
 template <class... Steps>
 struct Chain {
-  static constexpr int kLength = sizeof...(Steps);
+  template <int kCount>
+  struct Fetched {
+    Real operands[(Steps::kOperands + ... + 1)][kCount];
+  };
 
-  StepArgs steps[kLength > 0 ? kLength : 1];
+  StepArgs steps[sizeof...(Steps) > 0 ? sizeof...(Steps) : 1];
 
   template <int kCount>
-  DEVICE void apply([[maybe_unused]] Site site, Real (&run)[kCount]) const {
-    [[maybe_unused]] int index = 0;
-    (Steps::apply(steps[index++], site, run), ...);
+  DEVICE void fetch([[maybe_unused]] Site site, Fetched<kCount>& fetched) const {
+    [[maybe_unused]] const StepArgs* args = steps;
+    [[maybe_unused]] auto* operands = fetched.operands;
+    ((Steps::fetch(*args++, site, operands), operands += Steps::kOperands), ...);
+  }
+
+  template <int kCount>
+  DEVICE void finish(const Fetched<kCount>& fetched, Real (&run)[kCount]) const {
+    [[maybe_unused]] const StepArgs* args = steps;
+    [[maybe_unused]] const auto* operands = fetched.operands;
+    ((Steps::apply(*args++, operands, run), operands += Steps::kOperands), ...);
+  }
+
+  template <int kCount>
+  DEVICE void apply(Site site, Real (&run)[kCount]) const {
+    Fetched<kCount> fetched;
+    fetch(site, fetched);
+    finish(fetched, run);
   }
 };

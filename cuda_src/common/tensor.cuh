@@ -5,11 +5,14 @@
 #include "common/index.cuh"
 #include "ptx/memory.cuh"
 
-// An element, or the first of a run.
+// An element, or the first of a run. When it is not `wanted`, `inner` may be out of range, and what
+// is loaded there is junk. Its sample and channel always exist.
 struct Site {
   Index sample;
   Index channel;
   Index inner;
+  bool wanted = true;
+  int ahead = 0;  // Added to `inner`. Kept apart, a constant becomes the instruction's own offset.
 };
 
 // The part of an array's description that is passed at run time. Strides count elements.
@@ -30,25 +33,26 @@ enum Run { kRepeated, kPacked, kAlongChannels, kAlongInner };
 template <class T, Stride kSample, Stride kChannel, Stride kInner, Run kRun>
 struct Tensor {
   using Element = T;
-  static constexpr bool kPresent = true;
 
   static DEVICE T* address(const View& view, Site site) {
     // Adding the channel last lets a thread's channels share one offset for each position.
     const Index position = scaled<kSample>(site.sample, view.sample_stride) +
                            scaled<kInner>(site.inner, view.inner_stride);
     return static_cast<T*>(view.data) +
-           (position + scaled<kChannel>(site.channel, view.channel_stride));
+           (position + scaled<kChannel>(site.channel, view.channel_stride)) +
+           scaled<kInner>(site.ahead, view.inner_stride);
   }
 
   template <int kCount>
   static DEVICE void load(const View& view, Site site, Real (&run)[kCount]) {
     const T* first = address(view, site);
     if constexpr (kRun == kPacked) {
-      unpack<T>(ptx::load_operand<sizeof(T) * kCount>(first), run);
+      unpack<T>(ptx::load_operand<sizeof(T) * kCount>(first, needs(site)), run);
     } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        run[i] = to_real(bit_cast<T>(ptx::load_operand<sizeof(T)>(first + i * run_stride(view))));
+        run[i] = to_real(
+            bit_cast<T>(ptx::load_operand<sizeof(T)>(first + i * run_stride(view), needs(site))));
       }
     }
   }
@@ -77,6 +81,11 @@ struct Tensor {
     }
   }
 
+  // Loads that ignore the position are unconditional, so that those of all positions can merge.
+  static DEVICE bool needs(Site site) {
+    return kInner == kZero || site.wanted;
+  }
+
   static DEVICE Index run_stride(const View& view) {
     if constexpr (kRun == kAlongChannels) {
       return view.channel_stride;
@@ -97,8 +106,6 @@ struct Tensor {
 // Stands in for an optional array that was not given.
 template <int kValue>
 struct Constant {
-  static constexpr bool kPresent = false;
-
   template <int kCount>
   static DEVICE void load(const View&, Site, Real (&run)[kCount]) {
 #pragma unroll

@@ -140,7 +140,8 @@ DEVICE void run(const Args<Config>& args) {
 
   const Index channel = group * geometry.out_channels + own.channel;
   const Index channel_end = (group + 1) * geometry.out_channels;
-  store_patch(args.sink, sums.total, places, channel, channel_end);
+  PatchStore<Config, Config::kChannels, Config::kPositions>(args.sink, places, channel, channel_end)
+      .store(sums.total);
   if constexpr (Config::kMeasures) {
     using Lanes = LaneGroup<32, 1, Config::kChannels>;
     const Moments moments = Lanes::moments(sums.total, places.valid);

@@ -24,10 +24,9 @@ class Multiplier {
 
  public:
   DEVICE Multiplier(const Args<Config>& args, const Seat& seat)
-      : args(args), seat(seat), ring{args.shared, seat.team} {
-    if constexpr (Config::kTeams == 2) {
-      other_teams_slabs = args.windows.count * args.windows.slabs % args.shared.slots;
-      ring.skip(seat.team * other_teams_slabs);
+      : args(args), seat(seat), ring{args.shared}, turn_parity(seat.team ^ 1) {
+    if (seat.team == 1) {
+      skip_tile();
     }
   }
 
@@ -38,23 +37,34 @@ class Multiplier {
     window_index = 0;
     slabs_left_in_window = 0;
     resident = ptx::shared_address(args.shared.weights);
+    if constexpr (Config::kTeams == 2) {
+      ptx::barrier_wait(turn_barrier(seat.team), turn_parity);
+      turn_parity ^= 1;
+    }
     if constexpr (Config::kFlushes) {
       clear(sums);
       for (int done = 0; done < slabs; done += args.slabs_per_flush) {
         Sums<Config> recent;
-        multiply_slabs(recent, lesser(args.slabs_per_flush, slabs - done));
+        multiply_slabs(recent, lesser(args.slabs_per_flush, slabs - done),
+                       done + args.slabs_per_flush >= slabs);
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
           sums[i] += recent[i];
         }
       }
     } else {
-      multiply_slabs(sums, slabs);
+      multiply_slabs(sums, slabs, true);
     }
-    ring.skip(other_teams_slabs);
+    if constexpr (Config::kTeams == 2) {
+      skip_tile();
+    }
   }
 
  private:
+  DEVICE void skip_tile() {
+    ring.advance(args.shared.tile_slots, args.shared.tile_laps);
+  }
+
   static DEVICE void clear(Sums<Config>& sums) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -62,7 +72,7 @@ class Multiplier {
     }
   }
 
-  DEVICE void multiply_slabs(Sums<Config>& sums, int slabs) {
+  DEVICE void multiply_slabs(Sums<Config>& sums, int slabs, bool ends_tile) {
     clear(sums);
     Core::pin(sums);
     int previous = kNoSlot;
@@ -72,19 +82,23 @@ class Multiplier {
         slabs_left_in_window = args.windows.slabs;
       }
       --slabs_left_in_window;
-      const int slot = ring.take();
-      const unsigned slab = ring.address(slot);
+      ring.wait_until_filled();
+      const unsigned slab = ptx::shared_address(ring.offset());
       const unsigned input = slab + seat.position_block * Config::kWidth * sizeof(Chunk);
       const unsigned weights = (Config::kResidentWeights ? resident : slab + Slab::kBytes) +
                                seat.channel_block * kWeightBlockBytes;
       resident += args.windows.slab_bytes;
       multiply_by_size(typename Config::WindowSizes(), sums, in_chunks(weights), in_chunks(input),
                        previous);
-      previous = slot;
+      previous = ring.slot;
+      ring.advance();
     } while (--slabs > 0);
+    if (Config::kTeams == 2 && ends_tile) {
+      arrive_as_warp(turn_barrier(seat.team ^ 1));
+    }
     Core::template wait<0>();
     Core::pin(sums);
-    ring.release(previous);
+    arrive_as_warp(emptied_barrier(previous));
   }
 
   template <class Size, class... Others>
@@ -110,7 +124,7 @@ class Multiplier {
     multiply_steps<Size, kFormat, 0, kLead>(sums, weights, input);
     Core::template wait<1>();
     if (previous != kNoSlot) {
-      ring.release(previous);
+      arrive_as_warp(emptied_barrier(previous));
     }
     multiply_steps<Size, kFormat, kLead, kSteps>(sums, weights, input);
     if constexpr (Config::Operands::kPlanes == 2) {
@@ -158,8 +172,8 @@ class Multiplier {
 
   const Args<Config>& args;
   const Seat seat;
-  RingReader ring;
-  int other_teams_slabs = 0;
+  RingCursor ring;
+  unsigned turn_parity;
   Window window = {};
   int window_index;
   int slabs_left_in_window;

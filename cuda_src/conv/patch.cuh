@@ -23,48 +23,71 @@ struct Sink {
   Partials partials;
 };
 
-// The positions of a patch. One that is not valid still names a site that exists.
+// The positions of a patch. Samples exist even where a position is not valid.
 template <int kPositions>
 struct Places {
   Index sample[kPositions];
   Index inner[kPositions];
   bool valid[kPositions];
+  int ahead[kPositions] = {};
 };
 
 // Finishes one thread's sums for kChannels channels from `channel`, less those from `channel_end`.
-// Leaves the stored values in `patch`.
+// Constructing it requests the operands of `post`.
 template <class Config, int kChannels, int kPositions>
-DEVICE void store_patch(const Sink<Config>& sink, Real (&patch)[kChannels][kPositions],
-                        const Places<kPositions>& places, Index channel, Index channel_end) {
-  constexpr int kRun = Config::kOutputRun;
+class PatchStore {
+  static constexpr int kRun = Config::kOutputRun;
   using Output = typename Config::Output;
-  Real runs[kChannels / kRun][kPositions][kRun];
 
-  // All operands are requested before the first store, so their latencies overlap.
-#pragma unroll
-  for (int c = 0; c < kChannels; c += kRun) {
-    const Index existing = lesser(channel + c, channel_end - kRun);
+ public:
+  DEVICE PatchStore(const Sink<Config>& sink, const Places<kPositions>& places, Index channel,
+                    Index channel_end)
+      : sink(sink), places(places), channel(channel), channel_end(channel_end) {
 #pragma unroll
     for (int p = 0; p < kPositions; ++p) {
-      Real(&run)[kRun] = runs[c / kRun][p];
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        run[i] = patch[c + i][p];
-      }
-      sink.post.apply({places.sample[p], existing, places.inner[p]}, run);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        patch[c + i][p] = to_real(from_real<typename Output::Element>(run[i]));
+      for (int c = 0; c < kChannels; c += kRun) {
+        sink.post.fetch(site(exists(c) ? channel + c : channel_end - kRun, p),
+                        fetched[p][c / kRun]);
       }
     }
   }
-#pragma unroll
-  for (int c = 0; c < kChannels; c += kRun) {
+
+  // Leaves the stored values in `patch`.
+  DEVICE void store(Real (&patch)[kChannels][kPositions]) const {
 #pragma unroll
     for (int p = 0; p < kPositions; ++p) {
-      auto* target = Output::address(sink.out, {places.sample[p], channel + c, places.inner[p]});
-      const bool exists = places.valid[p] && channel + c < channel_end;
-      Output::store_if(exists, sink.out, target, runs[c / kRun][p]);
+#pragma unroll
+      for (int c = 0; c < kChannels; c += kRun) {
+        Real run[kRun];
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) {
+          run[i] = patch[c + i][p];
+        }
+        sink.post.finish(fetched[p][c / kRun], run);
+        Output::store_if(places.valid[p] && exists(c), sink.out,
+                         Output::address(sink.out, site(channel + c, p)), run);
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) {
+          patch[c + i][p] = to_real(from_real<typename Output::Element>(run[i]));
+        }
+      }
     }
   }
-}
+
+ private:
+  // A store waits 13 cycles for a condition of its own, so the usual case is compiled in.
+  DEVICE bool exists(int c) const {
+    return Config::kWholePatches || channel + c < channel_end;
+  }
+
+  DEVICE Site site(Index of_channel, int p) const {
+    return {places.sample[p], of_channel, places.inner[p], places.valid[p], places.ahead[p]};
+  }
+
+  const Sink<Config>& sink;
+  const Places<kPositions>& places;
+  Index channel;
+  Index channel_end;
+  typename Config::Post::template Fetched<kRun> fetched[kPositions][kChannels / kRun];
+};

@@ -13,6 +13,7 @@ class TileStore {
   static constexpr int kPasses = 4;
   static constexpr int kChannels = 4;
   static constexpr int kPositions = kWidth / 32;
+  using Store = PatchStore<Config, kChannels, kPositions>;
   using Patch = float[kChannels][kPositions];
 
  public:
@@ -58,7 +59,13 @@ class TileStore {
     constexpr int kPitch = kWidth + 8;
     using Lanes = LaneGroup<32, 1, kChannels>;
     const int lane = ptx::lane_index();
-    const Places<kPositions> places = locate(lane, 32);
+    const Outputs<Config> outputs(args, tile, first_position, kWidth);
+    Places<kPositions> places;
+    const float* sources[kPositions];
+#pragma unroll
+    for (int p = 0; p < kPositions; ++p) {
+      sources[p] = buffer + outputs.locate(lane, 32 * p, places, p);
+    }
     float* own = buffer + lane / 4 % 4 * kPitch + lane % 4 * 2;
     const auto write = [&](int first_sum) {
 #pragma unroll
@@ -73,6 +80,7 @@ class TileStore {
       if (channel >= channel_end) {
         break;
       }
+      const Store store(args.sink, places, channel, channel_end);
       ptx::sync_warp();
       if (lane / 16 == pass % 2) {
         pass < 2 ? write(0) : write(2);
@@ -81,12 +89,11 @@ class TileStore {
       Patch patch;
 #pragma unroll
       for (int i = 0; i < kChannels * kPositions; ++i) {
-        patch[i / kPositions][i % kPositions] =
-            buffer[i / kPositions * kPitch + i % kPositions * 32 + lane];
+        patch[i % kChannels][i / kChannels] = sources[i / kChannels][i % kChannels * kPitch];
       }
-      store_patch(args.sink, patch, places, channel, channel_end);
+      store.store(patch);
       if constexpr (Config::kMeasures) {
-        record<Lanes>(Lanes::moments(patch, places.valid), channel);
+        record<Lanes>(Lanes::moments(patch, places.valid, outputs.size()), channel);
       }
     }
   }
@@ -102,6 +109,16 @@ class TileStore {
     Moments moments = {};
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
+      const Outputs<Config> outputs(args, tile, first_position + pass * (kWidth / kPasses),
+                                    kWidth / kPasses);
+      Places<kPositions> places;
+      const float* sources[kPositions];
+#pragma unroll
+      for (int p = 0; p < kPositions; ++p) {
+        sources[p] =
+            buffer + outputs.locate(lane / 4, 8 * p, places, p) * kPitch + lane % 4 * kChannels;
+      }
+      const Store store(args.sink, places, channel, channel_end);
       ptx::sync_warp();
 #pragma unroll
       for (int known_pass = 0; known_pass < kPasses; ++known_pass) {
@@ -116,40 +133,21 @@ class TileStore {
       Patch patch;
 #pragma unroll
       for (int p = 0; p < kPositions; ++p) {
-        const float* source = buffer + (8 * p + lane / 4) * kPitch + lane % 4 * kChannels;
         float run[kChannels];
-        unpack<float>(Chunk(*reinterpret_cast<const Chunk*>(source)), run);
+        unpack<float>(Chunk(*reinterpret_cast<const Chunk*>(sources[p])), run);
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) {
           patch[c][p] = run[c];
         }
       }
-      const Places<kPositions> places = locate(pass * (kWidth / kPasses) + lane / 4, 8);
-      store_patch(args.sink, patch, places, channel, channel_end);
+      store.store(patch);
       if constexpr (Config::kMeasures) {
-        moments = merge(moments, Lanes::moments(patch, places.valid));
+        moments = merge(moments, Lanes::moments(patch, places.valid, outputs.size()));
       }
     }
     if constexpr (Config::kMeasures) {
       record<Lanes>(moments, channel);
     }
-  }
-
-  DEVICE Places<kPositions> locate(int first, int step) const {
-    const Geometry& geometry = args.geometry;
-    const Index columns =
-        lesser(Index(args.tiling.strip_width), geometry.width.output_size - tile.column);
-    Places<kPositions> places;
-#pragma unroll
-    for (int p = 0; p < kPositions; ++p) {
-      const Coordinates at = coordinates_of(args, tile, first_position + first + p * step);
-      const Point point = {at.point.z, at.point.y, tile.column + at.point.x};
-      places.valid[p] =
-          at.in_panel && at.point.x < columns && at.point.y < geometry.height.output_size;
-      places.sample[p] = lesser(at.sample, geometry.samples - 1);
-      places.inner[p] = places.valid[p] ? output_inner(geometry, point) : 0;
-    }
-    return places;
   }
 
   template <class Lanes>

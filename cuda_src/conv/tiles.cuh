@@ -20,7 +20,10 @@ struct Tiling {
   Divisor row_pitch;
   Divisor plane_rows;
   Divisor sample_planes;
-  ARG int strip_width;
+  Divisor strip_width;
+  Divisor last_strip_width;
+  Divisor output_rows;
+  ARG int panel_planes;
   ARG int staged_positions;  // A tile's positions and those that its taps reach.
   ARG int count;
 };
@@ -33,6 +36,8 @@ struct SharedLayout {
   ARG int zeros;       // The partner of an odd tap, where taps are paired.
   ARG int slot_bytes;
   ARG int slots;
+  ARG int tile_laps;  // One tile takes this many laps of the ring, and this many more slots.
+  ARG int tile_slots;
 };
 
 template <class Config>
@@ -70,7 +75,7 @@ DEVICE Tile tile_at(const Tiling& tiling, int index) {
   return {channel_tile,
           group,
           Index(tile_in_group) * (Config::kChannelBlocks * kBlockChannels),
-          Index(strip) * tiling.strip_width,
+          Index(strip) * Index(tiling.strip_width.value),
           panel,
           tile_in_panel * (Config::kPositionBlocks * Config::kWidth),
           tile_in_panel * int(tiling.strips.value) + strip};
@@ -106,6 +111,67 @@ DEVICE Coordinates coordinates_of(const Args<Config>& args, const Tile& tile, in
     return {tile.panel, point, rest == 0};
   }
 }
+
+// The outputs at a range of a tile's positions, numbered in order with the junk left out.
+template <class Config>
+class Outputs {
+ public:
+  DEVICE Outputs(const Args<Config>& args, const Tile& tile, int offset, int positions)
+      : args(args),
+        tile(tile),
+        columns(args.geometry.width.output_size - tile.column < Index(args.tiling.strip_width.value)
+                    ? args.tiling.last_strip_width
+                    : args.tiling.strip_width),
+        first_position(tile.position + offset),
+        first(count_before(first_position)),
+        count(count_before(first_position + positions) - first) {}
+
+  // Makes place p output `own + ahead`, and returns its position in the range (0 if not valid).
+  template <int kPositions>
+  DEVICE int locate(int own, int ahead, Places<kPositions>& places, int p) const {
+    const int index = own + ahead;
+    const Tiling& tiling = args.tiling;
+    constexpr bool kOneRow = Config::kRank == 1 && !Config::kSpansSamples;
+    constexpr bool kOnePlane = Config::kRank < 3 && !Config::kSpansSamples;
+    const auto [row, x] = kOneRow ? Split<int>{0, first + index} : columns.split(first + index);
+    const auto [plane, y] = kOnePlane ? Split<int>{0, row} : tiling.output_rows.split(row);
+    const auto [sample, z] =
+        Config::kSpansSamples ? tiling.sample_planes.split(plane) : Split<int>{0, plane};
+    places.valid[p] = index < count;
+    places.sample[p] =
+        Config::kSpansSamples ? lesser(Index(sample), args.geometry.samples - 1) : tile.panel;
+    // Where outputs follow each other, a thread's stores differ by constants and share an address.
+    places.inner[p] = Config::kUnbrokenOutput
+                          ? tile.column + first + own
+                          : output_inner(args.geometry, {z, y, tile.column + x});
+    places.ahead[p] = Config::kUnbrokenOutput ? ahead : 0;
+    const int position =
+        (plane * int(tiling.plane_rows.value) + y) * int(tiling.row_pitch.value) + x;
+    return places.valid[p] ? position - first_position : 0;
+  }
+
+  DEVICE int size() const {
+    return count;
+  }
+
+ private:
+  DEVICE int count_before(int position) const {
+    const Tiling& tiling = args.tiling;
+    const int rows = tiling.output_rows.value;
+    const int width = columns.value;
+    const auto [row, x] = tiling.row_pitch.split(position);
+    const auto [plane, y] = tiling.plane_rows.split(row);
+    const int before = (plane * rows + lesser(y, rows)) * width + (y < rows ? lesser(x, width) : 0);
+    return lesser(before, tiling.panel_planes * rows * width);
+  }
+
+  const Args<Config>& args;
+  const Tile& tile;
+  const Divisor columns;
+  const int first_position;
+  const int first;
+  const int count;
+};
 
 // A slab of staged input is [plane][chunk][position].
 template <class Config>

@@ -39,12 +39,11 @@ struct Share {
   }
 
   DEVICE Site site(Index row, int r) const {
-    return site_at(row, first + r * kRound);
-  }
-
-  // For the operands of steps, which are read without a condition.
-  DEVICE Site existing_site(Index row, int r) const {
-    return site_at(row, has(r) ? first + r * kRound : 0);
+    // With many channels a position past the end would name a channel that does not exist.
+    Site result = site_at(row, Config::kManyChannels ? (has(r) ? first + r * kRound : 0) : first);
+    result.wanted = has(r);
+    result.ahead = Config::kManyChannels ? 0 : r * kRound;
+    return result;
   }
 
   DEVICE Site site_at(Index row, int position) const {
@@ -68,7 +67,7 @@ struct Affine {
   Real bias[Config::kRun];
 
   DEVICE void load(const Share<Config>& share, Index row, int r) {
-    const Site site = share.existing_site(row, r);
+    const Site site = share.site(row, r);
     Config::Weight::load(share.args.weight, site, weight);
     Config::Bias::load(share.args.bias, site, bias);
   }
@@ -96,17 +95,20 @@ template <class Config>
 DEVICE void load_row(const Share<Config>& share, Index row, Held<Config>& held) {
   using Element = typename Config::Input::Element;
   constexpr int kBytes = sizeof(Element) * Config::kRun;
-  Bits<kBytes> raw[Config::kRuns] = {};
+  Bits<kBytes> raw[Config::kRuns];
 #pragma unroll
   for (int r = 0; r < Config::kRuns; ++r) {
-    if (share.has(r)) {
-      raw[r] = ptx::load_stream<kBytes>(Config::Input::address(share.args.x, share.site(row, r)));
-    }
+    const auto* source = Config::Input::address(share.args.x, share.site(row, r));
+    raw[r] = ptx::load_stream<kBytes>(source, share.has(r));
+  }
+  // Keeps the assembler from waiting for the first loads before it has issued the last.
+  if constexpr (Config::kAcrossBlocks) {
+    ptx::sync_block();
   }
 #pragma unroll
   for (int r = 0; r < Config::kRuns; ++r) {
     unpack<Element>(raw[r], held[r]);
-    share.args.pre.apply(share.existing_site(row, r), held[r]);
+    share.args.pre.apply(share.site(row, r), held[r]);
   }
 }
 
@@ -157,7 +159,7 @@ DEVICE void store_row(const Share<Config>& share, Index row, Held<Config>& held,
     for (int i = 0; i < Config::kRun; ++i) {
       held[r][i] = coefficients.normalize(held[r][i]) * affine.weight[i] + affine.bias[i];
     }
-    share.args.post.apply(share.existing_site(row, r), held[r]);
+    share.args.post.apply(share.site(row, r), held[r]);
     auto* target = Config::Output::address(share.args.out, share.site(row, r));
     Config::Output::store_if(share.has(r), share.args.out, target, held[r]);
   }
@@ -192,13 +194,13 @@ DEVICE void normalize_in_team(const Args<Config>& args) {
   for (Index row = team; row < args.rows; row += args.teams) {
     Held<Config> held;
     load_row(share, row, held);
-    if (row + args.teams < args.rows) {
-      prefetch_row(share, row + args.teams);
-    }
     const Moments own = moments_in_block(share, held);
     Mailbox* mailboxes = args.mailboxes + row * blocks;
     if (ptx::thread_index() == 0) {
       post_moments(mailboxes[member], own);
+    }
+    if (row + args.teams < args.rows) {
+      prefetch_row(share, row + args.teams);
     }
     store_row(share, row, held, merge_blocks<Config::kThreads / 32>(mailboxes, blocks));
   }

@@ -74,7 +74,8 @@ DEVICE void run(const Args<Config>& args) {
     for (int r = 0; r < Config::kRuns; ++r) {
       const Index position = lane_start + done + r * Config::kLanes * kSpan;
       const bool inside = position < args.line_length;
-      const Site site = site_in_line(args, part, inside ? position : start);
+      Site site = site_in_line(args, part, Config::kPooled && !inside ? start : position);
+      site.wanted = inside;
       Real run[Config::kRun];
       Config::Input::load(args.x, site, run);
       args.pre.apply(site, run);

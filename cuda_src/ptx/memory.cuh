@@ -6,45 +6,49 @@
 
 namespace ptx {
 
-#define LOAD_BITS(ASM, INSTRUCTION)                                                 \
-  Bits<kBytes> bits;                                                                \
-  if constexpr (kBytes == 1) {                                                      \
-    unsigned widened;                                                               \
-    ASM(INSTRUCTION ".u8 %0, [%1];" : "=r"(widened) : "l"(address));                \
-    bits.word[0] = widened;                                                         \
-  } else if constexpr (kBytes == 2) {                                               \
-    ASM(INSTRUCTION ".b16 %0, [%1];" : "=h"(bits.word[0]) : "l"(address));          \
-  } else if constexpr (kBytes == 4) {                                               \
-    ASM(INSTRUCTION ".b32 %0, [%1];" : "=r"(bits.word[0]) : "l"(address));          \
-  } else if constexpr (kBytes == 8) {                                               \
-    ASM(INSTRUCTION ".v2.b32 {%0, %1}, [%2];" : "=r"(bits.word[0]),                 \
-        "=r"(bits.word[1]) : "l"(address));                                         \
-  } else {                                                                          \
-    _Pragma("unroll") for (int i = 0; i < kBytes / 4; i += 4) {                     \
-      ASM(INSTRUCTION ".v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(bits.word[i]),       \
-          "=r"(bits.word[i + 1]), "=r"(bits.word[i + 2]),                           \
-          "=r"(bits.word[i + 3]) : "l"(static_cast<const unsigned*>(address) + i)); \
-    }                                                                               \
-  }                                                                                 \
+// clang-format off
+#define LOAD_IF(LOAD, FLAG, REST)                                                              \
+  "{ .reg .pred wanted; setp.ne.b32 wanted, " FLAG ", 0; @wanted " LOAD REST "; }"
+#define LOAD_BITS(ASM, LOAD)                                                                   \
+  const int flag = wanted;                                                                     \
+  Bits<kBytes> bits = {};                                                                      \
+  if constexpr (kBytes == 1) {                                                                 \
+    unsigned widened = 0;                                                                      \
+    ASM(LOAD_IF(LOAD, "%2", ".u8 %0, [%1]") : "+r"(widened) : "l"(address), "r"(flag));        \
+    bits.word[0] = widened;                                                                    \
+  } else if constexpr (kBytes == 2) {                                                          \
+    ASM(LOAD_IF(LOAD, "%2", ".b16 %0, [%1]") : "+h"(bits.word[0]) : "l"(address), "r"(flag));  \
+  } else if constexpr (kBytes == 4) {                                                          \
+    ASM(LOAD_IF(LOAD, "%2", ".b32 %0, [%1]") : "+r"(bits.word[0]) : "l"(address), "r"(flag));  \
+  } else if constexpr (kBytes == 8) {                                                          \
+    ASM(LOAD_IF(LOAD, "%3", ".v2.b32 {%0, %1}, [%2]")                                          \
+        : "+r"(bits.word[0]), "+r"(bits.word[1]) : "l"(address), "r"(flag));                   \
+  } else {                                                                                     \
+    _Pragma("unroll") for (int i = 0; i < kBytes / 4; i += 4) {                                \
+      ASM(LOAD_IF(LOAD, "%5", ".v4.b32 {%0, %1, %2, %3}, [%4]")                                \
+          : "+r"(bits.word[i]), "+r"(bits.word[i + 1]), "+r"(bits.word[i + 2]),                \
+            "+r"(bits.word[i + 3])                                                             \
+          : "l"(static_cast<const unsigned*>(address) + i), "r"(flag));                        \
+    }                                                                                          \
+  }                                                                                            \
   return bits
+#define STORE_IF(REST) "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global" REST "; }"
+// clang-format on
 
+// A load that is not wanted touches no memory and gives zeros.
+//
 // The compiler may move these loads and merge equal ones, so a per-channel operand costs one load
 // however many positions ask for it.
 template <int kBytes>
-DEVICE Bits<kBytes> load_operand(const void* address) {
+DEVICE Bits<kBytes> load_operand(const void* address, bool wanted = true) {
   LOAD_BITS(asm, "ld.global.nc");
 }
 
-// These stay where they are written, so a batch of them is in flight before the first is used.
+// These do not move across a barrier, so a batch of them is in flight before the first is used.
 template <int kBytes>
-DEVICE Bits<kBytes> load_stream(const void* address) {
-  LOAD_BITS(asm volatile, "ld.global.nc");
+DEVICE Bits<kBytes> load_stream(const void* address, bool wanted = true) {
+  LOAD_BITS(asm volatile, "ld.global");
 }
-
-#undef LOAD_BITS
-
-#define STORE_IF(REST) \
-  "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global" REST "; }"
 
 // The condition is part of the instruction. Around an `if`, the compiler would move the address
 // arithmetic under the condition too, and repeat it for every store.
@@ -68,6 +72,8 @@ DEVICE void store_if(bool wanted, void* address, const Bits<kBytes>& bits) {
   }
 }
 
+#undef LOAD_IF
+#undef LOAD_BITS
 #undef STORE_IF
 
 DEVICE void prefetch_to_l2(const void* address) {

@@ -41,9 +41,8 @@ DEVICE T shuffle_xor(T value, int distance) {
   return __shfl_xor_sync(kWholeWarp, value, distance);
 }
 
-// The lowest lane in the mask `among` whose condition holds, or -1.
-DEVICE int first_lane_where(bool condition, unsigned among) {
-  return __ffs(__ballot_sync(kWholeWarp, condition) & among) - 1;
+DEVICE bool in_all_lanes(bool condition) {
+  return __all_sync(kWholeWarp, condition);
 }
 
 // The shuffle tells the compiler that the whole warp agrees, which keeps what is derived from the

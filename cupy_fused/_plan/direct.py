@@ -34,6 +34,7 @@ def launch(builder: Builder, one: Pass, blocks: Blocking, partials: Arguments) -
         weight=one.weight.element,
         channels=blocks.channels,
         positions=blocks.positions,
+        whole_patches=one.out_channels % blocks.channels == 0,
         threads=128,
     )
     _, height, width = one.axes

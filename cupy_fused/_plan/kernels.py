@@ -153,6 +153,7 @@ class Convolving(Kernel):
     rank: int = 2
     padding: str = "kZeros"
     output_run: int = 1
+    whole_patches: bool = True
     measures: bool = False
 
 
@@ -194,6 +195,9 @@ class Tiled(Convolving):
     stage_ways: int = 1
     stage_positions: int = 2
     stage_batch: int = 4
+    whole_slabs: bool = True
+    unbroken_input: bool = False
+    unbroken_output: bool = False
     input_run: int = 1
     input_channels_last: bool = False
     output_channels_last: bool = False

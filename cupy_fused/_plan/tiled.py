@@ -16,6 +16,8 @@ from .tiling import (
     Windowing,
     input_run,
     reads_channels_last,
+    unbroken_input,
+    unbroken_output,
     writes_channels_last,
 )
 from .views import CHANNEL, INNER, SAMPLE
@@ -23,6 +25,7 @@ from .views import CHANNEL, INNER, SAMPLE
 
 def launch(builder: Builder, one: Pass, tiling: Tiling, partials: Arguments) -> None:
     cutting = tiling.cutting
+    depth, height, width = one.axes
     early = list(takewhile(partial(_ignores_position, tiling), one.post))
     one = replace(one, post=one.post[len(early) :])
     weights = BARRIER_BYTES + 8 * tiling.transpose_bytes
@@ -38,8 +41,13 @@ def launch(builder: Builder, one: Pass, tiling: Tiling, partials: Arguments) -> 
             "panel_tiles": divisor(tiling.panel_tiles),
             "row_pitch": divisor(cutting.row_pitch),
             "plane_rows": divisor(cutting.plane_rows),
-            "sample_planes": divisor(one.axes[0].output_size),
-            "strip_width": cutting.strip_width,
+            "sample_planes": divisor(depth.output_size),
+            "strip_width": divisor(cutting.strip_width),
+            "last_strip_width": divisor(
+                width.output_size % cutting.strip_width or cutting.strip_width
+            ),
+            "output_rows": divisor(height.output_size),
+            "panel_planes": depth.output_size * one.samples // tiling.panels,
             "staged_positions": tiling.seating.positions + cutting.halo,
             "count": tiling.tiles,
         },
@@ -50,6 +58,7 @@ def launch(builder: Builder, one: Pass, tiling: Tiling, partials: Arguments) -> 
             "zeros": zeros,
             "slot_bytes": tiling.slot_bytes,
             "slots": tiling.slots,
+            "tile_laps_and_slots": divmod(cutting.windows * tiling.staging.slabs, tiling.slots),
         },
         "x": one.source(),
         "packed_weights": _pack(builder, one, tiling),
@@ -92,6 +101,11 @@ def _kernel(one: Pass, tiling: Tiling, early: Chain) -> kernels.Tiled:
         stage_ways=staging.ways,
         stage_positions=staging.positions,
         stage_batch=staging.batch,
+        whole_slabs=one.in_channels % (staging.slab_chunks * OPERANDS[one.op.precision].channels)
+        == 0,
+        whole_patches=one.out_channels % (16 if writes_channels_last(one) else 4) == 0,
+        unbroken_input=unbroken_input(one, tiling.cutting),
+        unbroken_output=unbroken_output(one, tiling.cutting),
         input_run=run,
         input_channels_last=reads_channels_last(one),
         output_channels_last=writes_channels_last(one),

@@ -6,9 +6,10 @@ from math import gcd
 from typing import NamedTuple
 
 from .card import Card
+from .chains import operands_of
 from .launch import ceil_div, round_up
 from .passes import Axis, Pass
-from .views import CHANNEL
+from .views import CHANNEL, INNER
 
 BARRIER_BYTES = 256
 _MOST_SLOTS = 8
@@ -133,6 +134,25 @@ def writes_channels_last(one: Pass) -> bool:
     return one.out.strides[CHANNEL] == 1
 
 
+def unbroken_input(one: Pass, cutting: Cutting) -> bool:
+    """Whether most tiles stage elements that follow each other in x."""
+    depth, height, width = one.axes
+    if (
+        one.op.padding_mode != "zeros"
+        or cutting.spans_samples
+        or width.input_stride * width.stride != 1
+    ):
+        return False
+    whole_rows = height.input_stride * height.stride == cutting.row_pitch == width.input_size
+    return whole_rows or cutting.plane_rows == depth.output_size == 1
+
+
+def unbroken_output(one: Pass, cutting: Cutting) -> bool:
+    """Whether the outputs of a tile follow each other in the result."""
+    whole = one.positions == one.out.shape[INNER] and not cutting.spans_samples
+    return whole and (cutting.strips == 1 or one.positions == one.axes[2].output_size)
+
+
 def tilings(one: Pass, card: Card, wide: bool) -> Iterator[Tiling]:
     core = card.cores[0]
     if core == "direct" or one.op.precision not in OPERANDS or not one.in_channels * one.taps:
@@ -206,7 +226,14 @@ def _stagings(one: Pass, staged: int, wide: bool) -> Iterator[Staging]:
     channels = OPERANDS[one.op.precision].channels
     chunks = ceil_div(one.in_channels, channels)
     run = input_run(one)
+    # The operands of `pre` are in flight together with x.
+    operands = [
+        (view.strides[INNER] != 0, 3 if view.element == "Coefficients" else 1)
+        for view in operands_of(one.pre)
+    ]
     chunk_registers = channels // run * ceil_div(run * one.x.item_size, 4)
+    chunk_registers += channels * sum(count for varies, count in operands if varies)
+    turn_registers = channels * sum(count for varies, count in operands if not varies)
     budget = _STAGE_REGISTERS * 3 // 4 if wide else _STAGE_REGISTERS
     most_positions = min(_MOST_STAGE_POSITIONS, budget // max(4, chunk_registers))
     channels_last = reads_channels_last(one)
@@ -221,7 +248,8 @@ def _stagings(one: Pass, staged: int, wide: bool) -> Iterator[Staging]:
         ways, own = options[-1] if channels_last else min(options, key=lambda o: o[1] / o[0])
         slabs = ceil_div(chunks, slab_chunks)
         turns = slabs * slab_chunks // ways
-        batch = ceil_div(turns, ceil_div(turns, min(8, budget // (own * chunk_registers))))
+        most_turns = min(8, max(1, (budget + 8) // (own * chunk_registers + turn_registers)))
+        batch = ceil_div(turns, ceil_div(turns, most_turns))
         # The padding puts the ways of a quarter warp into different banks.
         pitch = own * 128 // ways + (8 // ways if channels_last and ways > 1 else 0)
         yield Staging(slab_chunks, slabs, ways, own, batch, pitch)

@@ -5,14 +5,17 @@
 namespace ptx {
 
 template <int kBytes>
-DEVICE Bits<kBytes> load_operand(const void* address) {
+DEVICE Bits<kBytes> load_operand(const void* address, bool wanted = true) {
+  if (!wanted) {
+    return {};
+  }
   machine::check_global(address, kBytes, alignof(Bits<kBytes>));
   return *static_cast<const Bits<kBytes>*>(address);
 }
 
 template <int kBytes>
-DEVICE Bits<kBytes> load_stream(const void* address) {
-  return load_operand<kBytes>(address);
+DEVICE Bits<kBytes> load_stream(const void* address, bool wanted = true) {
+  return load_operand<kBytes>(address, wanted);
 }
 
 template <int kBytes>

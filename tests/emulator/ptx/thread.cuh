@@ -28,14 +28,12 @@ DEVICE void sync_warp() {
   shuffle(0, 0);
 }
 
-DEVICE int first_lane_where(bool condition, unsigned among) {
+DEVICE bool in_all_lanes(bool condition) {
   const char* offers = machine::exchange(&condition, 1);
   for (int lane = 0; lane < 32; ++lane) {
-    if (among >> lane & 1 && machine::offer_of<bool>(offers, lane)) {
-      return lane;
-    }
+    condition &= machine::offer_of<bool>(offers, lane);
   }
-  return -1;
+  return condition;
 }
 
 DEVICE int warp_index() {
