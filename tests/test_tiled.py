@@ -39,6 +39,20 @@ def test_sizes_around_each_tile_edge(tiled_path, choose, halved, width):
         check(*layer(tiled_path, shape, 128 + off, (3,)), post=cf.InstanceNorm())
 
 
+@pytest.mark.parametrize(("channels", "groups"), [(24, 24), (24, 2), (72, 3), (72, 1)])
+@pytest.mark.parametrize("halved", ["teams", "position_blocks"])
+def test_norm_without_a_second_pass(tiled_path, choose, halved, channels, groups):
+    def pick(options):
+        holding = [one for one in options if one.normalizes and getattr(one.seating, halved) == 2]
+        return max(holding, key=lambda one: one.tiles)
+
+    choose(pick)
+    conv, x, weight, bias = layer(tiled_path, (5, 8, 13, 15), channels, (3, 3))
+    residual = tiled_path.random(5, channels, 11, 13)
+    norm = cf.GroupNorm(groups, *affine(tiled_path, channels))
+    check(conv, x, weight, bias, post=["gelu", norm, cf.Add(residual), "relu"], precision="float32")
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_any_tiling_gives_the_same_result(tiled_path, choose, seed):
     draw = random.Random(seed)
@@ -59,7 +73,7 @@ def test_any_tiling_gives_the_same_result(tiled_path, choose, seed):
         stride=draw.choice((1, 1, 2)),
         padding=draw.randint(0, 2),
         pre=draw.choice(((), cf.Add(0.5))),
-        post=draw.choice(norms),
+        post=[*draw.choice(([], [cf.Mul(tiled_path.random(3, 1, 1, 1))])), draw.choice(norms)],
         precision=precision,
         out=None,
     )

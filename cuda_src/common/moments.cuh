@@ -68,7 +68,7 @@ struct LaneGroup {
   }
 
   // The moments of own_set(), over the values marked valid. If any is, the first lane's first value
-  // must be. Without kCentred they are taken about zero, as RMS norm wants.
+  // must be, or equal one that is. Without kCentred they are taken about zero, as RMS norm wants.
   template <bool kCentred = true, int kCount>
   static DEVICE Moments moments(const Real (&values)[kSets][kCount], const bool (&valid)[kCount]) {
     Real counts[1] = {};
@@ -116,10 +116,10 @@ struct LaneGroup {
   // distances from one of the values, so constant data gives its own value exactly.
   template <int kCount>
   static DEVICE Real centre_of(const Real (&values)[kCount], const bool (&valid)[kCount]) {
-    constexpr int kTaken = (kCount + 1) / 2;
+    constexpr int kTaken = kCount / 2 + 1;
     Real distances = 0;
 #pragma unroll
-    for (int i = 1; i < kTaken; ++i) {
+    for (int i = kCount - 1; i > 0; i -= 2) {
       distances += valid[i] ? values[i] - values[0] : 0;
     }
     const Real centre = values[0] + distances * (Real(1) / kTaken);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/activations.cuh"
+#include "common/moments.cuh"
 #include "common/tensor.cuh"
 
 struct StepArgs {
@@ -58,6 +59,11 @@ struct alignas(16) Coefficients {
     return (x - mean) * scale + shift;
   }
 };
+
+DEVICE Coefficients coefficients_of(const Moments& moments, Real eps, Real weight, Real bias) {
+  const Real scale = weight / sqrt(moments.squares / moments.count + eps);
+  return {moments.mean, scale, bias - moments.mean_rest * scale, 0};
+}
 
 template <class Table>
 struct Normalize {

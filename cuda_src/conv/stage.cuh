@@ -72,7 +72,7 @@ class Stager {
     if constexpr (Config::kUnbrokenInput) {
       // Rows follow each other, and every change of plane is the same jump, so the ends tell.
       const bool evenly = offsets[kOwn - 1] - offsets[0] == (kOwn - 1) * kWayThreads;
-      unbroken = ptx::in_all_lanes(evenly && wanted_positions == kAllPositions);
+      unbroken = ptx::lanes_where(!evenly || wanted_positions != kAllPositions) == 0;
     }
   }
 
@@ -89,7 +89,7 @@ class Stager {
     for (int b = 0; b < Config::kStageBatch; ++b) {
       fetch_operands(tile, first_channel(first_turn + b), turns[b]);
     }
-    // PREFETCH
+    prefetch(tile, first_turn + Config::kStageBatch);
 #pragma unroll
     for (int b = 0; b < Config::kStageBatch; ++b) {
       const int turn = first_turn + b;
@@ -136,6 +136,22 @@ class Stager {
             kUnbroken ? x + (line + offsets[0]) + p * kWayThreads : x + (line + offsets[p]);
         turns[i / kRuns].raw[p][i % kRuns] = ptx::load_stream<kRun * sizeof(Input)>(source);
       }
+    }
+  }
+
+  // Asks L2 for the next batch. Each lane asks for one of its channels, at its own positions.
+  DEVICE void prefetch(const Tile& tile, int first_turn) const {
+    if (Config::kInputChannelsLast || first_turn >= args.windows.slabs * kTurnsPerSlab) {
+      return;
+    }
+    const int own = ptx::lane_index() % (Config::kStageBatch * Operands::kChannels);
+    const Index channel =
+        first_channel(first_turn + own / Operands::kChannels) + own % Operands::kChannels;
+    const Index line =
+        tile.panel * args.x.sample_stride + existing_channel(tile, channel) * args.x.channel_stride;
+#pragma unroll
+    for (int p = 0; p < kOwn; ++p) {
+      ptx::prefetch_to_l2(static_cast<const Input*>(args.x.data) + (line + offsets[p]));
     }
   }
 

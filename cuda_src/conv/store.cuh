@@ -5,7 +5,7 @@
 // through its own buffer in shared memory, into patches whose lanes are neighbours in the output.
 #pragma once
 
-#include "conv/multiply.cuh"
+#include "conv/measure.cuh"
 
 template <class Config>
 class TileStore {
@@ -17,23 +17,13 @@ class TileStore {
   using Patch = float[kChannels][kPositions];
 
  public:
-  DEVICE TileStore(const Args<Config>& args, const Tile& tile, const Seat& seat)
-      : args(args), tile(tile) {
+  DEVICE TileStore(const Args<Config>& args, const Tile& tile, const WarpShare& share)
+      : args(args), tile(tile), share(share) {
     const int warp = ptx::warp_index() - kWarpgroup / 32;
-    const Index group_start = tile.group * args.geometry.out_channels;
     buffer = &shared_at<float>(args.shared.transposes + warp * Config::kTransposeBytes);
-    first_channel =
-        group_start + tile.channel + seat.channel_block * kBlockChannels + warp % 4 * 16;
-    channel_end = group_start + args.geometry.out_channels;
-    first_position = seat.position_block * kWidth;
-    part = Index(tile.part) * Config::kPositionBlocks + seat.position_block;
   }
 
-  DEVICE void store(Sums<Config>& sums) const {
-    if (first_channel >= channel_end) {
-      return;
-    }
-    apply_early_steps(sums);
+  DEVICE void store(const Sums<Config>& sums) const {
     if constexpr (Config::kOutputChannelsLast) {
       store_channels_last(sums);
     } else {
@@ -42,24 +32,12 @@ class TileStore {
   }
 
  private:
-  // In place, an activation has registers to spare for working on many values at once. Beside a
-  // patch it has not, and runs one value at a time.
-  DEVICE void apply_early_steps(Sums<Config>& sums) const {
-#pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) {
-      const Index channel = first_channel + ptx::lane_index() / 4 + i / 2 % 2 * 8;
-      float run[1] = {sums[i]};
-      args.early.apply({tile.panel, lesser(channel, channel_end - 1), 0}, run);
-      sums[i] = run[0];
-    }
-  }
-
   // A pass takes four channels at all positions. The buffer is [4 channels][kWidth + 8].
   DEVICE void store_channels_first(const Sums<Config>& sums) const {
     constexpr int kPitch = kWidth + 8;
     using Lanes = LaneGroup<32, 1, kChannels>;
     const int lane = ptx::lane_index();
-    const Outputs<Config> outputs(args, tile, first_position, kWidth);
+    const Outputs<Config> outputs(args, tile, share.first_position, kWidth);
     Places<kPositions> places;
     const float* sources[kPositions];
 #pragma unroll
@@ -76,11 +54,11 @@ class TileStore {
     };
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
-      const Index channel = first_channel + pass * kChannels;
-      if (channel >= channel_end) {
+      const Index channel = share.first_channel + pass * kChannels;
+      if (channel >= share.channel_end) {
         break;
       }
-      const Store store(args.sink, places, channel, channel_end);
+      const Store store(args.sink, places, channel, share.channel_end);
       ptx::sync_warp();
       if (lane / 16 == pass % 2) {
         pass < 2 ? write(0) : write(2);
@@ -104,12 +82,12 @@ class TileStore {
     constexpr int kPassSums = kWidth / 2 / kPasses;
     using Lanes = LaneGroup<8, 4, kChannels>;
     const int lane = ptx::lane_index();
-    const Index channel = first_channel + lane % 4 * kChannels;
+    const Index channel = share.first_channel + lane % 4 * kChannels;
     float* own = buffer + lane % 4 * 2 * kPitch + lane / 4;
     Moments moments = {};
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
-      const Outputs<Config> outputs(args, tile, first_position + pass * (kWidth / kPasses),
+      const Outputs<Config> outputs(args, tile, share.first_position + pass * (kWidth / kPasses),
                                     kWidth / kPasses);
       Places<kPositions> places;
       const float* sources[kPositions];
@@ -118,7 +96,7 @@ class TileStore {
         sources[p] =
             buffer + outputs.locate(lane / 4, 8 * p, places, p) * kPitch + lane % 4 * kChannels;
       }
-      const Store store(args.sink, places, channel, channel_end);
+      const Store store(args.sink, places, channel, share.channel_end);
       ptx::sync_warp();
 #pragma unroll
       for (int known_pass = 0; known_pass < kPasses; ++known_pass) {
@@ -153,16 +131,13 @@ class TileStore {
   template <class Lanes>
   DEVICE void record(const Moments& moments, Index patch_channel) const {
     const Index channel = patch_channel + Lanes::own_set();
-    if (Lanes::leads() && channel < channel_end) {
-      args.sink.partials.at(tile.panel, part, channel) = moments;
+    if (Lanes::leads() && channel < share.channel_end) {
+      args.sink.partials.at(tile.panel, share.part, channel) = moments;
     }
   }
 
   const Args<Config>& args;
   const Tile& tile;
+  const WarpShare& share;
   float* buffer;
-  Index first_channel;
-  Index channel_end;
-  int first_position;
-  Index part;
 };

@@ -37,6 +37,22 @@ DEVICE void stage_tiles(const Args<Config>& args) {
 }
 
 template <class Config>
+DEVICE void finish_tile(const Args<Config>& args, const Tile& tile, const WarpShare& share,
+                        Sums<Config>& sums) {
+  if (share.first_channel >= share.channel_end) {
+    return;
+  }
+  apply_early_steps(args, tile, share, sums);
+  if constexpr (Config::kMeasuresSums) {
+    measure_sums(args, tile, share, sums);
+  }
+  if constexpr (Config::kNormalizes) {
+    normalize_sums(args, tile, share, sums);
+  }
+  TileStore<Config>(args, tile, share).store(sums);
+}
+
+template <class Config>
 DEVICE void compute_tiles(const Args<Config>& args, int warpgroup) {
   const Seat seat = {warpgroup % Config::kTeams, warpgroup % Config::kChannelBlocks,
                      warpgroup % Config::kPositionBlocks};
@@ -46,7 +62,7 @@ DEVICE void compute_tiles(const Args<Config>& args, int warpgroup) {
     Sums<Config> sums;
     multiplier.multiply_tile(sums);
     const Tile tile = tile_at<Config>(args.tiling, index);
-    TileStore<Config>(args, tile, seat).store(sums);
+    finish_tile(args, tile, share_of(args, tile, seat), sums);
   }
 }
 

@@ -40,6 +40,14 @@ struct SharedLayout {
   ARG int tile_slots;
 };
 
+// The group norm that a kernel with kNormalizes applies to its own sums.
+struct HeldNorm {
+  View weight;
+  View bias;
+  ARG Real eps;
+  Divisor group_channels;
+};
+
 template <class Config>
 struct Args {
   Geometry geometry;
@@ -51,6 +59,7 @@ struct Args {
   ARG int slabs_per_flush;
   typename Config::Pre pre;
   typename Config::Early early;  // The first steps of `post`, as far as they ignore the position.
+  HeldNorm norm;
   Sink<Config> sink;
 };
 

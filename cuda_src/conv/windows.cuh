@@ -5,8 +5,8 @@
 // depth, wide dilation and very large filters split them further.
 //
 // For each window the input channels pass through shared memory in slabs of kSlabChunks chunks. A
-// step is one matrix product, two chunks deep: two chunks of one tap, or, where all the channels
-// fit in one chunk, that chunk of two taps.
+// step is one matrix product, two chunks deep: two chunks of one tap, or, in slabs of one chunk,
+// that chunk of two taps.
 #pragma once
 
 #include "conv/geometry.cuh"

@@ -1,8 +1,8 @@
-// Merging moments beyond one warp, and turning them into a norm's coefficients.
+// Merging moments beyond one warp.
 #pragma once
 
+#include "common/bits.cuh"
 #include "common/moments.cuh"
-#include "common/steps.cuh"
 
 // Shared memory that merge_warps uses, from offset 0.
 [[maybe_unused]] constexpr int kMergeBytes = 2 * 32 * sizeof(Moments);
@@ -17,9 +17,4 @@ DEVICE Moments merge_warps(const Moments& own, int turn) {
   }
   ptx::sync_block();
   return merge_lanes<kWarps>(slots[ptx::lane_index() % kWarps]);
-}
-
-DEVICE Coefficients coefficients_of(const Moments& moments, Real eps, Real weight, Real bias) {
-  const Real scale = weight / sqrt(moments.squares / moments.count + eps);
-  return {moments.mean, scale, bias - moments.mean_rest * scale, 0};
 }

@@ -1,5 +1,5 @@
 // The table of coefficients of a norm that uses its running statistics.
-#include "norm/block_moments.cuh"
+#include "common/steps.cuh"
 
 template <class Config>
 struct Args {

@@ -2,7 +2,9 @@
 //
 // A row is `row_channels` whole channels of one sample. It is held by part of a warp, a warp, a
 // block, or, when kAcrossBlocks, a team of blocks that each take one slice of row after row.
-#include "norm/exchange.cuh"
+#include "common/mailbox.cuh"
+#include "common/steps.cuh"
+#include "norm/block_moments.cuh"
 
 template <class Config>
 struct Args {
@@ -21,7 +23,7 @@ struct Args {
   Divisor inner;
   Divisor team_blocks;
   ARG int teams;
-  ARG Mailbox* mailboxes;  // [row][block of the team]
+  ARG Moments* mailboxes;  // [row][block of the team]
 };
 
 // One thread's share of a row: kRuns runs, a round of all the row's threads apart.
@@ -99,11 +101,8 @@ DEVICE void load_row(const Share<Config>& share, Index row, Held<Config>& held) 
 #pragma unroll
   for (int r = 0; r < Config::kRuns; ++r) {
     const auto* source = Config::Input::address(share.args.x, share.site(row, r));
-    raw[r] = ptx::load_stream<kBytes>(source, share.has(r));
-  }
-  // Keeps the assembler from waiting for the first loads before it has issued the last.
-  if constexpr (Config::kAcrossBlocks) {
-    ptx::sync_block();
+    raw[r] = kBytes == 16 ? ptx::load_once<kBytes>(source, share.has(r))
+                          : ptx::load_stream<kBytes>(source, share.has(r));
   }
 #pragma unroll
   for (int r = 0; r < Config::kRuns; ++r) {
@@ -141,6 +140,17 @@ DEVICE Moments moments_in_block(const Share<Config>& share, const Held<Config>& 
   } else {
     return moments;
   }
+}
+
+// Each warp collects from 32 blocks, so a team may have as many blocks as a block has threads.
+template <class Config>
+DEVICE Moments moments_in_team(const Moments* mailboxes, int blocks) {
+  const int first = ptx::warp_index() * 32;
+  Moments moments = {};
+  if (first < blocks) {
+    moments = collect_moments<32, 1>(mailboxes + first, 1, lesser(blocks - first, 32));
+  }
+  return merge_warps<Config::kThreads / 32>(moments, 1);
 }
 
 template <class Config>
@@ -195,14 +205,14 @@ DEVICE void normalize_in_team(const Args<Config>& args) {
     Held<Config> held;
     load_row(share, row, held);
     const Moments own = moments_in_block(share, held);
-    Mailbox* mailboxes = args.mailboxes + row * blocks;
+    Moments* mailboxes = args.mailboxes + row * blocks;
     if (ptx::thread_index() == 0) {
-      post_moments(mailboxes[member], own);
+      post_moments(mailboxes + member, own);
     }
     if (row + args.teams < args.rows) {
       prefetch_row(share, row + args.teams);
     }
-    store_row(share, row, held, merge_blocks<Config::kThreads / 32>(mailboxes, blocks));
+    store_row(share, row, held, moments_in_team<Config>(mailboxes, blocks));
   }
 }
 

@@ -50,6 +50,12 @@ DEVICE Bits<kBytes> load_stream(const void* address, bool wanted = true) {
   LOAD_BITS(asm volatile, "ld.global");
 }
 
+// For whole sectors that nobody will read again, which need not take up L1.
+template <int kBytes>
+DEVICE Bits<kBytes> load_once(const void* address, bool wanted) {
+  LOAD_BITS(asm volatile, "ld.global.L1::no_allocate");
+}
+
 // The condition is part of the instruction. Around an `if`, the compiler would move the address
 // arithmetic under the condition too, and repeat it for every store.
 template <int kBytes>
@@ -80,15 +86,18 @@ DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// A word that another block of the running grid reads or writes.
-DEVICE void publish_word(unsigned long long* address, unsigned long long word) {
-  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
+// Two words that another block of the running grid reads or writes. Each arrives whole.
+DEVICE void publish_words(void* address, const unsigned long long* words) {
+  asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(address), "l"(words[0]),
+               "l"(words[1])
+               : "memory");
 }
 
-DEVICE unsigned long long poll_word(const unsigned long long* address) {
-  unsigned long long word;
-  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
-  return word;
+DEVICE void poll_words(const void* address, unsigned long long* words) {
+  asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];"
+               : "=l"(words[0]), "=l"(words[1])
+               : "l"(address)
+               : "memory");
 }
 
 }  // namespace ptx

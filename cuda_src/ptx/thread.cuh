@@ -41,8 +41,9 @@ DEVICE T shuffle_xor(T value, int distance) {
   return __shfl_xor_sync(kWholeWarp, value, distance);
 }
 
-DEVICE bool in_all_lanes(bool condition) {
-  return __all_sync(kWholeWarp, condition);
+// A bit for each lane whose condition holds.
+DEVICE unsigned lanes_where(bool condition) {
+  return __ballot_sync(kWholeWarp, condition);
 }
 
 // The shuffle tells the compiler that the whole warp agrees, which keeps what is derived from the

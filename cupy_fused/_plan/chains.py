@@ -13,6 +13,9 @@ class Step(NamedTuple):
     operand: View | None = None
     scalars: tuple[int, ...] = ()
 
+    def varies_along(self, axis: int) -> bool:
+        return self.operand is not None and self.operand.strides[axis] != 0
+
 
 Chain = Sequence[Step]
 

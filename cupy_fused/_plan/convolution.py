@@ -1,54 +1,95 @@
 """Gives each pass of a convolution to the kernel that the cost model expects to be fastest."""
 
+from itertools import accumulate
+
 from .._problem.ops import ChannelNorm, Convolution
 from . import cost, direct, tiled
 from .builder import Builder
 from .chains import Chain
 from .direct import Blocking
+from .launch import Address, Arguments
 from .passes import Pass, axes_of_passes
 from .tiling import Tiling, tilings
 from .two_pass import Partials
-from .views import CHANNEL, CHANNELS_SECOND, View
+from .views import CHANNEL, CHANNELS_SECOND, INNER, View
 
 
-def convolve(
-    builder: Builder,
-    op: Convolution,
-    x: View,
-    weight: View,
-    pre: Chain,
-    post: Chain,
-    result: View,
-    norm: ChannelNorm | None,
-) -> Partials:
-    """Also leaves the moments of the result for `norm`, if there is one."""
-    pre, post = (builder.fold_chain(chain, CHANNELS_SECOND) for chain in (pre, post))
-    out = builder.fold(result, CHANNELS_SECOND)
-    per_sample = norm is not None and not norm.pooled
-    passes = [
-        Pass(op, axes, x, weight, pre, post, out, norm is not None, per_sample)
-        for axes in axes_of_passes(op, x, weight)
-    ]
-    choices = [choose(builder, one) for one in passes]
+class Convolver:
+    """Chooses kernels when it is made, and launches them when the planner knows what follows."""
 
-    channels = out.shape[CHANNEL]
-    counts = [choice.panel_parts * (1 if per_sample else choice.panels) for choice in choices]
-    sets, parts = (x.shape[0] if per_sample else 1), sum(counts)
-    address = builder.allocate(sets * parts * channels * builder.moments_bytes if norm else 0)
-    first_part = 0
-    for one, choice, count in zip(passes, choices, counts, strict=True):
-        partials = {
-            "data": address,
-            "channels": channels,
-            "first_part": first_part,
-            "panel_parts": parts if per_sample else choice.panel_parts,
-        }
-        if isinstance(choice, Tiling):
-            tiled.launch(builder, one, choice, partials)
-        else:
-            direct.launch(builder, one, choice, partials)
-        first_part += count
-    return Partials(address, sets, parts, channels)
+    def __init__(
+        self,
+        builder: Builder,
+        op: Convolution,
+        x: View,
+        weight: View,
+        pre: Chain,
+        post: Chain,
+        result: View,
+        norm: ChannelNorm | None,
+    ) -> None:
+        pre, post = (builder.fold_chain(chain, CHANNELS_SECOND) for chain in (pre, post))
+        out = builder.fold(result, CHANNELS_SECOND)
+        all_axes = list(axes_of_passes(op, x, weight))
+        per_sample = norm is not None and not norm.pooled
+        may_normalize = (
+            norm is not None
+            and per_sample
+            and norm.update is None
+            and len(all_axes) == 1
+            and not any(step.varies_along(INNER) for step in post)
+        )
+        self._builder = builder
+        self._passes = [
+            Pass(op, axes, x, weight, pre, post, out, norm is not None, per_sample, may_normalize)
+            for axes in all_axes
+        ]
+        self._choices = [choose(builder, one) for one in self._passes]
+
+    @property
+    def normalizes(self) -> bool:
+        return isinstance(self._choices[0], Tiling) and self._choices[0].normalizes
+
+    def launch_normalizing(self, norm: tiled.HeldNorm) -> None:
+        (one,), (tiling,) = self._passes, self._choices
+        assert isinstance(tiling, Tiling)
+        channels = one.out.shape[CHANNEL]
+        parts = tiling.panel_parts + 1  # The last holds each channel's total.
+        size = one.samples * parts * channels * self._builder.moments_bytes
+        mailboxes = _partials(self._builder.allocate(size, fill=0xFF), channels, 0, parts)
+        after = self._builder.fold_chain(norm.after, CHANNELS_SECOND)
+        tiled.launch(self._builder, one, tiling, mailboxes, norm._replace(after=after))
+
+    def launch(self) -> Partials:
+        """Also leaves the moments of the result, if a norm follows."""
+        builder, first = self._builder, self._passes[0]
+        channels = first.out.shape[CHANNEL]
+        counts = [
+            choice.panel_parts * (1 if first.per_sample else choice.panels)
+            for choice in self._choices
+        ]
+        sets, parts = (first.samples if first.per_sample else 1), sum(counts)
+        address = builder.allocate(sets * parts * channels * builder.moments_bytes * first.measures)
+        for one, choice, start in zip(
+            self._passes, self._choices, accumulate(counts, initial=0), strict=False
+        ):
+            partials = _partials(
+                address, channels, start, parts if one.per_sample else choice.panel_parts
+            )
+            if isinstance(choice, Tiling):
+                tiled.launch(builder, one, choice, partials)
+            else:
+                direct.launch(builder, one, choice, partials)
+        return Partials(address, sets, parts, channels)
+
+
+def _partials(address: Address, channels: int, first_part: int, panel_parts: int) -> Arguments:
+    return {
+        "data": address,
+        "channels": channels,
+        "first_part": first_part,
+        "panel_parts": panel_parts,
+    }
 
 
 def choose(builder: Builder, one: Pass) -> Tiling | Blocking:

@@ -52,6 +52,9 @@ def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> float:
     tile_bytes = warpgroups * 64 * seating.width * one.out.item_size
     store = max(store, tile_bytes * (1 + len(full_operands)) / _L2_RATE)
 
+    if tiling.normalizes:
+        store += 5000 + 1500 * (ceil_div(16, tiling.panel_parts) - 1)
+
     streamed = 0 if tiling.resident_bytes else steps * seating.channel_blocks * 2048
     staged = seating.positions + cutting.halo
     channels = min(one.in_channels * cutting.windows, chunks * operands.channels)
@@ -59,7 +62,10 @@ def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> float:
     written = chunks * staging.chunk_pitch * 16 * operands.planes + streamed
     shared = (warpgroups * (steps * operand_bytes + 512 * seating.width) + written) / _SHARED_RATE
 
-    if seating.teams == 2:
+    if seating.teams == 2 and tiling.normalizes and tiling.tiles > one.samples * tiling.blocks:
+        # Both teams wait for one sample, so neither multiplies while the other stores.
+        compute = max(multiply, stage * (1 - min(1, tiling.slots / slabs / 2))) + store / 2
+    elif seating.teams == 2:
         compute = max(multiply, (multiply + store) / 2)
     else:
         # While both warpgroups store, staging can only run as far ahead as the ring is long.
@@ -73,7 +79,12 @@ def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> float:
     ragged = 1 + 20 / seating.width + (28 / cutting.strip_width if cutting.strips > 1 else 0)
     times.append(_memory_cycles(one, card, ragged))
     start = stage / slabs + tiling.resident_bytes / _L2_RATE + store
-    return _overlapped(times) + start + 2 * _LAUNCH_CYCLES
+    return (
+        _overlapped(times)
+        + start
+        + 2 * _LAUNCH_CYCLES
+        + (0 if tiling.normalizes else _second_pass_cycles(one, card))
+    )
 
 
 def direct_cycles(one: Pass, blocking: Blocking, card: Card) -> float:
@@ -84,7 +95,17 @@ def direct_cycles(one: Pass, blocking: Blocking, card: Card) -> float:
     warp = one.taps * (14 * blocking.positions + 30 + one.in_channels * term) + 200
     issue = blocking.warps * warp / (4 * card.multiprocessors)
     alone = warp + one.taps * one.in_channels * 100
-    return _overlapped([issue, alone, _memory_cycles(one, card, 1)]) + _LAUNCH_CYCLES
+    return (
+        _overlapped([issue, alone, _memory_cycles(one, card, 1)])
+        + _LAUNCH_CYCLES
+        + _second_pass_cycles(one, card)
+    )
+
+
+def _second_pass_cycles(one: Pass, card: Card) -> float:
+    """What a kernel that normalises its own sums saves."""
+    moved = 2 * prod(one.out.shape) * one.out.item_size
+    return one.may_normalize * (moved / (_MEMORY_RATE * card.multiprocessors) + 2 * _LAUNCH_CYCLES)
 
 
 def _memory_cycles(one: Pass, card: Card, ragged: float) -> float:

@@ -182,6 +182,10 @@ class Tiled(Convolving):
     core: str = "MmaCore"
     operands: str = "Tf32Operands"
     early: str = NO_STEPS
+    measures_sums: bool = False
+    normalizes: bool = False
+    norm_weight: str = "Constant<1>"
+    norm_bias: str = "Constant<0>"
     window_sizes: str = "SizeList<WindowSize<3, 3>>"
     width: int = 128
     teams: int = 2
@@ -206,6 +210,10 @@ class Tiled(Convolving):
     @property
     def needs_hopper(self) -> bool:
         return self.core.startswith("Wgmma")
+
+    @property
+    def cooperative(self) -> bool:
+        return self.normalizes
 
 
 FAMILIES: tuple[type[Kernel], ...] = (

@@ -42,6 +42,8 @@ class Pass:
     measures: bool
     per_sample: bool
     """Whether a part's moments must come from one sample."""
+    may_normalize: bool
+    """Whether the kernel could apply the norm itself, if it held a whole sample."""
 
     @property
     def samples(self) -> int:

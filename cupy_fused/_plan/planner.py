@@ -10,11 +10,13 @@ from math import prod
 
 from .._problem import ops
 from .._problem.layout import Layout, axis_order, is_channels_last
-from . import convolution, one_pass, two_pass
+from . import one_pass, two_pass
 from .builder import Builder, cheapest_cuts
 from .card import Card
 from .chains import Step, operands_of
+from .convolution import Convolver
 from .launch import Address, Plan
+from .tiled import HeldNorm
 from .two_pass import Partials
 from .views import CHANNELS_SECOND, View
 
@@ -66,13 +68,21 @@ class _Planner:
         post = self.following_steps(op.result_shape)
         result = self.destination(op.result_shape, CHANNELS_SECOND)
         norm = self.ops[0] if self.ops and isinstance(self.ops[0], ops.ChannelNorm) else None
-        partials = convolution.convolve(
-            self.builder, op, self.value, self.views[op.weight], self.pending, post, result, norm
+        weight = self.views[op.weight]
+        convolver = Convolver(
+            self.builder, op, self.value, weight, self.pending, post, result, norm
         )
         self.value, self.pending = result, []
-        if norm is not None:
-            self.ops.popleft()
-            self.finalize(norm, partials)
+        if norm is None:
+            convolver.launch()
+            return
+        self.ops.popleft()
+        if convolver.normalizes:
+            affine = self.per_channel(norm.weight), self.per_channel(norm.bias)
+            after = self.following_steps(op.result_shape)
+            convolver.launch_normalizing(HeldNorm(norm.groups, *affine, norm.eps, after))
+        else:
+            self.finalize(norm, convolver.launch())
 
     def channel_norm(self, op: ops.ChannelNorm) -> None:
         x = self.builder.fold(self.value, CHANNELS_SECOND)

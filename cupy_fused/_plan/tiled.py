@@ -3,11 +3,12 @@
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
+from typing import NamedTuple
 
 from . import kernels
 from .builder import Builder
 from .chains import Chain, Step, chain_arguments, chain_type
-from .launch import Address, Arguments, divisor
+from .launch import Address, Arguments, Scalar, divisor
 from .passes import Pass
 from .tiling import (
     BARRIER_BYTES,
@@ -20,14 +21,35 @@ from .tiling import (
     unbroken_output,
     writes_channels_last,
 )
-from .views import CHANNEL, INNER, SAMPLE
+from .views import CHANNEL, INNER, SAMPLE, View, optional_arguments, optional_tensor
 
 
-def launch(builder: Builder, one: Pass, tiling: Tiling, partials: Arguments) -> None:
+class HeldNorm(NamedTuple):
+    """A group norm that the kernel applies to its own sums, and the steps after it."""
+
+    groups: int
+    weight: View | None
+    bias: View | None
+    eps: int
+    after: Chain
+
+
+def launch(
+    builder: Builder, one: Pass, tiling: Tiling, partials: Arguments, norm: HeldNorm | None = None
+) -> None:
     cutting = tiling.cutting
     depth, height, width = one.axes
     early = list(takewhile(partial(_ignores_position, tiling), one.post))
-    one = replace(one, post=one.post[len(early) :])
+    late = one.post[len(early) :]
+    # Moments are cheaper to take from the sums, but only a patch knows the steps that come late.
+    measures_sums = one.measures and not late
+    one = replace(one, post=norm.after if norm else late, measures=one.measures and bool(late))
+    kernel = replace(_kernel(one, tiling), early=chain_type(early), measures_sums=measures_sums)
+    weight, bias = (norm.weight, norm.bias) if norm else (None, None)
+    kernel = replace(
+        kernel, norm_weight=optional_tensor(weight, 1), norm_bias=optional_tensor(bias, 0)
+    )
+
     weights = BARRIER_BYTES + 8 * tiling.transpose_bytes
     ring = weights + tiling.resident_bytes
     zeros = ring + tiling.slots * tiling.slot_bytes
@@ -65,20 +87,24 @@ def launch(builder: Builder, one: Pass, tiling: Tiling, partials: Arguments) -> 
         "slabs_per_flush": tiling.slabs_per_flush,
         "pre": chain_arguments(one.pre),
         "early": chain_arguments(early),
+        "norm": {
+            "weight": optional_arguments(weight),
+            "bias": optional_arguments(bias),
+            "eps": Scalar(norm.eps) if norm else 0,
+            "group_channels": divisor(one.out.shape[CHANNEL] // norm.groups if norm else 1),
+        },
         "sink": one.sink(partials),
     }
     shared_bytes = zeros + (16 * tiling.seating.width if tiling.staging.slab_chunks == 1 else 0)
-    builder.launch(_kernel(one, tiling, early), tiling.blocks, arguments, shared_bytes)
+    builder.launch(kernel, tiling.blocks, arguments, shared_bytes)
 
 
 def _ignores_position(tiling: Tiling, step: Step) -> bool:
-    if step.operand is None:
-        return True
-    strides = step.operand.strides
-    return not strides[INNER] and not (strides[SAMPLE] and tiling.cutting.spans_samples)
+    several_samples = tiling.cutting.spans_samples
+    return not step.varies_along(INNER) and not (several_samples and step.varies_along(SAMPLE))
 
 
-def _kernel(one: Pass, tiling: Tiling, early: Chain) -> kernels.Tiled:
+def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
     staging = tiling.staging
     run = input_run(one)
     rows, columns = tiling.cutting.rows.sizes, tiling.cutting.columns.sizes
@@ -89,7 +115,7 @@ def _kernel(one: Pass, tiling: Tiling, early: Chain) -> kernels.Tiled:
         **one.configuration(one.out.longest_run(CHANNEL, one.out_channels, most=4)),
         **tiling.seating._asdict(),
         pre=chain_type(one.pre, CHANNEL, run),
-        early=chain_type(early),
+        normalizes=tiling.normalizes,
         core=f"WgmmaCore<{104 if full else 152}>" if tiling.core == "wgmma" else "MmaCore",
         operands=OPERANDS[one.op.precision].name,
         window_sizes=f"SizeList<{', '.join(sizes)}>",

@@ -116,6 +116,8 @@ class Tiling(NamedTuple):
     transpose_bytes: int
     slot_bytes: int
     slots: int
+    normalizes: bool = False
+    """Whether whole samples are held in the sums of the grid, and normalised there."""
 
     @property
     def panel_parts(self) -> int:
@@ -163,7 +165,10 @@ def tilings(one: Pass, card: Card, wide: bool) -> Iterator[Tiling]:
     for cutting in _cuttings(one):
         for seating in _seatings(one, cutting, widest):
             for staging in _stagings(one, seating.positions + cutting.halo, wide):
-                yield from _fitted(one, card, cutting, seating, staging, flushes)
+                for tiling in _fitted(one, card, cutting, seating, staging, flushes):
+                    yield tiling
+                    if one.may_normalize:
+                        yield from _normalizing(one, card, tiling)
 
 
 def _windowings(axis: Axis) -> Iterator[Windowing]:
@@ -237,7 +242,7 @@ def _stagings(one: Pass, staged: int, wide: bool) -> Iterator[Staging]:
     budget = _STAGE_REGISTERS * 3 // 4 if wide else _STAGE_REGISTERS
     most_positions = min(_MOST_STAGE_POSITIONS, budget // max(4, chunk_registers))
     channels_last = reads_channels_last(one)
-    for slab_chunks in (1,) if chunks == 1 else (size for size in (2, 4, 8) if size < 2 * chunks):
+    for slab_chunks in [1] * (chunks % 2) + [size for size in (2, 4, 8) if size < 2 * chunks]:
         options = [
             (ways, ceil_div(staged, 128 // ways)) for ways in (1, 2, 4) if ways <= slab_chunks
         ]
@@ -301,3 +306,15 @@ def _fitted(
                 slot_bytes,
                 slots,
             )
+
+
+def _normalizing(one: Pass, card: Card, tiling: Tiling) -> Iterator[Tiling]:
+    """The same tiling on a grid in which no warpgroup has two tiles of one sample."""
+    sample_tiles = tiling.tiles // one.samples
+    if sample_tiles <= card.multiprocessors:
+        blocks = min(one.samples, card.multiprocessors // sample_tiles) * sample_tiles
+    else:
+        channel_tiles = tiling.group_tiles * one.op.groups
+        blocks = round_up(ceil_div(sample_tiles, tiling.seating.teams), channel_tiles)
+    if blocks <= card.multiprocessors:
+        yield tiling._replace(blocks=blocks, normalizes=True)

@@ -11,7 +11,8 @@ from .gpu import cupy
 def _module(kernel: Kernel) -> Any:
     if kernel.needs_hopper:
         # NVRTC before 12.9 refuses sm_90a beside the architecture option that CuPy adds.
-        return cupy.RawModule(path=str(nvrtc.cached_cubin(kernel.source(), "sm_90a")))
+        path = nvrtc.cached_cubin(kernel.source(), "sm_90a")
+        return cupy.RawModule(path=str(path), enable_cooperative_groups=kernel.cooperative)
     return cupy.RawModule(
         code=kernel.source(), options=nvrtc.OPTIONS, enable_cooperative_groups=kernel.cooperative
     )

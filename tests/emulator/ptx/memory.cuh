@@ -19,6 +19,11 @@ DEVICE Bits<kBytes> load_stream(const void* address, bool wanted = true) {
 }
 
 template <int kBytes>
+DEVICE Bits<kBytes> load_once(const void* address, bool wanted) {
+  return load_operand<kBytes>(address, wanted);
+}
+
+template <int kBytes>
 DEVICE void store_if(bool wanted, void* address, const Bits<kBytes>& bits) {
   if (wanted) {
     machine::check_global(address, kBytes, alignof(Bits<kBytes>));
@@ -30,16 +35,21 @@ DEVICE void prefetch_to_l2(const void* address) {
   machine::check_global(address, 1, 1);
 }
 
-DEVICE void publish_word(unsigned long long* address, unsigned long long word) {
-  store_if(true, address, bit_cast<Bits<8>>(word));
+DEVICE void publish_words(void* address, const unsigned long long* words) {
+  machine::check_global(address, 16, 16);
+  memcpy(address, words, 16);
   machine::progress();
 }
 
-DEVICE unsigned long long poll_word(const unsigned long long* address) {
-  if (*address == ~0ull) {
+DEVICE void poll_words(const void* address, unsigned long long* words) {
+  machine::check_global(address, 16, 16);
+  if (*static_cast<const unsigned long long*>(address) == ~0ull) {
     machine::yield();
+    if (*static_cast<const unsigned long long*>(address) != ~0ull) {
+      machine::progress();
+    }
   }
-  return bit_cast<unsigned long long>(load_operand<8>(address));
+  memcpy(words, address, 16);
 }
 
 }  // namespace ptx

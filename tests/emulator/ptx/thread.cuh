@@ -28,12 +28,13 @@ DEVICE void sync_warp() {
   shuffle(0, 0);
 }
 
-DEVICE bool in_all_lanes(bool condition) {
+DEVICE unsigned lanes_where(bool condition) {
   const char* offers = machine::exchange(&condition, 1);
+  unsigned lanes = 0;
   for (int lane = 0; lane < 32; ++lane) {
-    condition &= machine::offer_of<bool>(offers, lane);
+    lanes |= unsigned(machine::offer_of<bool>(offers, lane)) << lane;
   }
-  return condition;
+  return lanes;
 }
 
 DEVICE int warp_index() {
