@@ -32,7 +32,8 @@ DEVICE void post_moments(Moments* mailbox, const Moments& moments) {
 template <int kLanes, int kBatch>
 DEVICE Moments collect_moments(const Moments* mailboxes, Index stride, int count) {
   Moments total = {};
-  for (int first = ptx::lane_index() % kLanes; first < count; first += kLanes * kBatch) {
+  for (int done = 0; done < count; done += kLanes * kBatch) {
+    const int first = done + ptx::lane_index() % kLanes;
     Letter letters[kBatch];
     bool missing;
     do {
@@ -49,14 +50,16 @@ DEVICE Moments collect_moments(const Moments* mailboxes, Index stride, int count
       for (int i = 0; i < kBatch * Letter::kWords; ++i) {
         missing |= letters[i / Letter::kWords].word[i % Letter::kWords] == kNotArrived;
       }
-    } while (missing);
+    } while (ptx::lanes_where(missing) != 0);
+    Moments arrived[kBatch];
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
-      if (first + b * kLanes < count) {
-        total = merge(total, bit_cast<Moments>(letters[b]));
-      }
+      Moments& moments = arrived[b];
+      moments = bit_cast<Moments>(letters[b]);
+      moments.count = first + b * kLanes < count ? moments.count : 0;
+      moments.squares = first + b * kLanes < count ? moments.squares : 0;
     }
+    total = merge(total, merge_all<kBatch>(arrived));
   }
-  ptx::sync_warp();
   return merge_lanes<kLanes>(total);
 }

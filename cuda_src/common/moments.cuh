@@ -30,6 +30,17 @@ DEVICE Moments merge(const Moments& a, const Moments& b) {
                        a.squares + b.squares + distance * step * a.count);
 }
 
+// As a tree, whose branches can be worked on side by side.
+template <int kCount>
+DEVICE Moments merge_all(const Moments* moments) {
+  if constexpr (kCount == 1) {
+    return moments[0];
+  } else {
+    return merge(merge_all<kCount / 2>(moments),
+                 merge_all<kCount - kCount / 2>(moments + kCount / 2));
+  }
+}
+
 // Merges over each aligned group of kLanes lanes. All lanes of a group get the same bits.
 template <int kLanes>
 DEVICE Moments merge_lanes(Moments own) {
@@ -68,7 +79,7 @@ struct LaneGroup {
   }
 
   // The moments of own_set(), over the values marked valid. If any is, the first lane's first value
-  // must be, or equal one that is. Without kCentred they are taken about zero, as RMS norm wants.
+  // must be. Without kCentred they are taken about zero, as RMS norm wants.
   template <bool kCentred = true, int kCount>
   static DEVICE Moments moments(const Real (&values)[kSets][kCount], const bool (&valid)[kCount]) {
     Real counts[1] = {};

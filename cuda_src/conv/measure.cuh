@@ -44,52 +44,91 @@ DEVICE void apply_early_steps(const Args<Config>& args, const Tile& tile, const 
   }
 }
 
-// Which of a thread's positions are outputs and not junk.
+// The moments of a thread's two channels, summed as distances from one of their own values. Over 64
+// values that loses six bits at most, and constant data gives its own value exactly.
 template <class Config>
-DEVICE void find_outputs(const Args<Config>& args, const Tile& tile, const WarpShare& share,
-                         bool (&valid)[Config::kWidth / 4]) {
-  const Geometry& geometry = args.geometry;
-  const Index columns =
-      lesser(Index(args.tiling.strip_width.value), geometry.width.output_size - tile.column);
+class ThreadMoments {
+  static constexpr int kWords = Config::kWidth / 32;
+  static constexpr unsigned kOwnBits = 0x03030303;
+
+ public:
+  DEVICE ThreadMoments(const Args<Config>& args, const Tile& tile, const WarpShare& share,
+                       const Sums<Config>& sums)
+      : sums(sums) {
+    const Geometry& geometry = args.geometry;
+    const Index columns =
+        lesser(Index(args.tiling.strip_width.value), geometry.width.output_size - tile.column);
 #pragma unroll
-  for (int word = 0; word < Config::kWidth / 32; ++word) {
-    const Coordinates at =
-        coordinates_of(args, tile, share.first_position + 32 * word + ptx::lane_index());
-    const bool is_output =
-        at.in_panel && at.point.x < columns && at.point.y < geometry.height.output_size;
-    const unsigned outputs = ptx::lanes_where(is_output) >> ptx::lane_index() % 4 * 2;
+    for (int word = 0; word < kWords; ++word) {
+      const Coordinates at =
+          coordinates_of(args, tile, share.first_position + 32 * word + ptx::lane_index());
+      outputs[word] = ptx::lanes_where(at.in_panel && at.point.x < columns &&
+                                       at.point.y < geometry.height.output_size);
+    }
+    choose_centres();
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      valid[8 * word + i] = outputs >> (i / 2 * 8 + i % 2) & 1;
+    for (int word = 0; word < kWords; ++word) {
+      count += ptx::count_bits(own_bits(word) & kOwnBits);
+      outputs[word] == ~0u ? add<false>(word) : add<true>(word);
     }
   }
-}
+
+  DEVICE Moments of(int half) const {
+    const float offset = offsets[half] * ptx::reciprocal(float(greater(count, 1)));
+    const float spread = ptx::max_or_nan(squares[half] - offsets[half] * offset, 0.0f);
+    return moments_about(count, centres[half], offset, spread);
+  }
+
+ private:
+  DEVICE unsigned own_bits(int word) const {
+    return outputs[word] >> ptx::lane_index() % 4 * 2;
+  }
+
+  DEVICE bool is_output(int sum) const {
+    return own_bits(sum / 16) >> (sum % 16 / 4 * 8 + sum % 2) & 1;
+  }
+
+  // A second pass reads the values as they were stored.
+  DEVICE float value(int sum) const {
+    return Config::kNormalizes ? sums[sum]
+                               : to_real(from_real<typename Config::Output::Element>(sums[sum]));
+  }
+
+  DEVICE void choose_centres() {
+    centres[0] = value(0);
+    centres[1] = value(2);
+    if ((outputs[0] & 0xff) != 0xff) {
+#pragma unroll
+      for (int sum = 0; sum < 16 * kWords; ++sum) {
+        centres[sum / 2 % 2] = is_output(sum) ? value(sum) : centres[sum / 2 % 2];
+      }
+    }
+  }
+
+  template <bool kHasJunk>
+  DEVICE void add(int word) {
+#pragma unroll
+    for (int sum = 16 * word; sum < 16 * word + 16; ++sum) {
+      const float distance = !kHasJunk || is_output(sum) ? value(sum) - centres[sum / 2 % 2] : 0;
+      offsets[sum / 2 % 2] += distance;
+      squares[sum / 2 % 2] += distance * distance;
+    }
+  }
+
+  const Sums<Config>& sums;
+  unsigned outputs[kWords];  // A bit for each of the warp's positions that is not junk.
+  int count = 0;
+  float centres[2];
+  float offsets[2] = {};
+  float squares[2] = {};
+};
 
 // Leaves the moments of the warp's channels in the partials.
 template <class Config>
 DEVICE void measure_sums(const Args<Config>& args, const Tile& tile, const WarpShare& share,
                          const Sums<Config>& sums) {
-  constexpr int kCount = Config::kWidth / 4;
-  using Stored = typename Config::Output::Element;
-  bool valid[kCount];
-  find_outputs(args, tile, share, valid);
-  float values[2][1][kCount];
-#pragma unroll
-  for (int i = 0; i < 2 * kCount; ++i) {
-    // A second pass will read the values as they were stored.
-    values[i / 2 % 2][0][i / 4 * 2 + i % 2] =
-        Config::kNormalizes ? sums[i] : to_real(from_real<Stored>(sums[i]));
-  }
-  // Moments are measured from the first value, so junk there gives way to an output.
-  if (!valid[0]) {
-#pragma unroll
-    for (int i = 2; i < 2 * kCount; ++i) {
-      values[i % 2][0][0] = valid[i / 2] ? values[i % 2][0][i / 2] : values[i % 2][0][0];
-    }
-  }
-  const Moments first = LaneGroup<1>::moments(values[0], valid);
-  const Moments second = LaneGroup<1>::moments(values[1], valid);
-  const Moments moments[2] = {merge_lanes<4>(first), merge_lanes<4>(second)};
+  const ThreadMoments<Config> own(args, tile, share, sums);
+  const Moments moments[2] = {merge_lanes<4>(own.of(0)), merge_lanes<4>(own.of(1))};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (ptx::lane_index() % 4 == 0 && share.channel(half) < share.channel_end) {
@@ -101,21 +140,23 @@ DEVICE void measure_sums(const Args<Config>& args, const Tile& tile, const WarpS
 
 // Normalises without a second pass, where a whole sample fits in the sums of the running grid.
 //
-// Each channel's parts are merged by one of the warps that hold the channel, and the total is
-// posted as one more part. Every warp then merges the totals of the groups that its channels belong
-// to.
+// Each channel's parts are merged by one of the warps that hold the channel, which answers each
+// part in a second row of mailboxes: thousands of threads polling one shared answer would jam its
+// L2 slice. Every warp then merges the totals of the groups that its channels belong to.
 template <class Config>
 DEVICE void normalize_sums(const Args<Config>& args, const Tile& tile, const WarpShare& share,
                            Sums<Config>& sums) {
   const Partials& partials = args.sink.partials;
   const HeldNorm& norm = args.norm;
-  const int parts = partials.panel_parts - 1;
+  const int parts = partials.panel_parts / 2;
   const Index end = lesser(share.first_channel + 16, share.channel_end);
   for (Index channel = share.first_channel + share.part; channel < end; channel += parts) {
     const Moments total =
         collect_moments<32, 9>(&partials.at(tile.panel, 0, channel), partials.channels, parts);
-    if (ptx::lane_index() == 0) {
-      post_moments(&partials.at(tile.panel, parts, channel), total);
+    for (int first = 0; first < parts; first += 32) {
+      if (first + ptx::lane_index() < parts) {
+        post_moments(&partials.at(tile.panel, parts + first + ptx::lane_index(), channel), total);
+      }
     }
   }
 
@@ -124,8 +165,8 @@ DEVICE void normalize_sums(const Args<Config>& args, const Tile& tile, const War
   const float weight = Config::NormWeight::load_one(norm.weight, site);
   const float bias = Config::NormBias::load_one(norm.bias, site);
   const Index group_start = site.channel - norm.group_channels.split(site.channel).remainder;
-  const Moments group = collect_moments<2, 4>(&partials.at(tile.panel, parts, group_start), 1,
-                                              norm.group_channels.value);
+  const Moments group = collect_moments<2, 4>(
+      &partials.at(tile.panel, parts + share.part, group_start), 1, norm.group_channels.value);
   const Coefficients own = coefficients_of(group, norm.eps, weight, bias);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

@@ -23,6 +23,7 @@ struct Tiling {
   Divisor strip_width;
   Divisor last_strip_width;
   Divisor output_rows;
+  Divisor input_columns;
   ARG int panel_planes;
   ARG int staged_positions;  // A tile's positions and those that its taps reach.
   ARG int count;

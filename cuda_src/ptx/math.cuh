@@ -57,6 +57,14 @@ DEVICE T min_or_nan(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
+DEVICE int lowest_bit(unsigned bits) {
+  return __ffs(bits) - 1;
+}
+
+DEVICE int count_bits(unsigned bits) {
+  return __popc(bits);
+}
+
 DEVICE unsigned multiply_high(unsigned a, unsigned b) {
   return __umulhi(a, b);
 }

@@ -54,7 +54,7 @@ class Convolver:
         (one,), (tiling,) = self._passes, self._choices
         assert isinstance(tiling, Tiling)
         channels = one.out.shape[CHANNEL]
-        parts = tiling.panel_parts + 1  # The last holds each channel's total.
+        parts = 2 * tiling.panel_parts  # Each is answered with its channel's total.
         size = one.samples * parts * channels * self._builder.moments_bytes
         mailboxes = _partials(self._builder.allocate(size, fill=0xFF), channels, 0, parts)
         after = self._builder.fold_chain(norm.after, CHANNELS_SECOND)

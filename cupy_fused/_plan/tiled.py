@@ -17,7 +17,6 @@ from .tiling import (
     Windowing,
     input_run,
     reads_channels_last,
-    unbroken_input,
     unbroken_output,
     writes_channels_last,
 )
@@ -69,6 +68,7 @@ def launch(
                 width.output_size % cutting.strip_width or cutting.strip_width
             ),
             "output_rows": divisor(height.output_size),
+            "input_columns": divisor(width.input_size),
             "panel_planes": depth.output_size * one.samples // tiling.panels,
             "staged_positions": tiling.seating.positions + cutting.halo,
             "count": tiling.tiles,
@@ -130,7 +130,7 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         whole_slabs=one.in_channels % (staging.slab_chunks * OPERANDS[one.op.precision].channels)
         == 0,
         whole_patches=one.out_channels % (16 if writes_channels_last(one) else 4) == 0,
-        unbroken_input=unbroken_input(one, tiling.cutting),
+        unbroken_input=staging.unbroken,
         unbroken_output=unbroken_output(one, tiling.cutting),
         input_run=run,
         input_channels_last=reads_channels_last(one),

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from .card import Card
@@ -95,6 +95,8 @@ class Staging(NamedTuple):
     positions: int
     batch: int
     chunk_pitch: int
+    unbroken: bool
+    """Whether threads take elements in memory order; see conv/sources.cuh."""
 
 
 class Tiling(NamedTuple):
@@ -136,17 +138,20 @@ def writes_channels_last(one: Pass) -> bool:
     return one.out.strides[CHANNEL] == 1
 
 
-def unbroken_input(one: Pass, cutting: Cutting) -> bool:
-    """Whether most tiles stage elements that follow each other in x."""
-    depth, height, width = one.axes
-    if (
-        one.op.padding_mode != "zeros"
-        or cutting.spans_samples
-        or width.input_stride * width.stride != 1
-    ):
+def _stages_whole_rows(one: Pass, cutting: Cutting) -> bool:
+    """Whether every window stages all columns of a contiguous plane, with zeros around them."""
+    _, height, width = one.axes
+    if one.op.padding_mode != "zeros" or len(one.x.shape) > 4 or cutting.spans_samples:
         return False
-    whole_rows = height.input_stride * height.stride == cutting.row_pitch == width.input_size
-    return whole_rows or cutting.plane_rows == depth.output_size == 1
+    contiguous = width.input_stride == 1 and (
+        height.input_size == 1 or height.input_stride == width.input_size
+    )
+    whole = (
+        cutting.strips == cutting.columns.windows == 1
+        and 0 <= width.padding <= cutting.row_pitch - width.input_size
+    )
+    small = height.input_size * cutting.row_pitch <= _MOST_PANEL_POSITIONS
+    return contiguous and whole and small and height.stride == width.stride == 1
 
 
 def unbroken_output(one: Pass, cutting: Cutting) -> bool:
@@ -164,7 +169,7 @@ def tilings(one: Pass, card: Card, wide: bool) -> Iterator[Tiling]:
     widest = (256 if core == "wgmma" else 128) // (2 if flushes else 1)
     for cutting in _cuttings(one):
         for seating in _seatings(one, cutting, widest):
-            for staging in _stagings(one, seating.positions + cutting.halo, wide):
+            for staging in _stagings(one, cutting, seating.positions + cutting.halo, wide):
                 for tiling in _fitted(one, card, cutting, seating, staging, flushes):
                     yield tiling
                     if one.may_normalize:
@@ -227,7 +232,7 @@ def _seatings(one: Pass, cutting: Cutting, widest: int) -> Iterator[Seating]:
                 yield Seating(width, position_blocks=2)
 
 
-def _stagings(one: Pass, staged: int, wide: bool) -> Iterator[Staging]:
+def _stagings(one: Pass, cutting: Cutting, staged: int, wide: bool) -> Iterator[Staging]:
     channels = OPERANDS[one.op.precision].channels
     chunks = ceil_div(one.in_channels, channels)
     run = input_run(one)
@@ -242,6 +247,7 @@ def _stagings(one: Pass, staged: int, wide: bool) -> Iterator[Staging]:
     budget = _STAGE_REGISTERS * 3 // 4 if wide else _STAGE_REGISTERS
     most_positions = min(_MOST_STAGE_POSITIONS, budget // max(4, chunk_registers))
     channels_last = reads_channels_last(one)
+    whole_rows = _stages_whole_rows(one, cutting) and not channels_last
     for slab_chunks in [1] * (chunks % 2) + [size for size in (2, 4, 8) if size < 2 * chunks]:
         options = [
             (ways, ceil_div(staged, 128 // ways)) for ways in (1, 2, 4) if ways <= slab_chunks
@@ -255,9 +261,13 @@ def _stagings(one: Pass, staged: int, wide: bool) -> Iterator[Staging]:
         turns = slabs * slab_chunks // ways
         most_turns = min(8, max(1, (budget + 8) // (own * chunk_registers + turn_registers)))
         batch = ceil_div(turns, ceil_div(turns, most_turns))
-        # The padding puts the ways of a quarter warp into different banks.
-        pitch = own * 128 // ways + (8 // ways if channels_last and ways > 1 else 0)
-        yield Staging(slab_chunks, slabs, ways, own, batch, pitch)
+        pitch = own * 128 // ways
+        unbroken = whole_rows and pitch <= prod(one.x.shape[2:])
+        if unbroken:
+            pitch = round_up(staged + 1, 8)  # With a spare position.
+        elif channels_last and ways > 1:
+            pitch += 8 // ways  # Puts the ways of a quarter warp into different banks.
+        yield Staging(slab_chunks, slabs, ways, own, batch, pitch, unbroken)
 
 
 def _fitted(

@@ -69,6 +69,8 @@ Fiber* current;
 jmp_buf scheduler;
 long long steps;
 const char* failure;
+bool turn_over;
+int fruitless_polls;
 
 // Fibers outlive their launch, since starting one is slow.
 void fiber_main() {
@@ -116,7 +118,8 @@ void run_together(int first_block, int count) {
   for (int live = total; live > 0 && !failure;) {
     const long long before_round = steps;
     for (int warp = 0; warp < total; warp += 32) {
-      for (long long before = -1; before != steps;) {
+      turn_over = false;
+      for (long long before = -1; before != steps && !turn_over;) {
         before = steps;
         for (int i = warp; i < warp + 32 && !failure; ++i) {
           if (!fibers[i].done) {
@@ -163,6 +166,17 @@ void progress() {
 void fail(const char* reason) {
   failure = reason;
   _longjmp(scheduler, 1);
+}
+
+void poll_missed() {
+  turn_over = true;
+  if (++fruitless_polls > 100'000'000) {
+    fail("a mailbox that nobody fills");
+  }
+}
+
+void posted() {
+  fruitless_polls = 0;
 }
 
 void sync_block() {

@@ -23,6 +23,11 @@ void yield();
 void progress();
 [[noreturn]] void fail(const char* reason);
 
+// A warp that polls an empty mailbox would look busy for ever. It gives up its turn instead, and
+// the launch fails after very many such turns with nothing posted.
+void poll_missed();
+void posted();
+
 void sync_block();
 
 // Waits for the whole warp, and returns the 32 lanes' offers, each in a slot of kOfferBytes.

@@ -29,6 +29,14 @@ DEVICE T min_or_nan(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
+DEVICE int lowest_bit(unsigned bits) {
+  return __builtin_ctz(bits);
+}
+
+DEVICE int count_bits(unsigned bits) {
+  return __builtin_popcount(bits);
+}
+
 template <class T>
 DEVICE T multiply_high(T a, T b) {
   return static_cast<unsigned __int128>(a) * b >> 8 * sizeof(T);

@@ -38,16 +38,13 @@ DEVICE void prefetch_to_l2(const void* address) {
 DEVICE void publish_words(void* address, const unsigned long long* words) {
   machine::check_global(address, 16, 16);
   memcpy(address, words, 16);
-  machine::progress();
+  machine::posted();
 }
 
 DEVICE void poll_words(const void* address, unsigned long long* words) {
   machine::check_global(address, 16, 16);
   if (*static_cast<const unsigned long long*>(address) == ~0ull) {
-    machine::yield();
-    if (*static_cast<const unsigned long long*>(address) != ~0ull) {
-      machine::progress();
-    }
+    machine::poll_missed();
   }
   memcpy(words, address, 16);
 }
