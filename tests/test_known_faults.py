@@ -63,6 +63,17 @@ def test_one_outlier_first(path, length):
     assert_near(result[1:], -mean / deviation)
 
 
+def test_one_outlier_first_after_a_convolution(conv_path):
+    x = conv_path.full((1, 1, 3000), 0.3)
+    x[0, 0, 0] = 12_345.6
+    expected = torch.nn.functional.instance_norm(x.double()).cpu()
+    for before in ([], [cf.Mul(torch.ones_like(x))]):
+        post = [*before, cf.InstanceNorm()]
+        assert_near(
+            cf.conv1d(x, conv_path.full((1, 1, 1), 1), post=post, precision="float32"), expected
+        )
+
+
 def test_width_that_is_no_power_of_two(path):
     assert_near(cf.layer_norm(alternating(path, 9, 11, 2, 1536), 1536), -ALMOST_ONE * signs(1536))
 

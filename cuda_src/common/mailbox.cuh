@@ -57,9 +57,9 @@ DEVICE Moments collect_moments(const Moments* mailboxes, Index stride, int count
       Moments& moments = arrived[b];
       moments = bit_cast<Moments>(letters[b]);
       moments.count = first + b * kLanes < count ? moments.count : 0;
-      moments.squares = first + b * kLanes < count ? moments.squares : 0;
     }
-    total = merge(total, merge_all<kBatch>(arrived));
+    const Moments batch = merge_lanes<kLanes>(arrived);
+    total = done == 0 ? batch : merge(total, batch);
   }
-  return merge_lanes<kLanes>(total);
+  return total;
 }

@@ -30,37 +30,62 @@ DEVICE Moments merge(const Moments& a, const Moments& b) {
                        a.squares + b.squares + distance * step * a.count);
 }
 
-// As a tree, whose branches can be worked on side by side.
-template <int kCount>
-DEVICE Moments merge_all(const Moments* moments) {
-  if constexpr (kCount == 1) {
-    return moments[0];
-  } else {
-    return merge(merge_all<kCount / 2>(moments),
-                 merge_all<kCount - kCount / 2>(moments + kCount / 2));
+// Over each aligned group of kLanes lanes. All lanes of a group get the same bits.
+template <int kLanes>
+DEVICE void sum_pair(Real& first, Real& second) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    first += ptx::shuffle_xor(first, distance);
+    second += ptx::shuffle_xor(second, distance);
   }
 }
 
-// Merges over each aligned group of kLanes lanes. All lanes of a group get the same bits.
-template <int kLanes>
-DEVICE Moments merge_lanes(Moments own) {
+// Merges kCount parts from each of kLanes neighbouring lanes, for all of them. Two rounds of plain
+// sums, the second about the mean that the first finds, take far less time than a tree of merges.
+template <int kLanes, int kCount>
+DEVICE Moments merge_lanes(const Moments (&parts)[kCount]) {
+  Real count = 0;
+  Real pivot = 0;
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    const bool upper = ptx::lane_index() & distance;
-    Moments low;
-    Moments high;
-    const auto exchange = [&](Real Moments::* field) {
-      const Real other = ptx::shuffle_xor(own.*field, distance);
-      low.*field = upper ? other : own.*field;
-      high.*field = upper ? own.*field : other;
-    };
-    exchange(&Moments::count);
-    exchange(&Moments::mean);
-    exchange(&Moments::mean_rest);
-    exchange(&Moments::squares);
-    own = merge(low, high);
+  for (const Moments& part : parts) {
+    count += part.count;
+    pivot = part.count > 0 ? part.mean : pivot;
   }
-  return own;
+  if constexpr (kLanes > 1) {
+    const int first_lane = ptx::lane_index() / kLanes * kLanes;
+    const unsigned filled = ptx::lanes_where(count > 0) >> first_lane | 1u << (kLanes - 1);
+    pivot = ptx::shuffle(pivot, first_lane + ptx::lowest_bit(filled));
+  }
+  const auto distance = [](const Moments& part, Real from) {
+    return part.count > 0 ? (part.mean - from) + part.mean_rest : 0;
+  };
+
+  Real weighted = 0;
+#pragma unroll
+  for (const Moments& part : parts) {
+    weighted += part.count * distance(part, pivot);
+  }
+  sum_pair<kLanes>(count, weighted);
+  const Real share = ptx::reciprocal(greater(count, Real(1)));
+  const Real centre = pivot + weighted * share;
+
+  Real offsets = 0;
+  Real squares = 0;
+#pragma unroll
+  for (const Moments& part : parts) {
+    const Real apart = distance(part, centre);
+    offsets += part.count * apart;
+    squares += part.count > 0 ? part.squares + part.count * apart * apart : 0;
+  }
+  sum_pair<kLanes>(offsets, squares);
+  const Real offset = offsets * share;
+  return moments_about(count, centre, offset, ptx::max_or_nan(squares - offsets * offset, Real(0)));
+}
+
+template <int kLanes>
+DEVICE Moments merge_lanes(const Moments& own) {
+  const Moments parts[1] = {own};
+  return kLanes == 1 ? own : merge_lanes<kLanes>(parts);
 }
 
 // kLanes lanes, kSpacing apart, that hold kSets sets of values between them. Each lane ends up
@@ -94,13 +119,13 @@ struct LaneGroup {
   template <bool kCentred = true, int kCount>
   static DEVICE Moments moments(const Real (&values)[kSets][kCount], const bool (&valid)[kCount],
                                 Real count) {
-    Real centres[kSets];
+    const Real share = ptx::reciprocal(greater(count, Real(1)));
+    Real centres[kSets] = {};
+    if constexpr (kCentred) {
+      find_centres(values, valid, share, centres);
+    }
     Real offsets[kSets] = {};
     Real squares[kSets] = {};
-#pragma unroll
-    for (int set = 0; set < kSets; ++set) {
-      centres[set] = kCentred ? centre_of(values[set], valid) : 0;
-    }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
 #pragma unroll
@@ -113,7 +138,7 @@ struct LaneGroup {
     const Real square_sum = sum(squares);
     if constexpr (kCentred) {
       const Real offset_sum = sum(offsets);
-      const Real offset = offset_sum * ptx::reciprocal(greater(count, Real(1)));
+      const Real offset = offset_sum * share;
       const Real spread = ptx::max_or_nan(square_sum - offset_sum * offset, Real(0));
       return moments_about(count, own(centres), offset, spread);
     } else {
@@ -122,20 +147,31 @@ struct LaneGroup {
   }
 
  private:
-  // A set's centre is the mean of half of the first lane's values. That is close enough to the true
-  // mean for the correction above to lose six bits at most, even beside an outlier. It is summed as
-  // distances from one of the values, so constant data gives its own value exactly.
+  // A first estimate of each mean, which the second round corrects. It is summed as distances from
+  // one of the values, so constant data gives its own value exactly. The sum starts with the last
+  // value, which makes the assembler issue all of a row's loads before it waits for any.
   template <int kCount>
-  static DEVICE Real centre_of(const Real (&values)[kCount], const bool (&valid)[kCount]) {
-    constexpr int kTaken = kCount / 2 + 1;
-    Real distances = 0;
+  static DEVICE void find_centres(const Real (&values)[kSets][kCount], const bool (&valid)[kCount],
+                                  Real share, Real (&centres)[kSets]) {
+    Real distances[kSets] = {};
 #pragma unroll
-    for (int i = kCount - 1; i > 0; i -= 2) {
-      distances += valid[i] ? values[i] - values[0] : 0;
+    for (int set = 0; set < kSets; ++set) {
+      centres[set] = from_member(values[set][0], 0);
+#pragma unroll
+      for (int i = kCount - 1; i >= 0; --i) {
+        distances[set] += valid[i] ? values[set][i] - centres[set] : 0;
+      }
     }
-    const Real centre = values[0] + distances * (Real(1) / kTaken);
-    return kLanes == 1 ? centre
-                       : ptx::shuffle(centre, ptx::lane_index() & ~((kLanes - 1) * kSpacing));
+    const Real offset = sum(distances) * share;
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) {
+      centres[set] += kSets == 1 ? offset : from_member(offset, set);
+    }
+  }
+
+  static DEVICE Real from_member(Real value, int member) {
+    const int first_lane = ptx::lane_index() & ~((kLanes - 1) * kSpacing);
+    return kLanes == 1 ? value : ptx::shuffle(value, first_lane + member * kSpacing);
   }
 
   // terms[own_set()], without the run-time index that would move the array to local memory.

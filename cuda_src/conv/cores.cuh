@@ -34,7 +34,11 @@ struct WgmmaCore {
     }
   }
 
-  static DEVICE void finish_staging() {
+  static DEVICE void finish_staging() {}
+
+  // The fence may stand anywhere between the writes and the products. Here its wait overlaps
+  // products that are still running; in the stager it would delay the next loads.
+  static DEVICE void accept_staged() {
     ptx::fence_async_proxy();
   }
 
@@ -78,6 +82,8 @@ struct MmaCore {
   static DEVICE void finish_staging() {
     ptx::wait_for_own_copies();
   }
+
+  static DEVICE void accept_staged() {}
 
   static DEVICE void begin() {}
 

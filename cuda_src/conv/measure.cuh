@@ -44,8 +44,9 @@ DEVICE void apply_early_steps(const Args<Config>& args, const Tile& tile, const 
   }
 }
 
-// The moments of a thread's two channels, summed as distances from one of their own values. Over 64
-// values that loses six bits at most, and constant data gives its own value exactly.
+// The moments of a thread's two channels, as distances from the mean of its first 16 values. That
+// is near enough to lose two bits at most. It is itself summed as distances from one of the values,
+// so constant data gives its own value exactly.
 template <class Config>
 class ThreadMoments {
   static constexpr int kWords = Config::kWidth / 32;
@@ -65,21 +66,36 @@ class ThreadMoments {
       outputs[word] = ptx::lanes_where(at.in_panel && at.point.x < columns &&
                                        at.point.y < geometry.height.output_size);
     }
-    choose_centres();
+    start_from_an_output();
+    add_words<2>();
 #pragma unroll
-    for (int word = 0; word < kWords; ++word) {
+    for (int half = 0; half < 2; ++half) {
+      centres[half] += offset(half);
+    }
+    add_words<kWords>();
+  }
+
+  DEVICE Moments of(int half) const {
+    const float spread = ptx::max_or_nan(squares[half] - offsets[half] * offset(half), 0.0f);
+    return moments_about(count, centres[half], offset(half), spread);
+  }
+
+ private:
+  DEVICE float offset(int half) const {
+    return offsets[half] * ptx::reciprocal(float(greater(count, 1)));
+  }
+
+  template <int kTaken>
+  DEVICE void add_words() {
+    count = 0;
+    offsets[0] = offsets[1] = squares[0] = squares[1] = 0;
+#pragma unroll
+    for (int word = 0; word < kTaken; ++word) {
       count += ptx::count_bits(own_bits(word) & kOwnBits);
       outputs[word] == ~0u ? add<false>(word) : add<true>(word);
     }
   }
 
-  DEVICE Moments of(int half) const {
-    const float offset = offsets[half] * ptx::reciprocal(float(greater(count, 1)));
-    const float spread = ptx::max_or_nan(squares[half] - offsets[half] * offset, 0.0f);
-    return moments_about(count, centres[half], offset, spread);
-  }
-
- private:
   DEVICE unsigned own_bits(int word) const {
     return outputs[word] >> ptx::lane_index() % 4 * 2;
   }
@@ -94,7 +110,7 @@ class ThreadMoments {
                                : to_real(from_real<typename Config::Output::Element>(sums[sum]));
   }
 
-  DEVICE void choose_centres() {
+  DEVICE void start_from_an_output() {
     centres[0] = value(0);
     centres[1] = value(2);
     if ((outputs[0] & 0xff) != 0xff) {
@@ -117,10 +133,10 @@ class ThreadMoments {
 
   const Sums<Config>& sums;
   unsigned outputs[kWords];  // A bit for each of the warp's positions that is not junk.
-  int count = 0;
+  int count;
   float centres[2];
-  float offsets[2] = {};
-  float squares[2] = {};
+  float offsets[2];
+  float squares[2];
 };
 
 // Leaves the moments of the warp's channels in the partials.

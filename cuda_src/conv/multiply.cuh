@@ -83,6 +83,7 @@ class Multiplier {
       }
       --slabs_left_in_window;
       ring.wait_until_filled();
+      Core::accept_staged();
       const unsigned slab = ptx::shared_address(ring.offset());
       const unsigned input = slab + seat.position_block * Config::kWidth * sizeof(Chunk);
       const unsigned weights = (Config::kResidentWeights ? resident : slab + Slab::kBytes) +

@@ -24,7 +24,7 @@ DEVICE void prepare_shared_memory(const Args<Config>& args) {
   if (StepLayout<Config>::kPairsTaps && ptx::thread_index() < Config::kWidth) {
     shared_at<Chunk>(args.shared.zeros + own) = {};
   }
-  Config::Core::finish_staging();
+  Config::Core::accept_staged();
   ptx::sync_block();
 }
 

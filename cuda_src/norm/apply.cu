@@ -6,34 +6,47 @@ struct Args {
   View x;
   View out;
   typename Config::Steps steps;
-  ARG Index runs;
-  Divisor fast_runs;  // Runs along the fastest axis: channels if kAcrossChannels, else inner.
-  Divisor middle;     // The size of the other of those two axes.
+  ARG Index pieces;
+  ARG Index fast_size;  // Of the fastest axis: channels if kAcrossChannels, else inner.
+  Divisor line_pieces;  // Along the fastest axis.
+  Divisor middle;       // The size of the other of those two axes.
   // Successive blocks go to different sections of the array. With a section for each row, all rows
   // use a piece of a large weight while it is in L2.
   Divisor sections;
   ARG int section_blocks;
 };
 
+// A piece is one run, or, when lines are long, all the runs of a block. Those then share their
+// index arithmetic and per-channel operands.
 template <class Config>
-DEVICE Site site_of_run(const Args<Config>& args, Index index) {
-  const auto [rest, fast_run] = args.fast_runs.split(index);
-  const auto [sample, middle] = args.middle.split(rest);
-  const Index fast = fast_run * Config::kRun;
-  return Config::kAcrossChannels ? Site{sample, fast, middle} : Site{sample, middle, fast};
+DEVICE Site site_of_run(const Args<Config>& args, Index block, int r) {
+  constexpr int kRound = Config::kThreads * Config::kRun;
+  const int thread = ptx::thread_index();
+  const Index piece =
+      Config::kLongLines ? block : (block * Config::kRuns + r) * Config::kThreads + thread;
+  const auto [line, in_line] = args.line_pieces.split(lesser(piece, args.pieces - 1));
+  const auto [sample, middle] = args.middle.split(line);
+  const bool exists = piece < args.pieces;
+  if constexpr (Config::kLongLines) {
+    const Index inner = in_line * (Config::kRuns * kRound) + thread * Config::kRun;
+    return {sample, middle, inner, exists && inner + r * kRound < args.fast_size, r * kRound};
+  } else if constexpr (Config::kAcrossChannels) {
+    return {sample, in_line * Config::kRun, middle, exists};
+  } else {
+    return {sample, middle, in_line * Config::kRun, exists};
+  }
 }
 
 template <class Config>
 DEVICE void run(const Args<Config>& args) {
-  const auto [block, section] = args.sections.split(ptx::block_index());
-  const Index first =
-      (Index(section) * args.section_blocks + block) * (Config::kThreads * Config::kRuns) +
-      ptx::thread_index();
+  using Output = typename Config::Output;
+  const auto [in_section, section] = args.sections.split(ptx::block_index());
+  const Index block = Index(section) * args.section_blocks + in_section;
   Site sites[Config::kRuns];
   Real values[Config::kRuns][Config::kRun];
 #pragma unroll
   for (int r = 0; r < Config::kRuns; ++r) {
-    sites[r] = site_of_run(args, lesser(first + r * Config::kThreads, args.runs - 1));
+    sites[r] = site_of_run(args, block, r);
     Config::Input::load(args.x, sites[r], values[r]);
   }
 #pragma unroll
@@ -42,8 +55,6 @@ DEVICE void run(const Args<Config>& args) {
   }
 #pragma unroll
   for (int r = 0; r < Config::kRuns; ++r) {
-    using Output = typename Config::Output;
-    const bool exists = first + r * Config::kThreads < args.runs;
-    Output::store_if(exists, args.out, Output::address(args.out, sites[r]), values[r]);
+    Output::store_if(sites[r].wanted, args.out, Output::address(args.out, sites[r]), values[r]);
   }
 }

@@ -115,6 +115,7 @@ class Apply(Kernel):
     output: str = FLOATS
     steps: str = "Chain<Normalize<Tensor<Coefficients, kAny, kOne, kZero, kRepeated>>>"
     across_channels: bool = False
+    long_lines: bool = True
     run: int = 4
     runs: int = 4
 

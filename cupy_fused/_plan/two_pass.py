@@ -162,23 +162,30 @@ def apply(builder: Builder, source: View, chain: Chain, target: View) -> None:
     chain = builder.fold_chain(chain, cuts)
     axis = out.fast_axis()
     run = out.longest_run(axis, out.shape[axis])
+    runs = 8 if run < 4 else 4
+    block_length = kernels.Apply.threads * runs * run
+    # The last piece of a line is partly empty, which matters less from a few pieces on.
+    long_lines = axis == INNER and out.shape[INNER] >= 3 * block_length
     kernel = kernels.Apply(
         input=x.tensor(axis, run),
         output=out.tensor(axis, run),
         steps=chain_type(chain, axis, run),
         across_channels=axis == CHANNEL,
+        long_lines=long_lines,
         run=run,
-        runs=4 if run > 1 else 8,
+        runs=runs,
     )
-    runs = prod(out.shape) // run
+    line_pieces = ceil_div(out.shape[axis], block_length if long_lines else run)
+    pieces = prod(out.shape) // out.shape[axis] * line_pieces
     sections = _sharing_rows(chain)
-    section_blocks = ceil_div(runs, sections * kernel.threads * kernel.runs)
+    section_blocks = ceil_div(pieces, sections * (1 if long_lines else kernel.threads * runs))
     arguments = {
         "x": x.arguments(),
         "out": out.arguments(),
         "steps": chain_arguments(chain),
-        "runs": runs,
-        "fast_runs": divisor(out.shape[axis] // run),
+        "pieces": pieces,
+        "fast_size": out.shape[axis],
+        "line_pieces": divisor(line_pieces),
         "middle": divisor(out.shape[INNER if axis == CHANNEL else CHANNEL]),
         "sections": divisor(sections),
         "section_blocks": section_blocks,
