@@ -50,6 +50,7 @@ DEVICE void apply_early_steps(const Args<Config>& args, const Tile& tile, const 
 template <class Config>
 class ThreadMoments {
   static constexpr int kWords = Config::kWidth / 32;
+  static constexpr int kLeadWords = 2;
   static constexpr unsigned kOwnBits = 0x03030303;
 
  public:
@@ -67,7 +68,7 @@ class ThreadMoments {
                                        at.point.y < geometry.height.output_size);
     }
     start_from_an_output();
-    add_words<2>();
+    add_words<kLeadWords>();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       centres[half] += offset(half);
@@ -92,7 +93,7 @@ class ThreadMoments {
 #pragma unroll
     for (int word = 0; word < kTaken; ++word) {
       count += ptx::count_bits(own_bits(word) & kOwnBits);
-      outputs[word] == ~0u ? add<false>(word) : add<true>(word);
+      add(word);
     }
   }
 
@@ -110,22 +111,38 @@ class ThreadMoments {
                                : to_real(from_real<typename Config::Output::Element>(sums[sum]));
   }
 
+  // The branch is kept for long stretches of junk. Code that only one block of a grid runs comes
+  // from main memory, and that block then keeps all the others waiting.
   DEVICE void start_from_an_output() {
-    centres[0] = value(0);
-    centres[1] = value(2);
-    if ((outputs[0] & 0xff) != 0xff) {
-#pragma unroll
-      for (int sum = 0; sum < 16 * kWords; ++sum) {
-        centres[sum / 2 % 2] = is_output(sum) ? value(sum) : centres[sum / 2 % 2];
-      }
+    centres[0] = centres[1] = 0;
+    if (take_output<0, kLeadWords>() == 0 && own_outputs<kLeadWords, kWords>() != 0) {
+      take_output<kLeadWords, kWords>();
     }
   }
 
-  template <bool kHasJunk>
+  template <int kFirst, int kEnd>
+  DEVICE unsigned take_output() {
+#pragma unroll
+    for (int sum = 16 * kFirst; sum < 16 * kEnd; ++sum) {
+      centres[sum / 2 % 2] = is_output(sum) ? value(sum) : centres[sum / 2 % 2];
+    }
+    return own_outputs<kFirst, kEnd>();
+  }
+
+  template <int kFirst, int kEnd>
+  DEVICE unsigned own_outputs() const {
+    unsigned any = 0;
+#pragma unroll
+    for (int word = kFirst; word < kEnd; ++word) {
+      any |= own_bits(word) & kOwnBits;
+    }
+    return any;
+  }
+
   DEVICE void add(int word) {
 #pragma unroll
     for (int sum = 16 * word; sum < 16 * word + 16; ++sum) {
-      const float distance = !kHasJunk || is_output(sum) ? value(sum) - centres[sum / 2 % 2] : 0;
+      const float distance = is_output(sum) ? value(sum) - centres[sum / 2 % 2] : 0;
       offsets[sum / 2 % 2] += distance;
       squares[sum / 2 % 2] += distance * distance;
     }
@@ -164,9 +181,12 @@ DEVICE void normalize_sums(const Args<Config>& args, const Tile& tile, const War
                            Sums<Config>& sums) {
   const Partials& partials = args.sink.partials;
   const HeldNorm& norm = args.norm;
-  const int parts = partials.panel_parts / 2;
-  const Index end = lesser(share.first_channel + 16, share.channel_end);
-  for (Index channel = share.first_channel + share.part; channel < end; channel += parts) {
+  const int parts = norm.parts.value;
+  const Index candidate = share.first_channel + ptx::lane_index();
+  const bool merges = ptx::lane_index() < 16 && candidate < share.channel_end &&
+                      norm.parts.split(candidate * norm.spread).remainder == share.part;
+  for (unsigned rest = ptx::lanes_where(merges); rest != 0; rest &= rest - 1) {
+    const Index channel = share.first_channel + ptx::lowest_bit(rest);
     const Moments total =
         collect_moments<32, 9>(&partials.at(tile.panel, 0, channel), partials.channels, parts);
     for (int first = 0; first < parts; first += 32) {

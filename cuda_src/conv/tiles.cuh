@@ -47,6 +47,8 @@ struct HeldNorm {
   View bias;
   ARG Real eps;
   Divisor group_channels;
+  Divisor parts;
+  ARG Index spread;  // Channel c is merged by part c * spread % parts.
 };
 
 template <class Config>

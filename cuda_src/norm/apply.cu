@@ -28,8 +28,12 @@ DEVICE Site site_of_run(const Args<Config>& args, Index block, int r) {
   const auto [sample, middle] = args.middle.split(line);
   const bool exists = piece < args.pieces;
   if constexpr (Config::kLongLines) {
-    const Index inner = in_line * (Config::kRuns * kRound) + thread * Config::kRun;
-    return {sample, middle, inner, exists && inner + r * kRound < args.fast_size, r * kRound};
+    // A warp stores whole sectors wherever the line starts: shared with another, they cost double.
+    const auto* start = Config::Output::address(args.out, {sample, middle, 0});
+    const int skew = bit_cast<unsigned long long>(start) / (Config::kRun * sizeof(*start)) % 32;
+    const Index inner = in_line * (Config::kRuns * kRound) + (thread - skew) * Config::kRun;
+    const Index own = inner + r * kRound;
+    return {sample, middle, inner, exists && own >= 0 && own < args.fast_size, r * kRound};
   } else if constexpr (Config::kAcrossChannels) {
     return {sample, in_line * Config::kRun, middle, exists};
   } else {

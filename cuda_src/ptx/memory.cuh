@@ -32,7 +32,7 @@ namespace ptx {
     }                                                                                          \
   }                                                                                            \
   return bits
-#define STORE_IF(REST) "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global" REST "; }"
+#define STORE_IF(REST) "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global.cs" REST "; }"
 // clang-format on
 
 // A load that is not wanted touches no memory and gives zeros.
@@ -56,6 +56,8 @@ DEVICE Bits<kBytes> load_once(const void* address, bool wanted) {
   LOAD_BITS(asm volatile, "ld.global.L1::no_allocate");
 }
 
+// Results are the first to leave L2, which keeps inputs and residuals there.
+//
 // The condition is part of the instruction. Around an `if`, the compiler would move the address
 // arithmetic under the condition too, and repeat it for every store.
 template <int kBytes>

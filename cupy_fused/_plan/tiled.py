@@ -92,6 +92,8 @@ def launch(
             "bias": optional_arguments(bias),
             "eps": Scalar(norm.eps) if norm else 0,
             "group_channels": divisor(one.out.shape[CHANNEL] // norm.groups if norm else 1),
+            "parts": divisor(tiling.panel_parts),
+            "spread": max(1, tiling.panel_parts // one.out.shape[CHANNEL]),
         },
         "sink": one.sink(partials),
     }

@@ -175,7 +175,9 @@ def apply(builder: Builder, source: View, chain: Chain, target: View) -> None:
         run=run,
         runs=runs,
     )
-    line_pieces = ceil_div(out.shape[axis], block_length if long_lines else run)
+    line_pieces = out.shape[axis] // run
+    if long_lines:
+        line_pieces = ceil_div(out.shape[INNER] + 31 * run, block_length)  # With the most skew.
     pieces = prod(out.shape) // out.shape[axis] * line_pieces
     sections = _sharing_rows(chain)
     section_blocks = ceil_div(pieces, sections * (1 if long_lines else kernel.threads * runs))
