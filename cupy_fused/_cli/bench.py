@@ -69,6 +69,9 @@ def run(options: argparse.Namespace) -> int:
             progress.set_description(workload.name)
             rows.append(_measure(workload, machine, peers, _PEERS[options.peers]))
             cupy.get_default_memory_pool().free_all_blocks()
+            if options.json:  # After every row, since a full run takes many minutes.
+                figures = {"machine": machine, "rows": [asdict(row) for row in rows]}
+                options.json.write_text(json.dumps(figures, indent=1) + "\n")
 
     print(report.table(rows, machine))
     if not peers:
@@ -76,9 +79,6 @@ def run(options: argparse.Namespace) -> int:
             "The peers were skipped: PyTorch with CUDA is not installed. Results were checked "
             "against this package's float64 kernels, and the floor counts bytes only."
         )
-    if options.json:
-        figures = {"machine": machine, "rows": [asdict(row) for row in rows]}
-        options.json.write_text(json.dumps(figures, indent=1) + "\n")
     if options.chart:
         report.draw(rows, machine, options.chart)
     return 0 if all(row.ms is not None for row in rows) else 1

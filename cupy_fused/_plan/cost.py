@@ -1,89 +1,85 @@
-"""A model of how many clock cycles a pass takes. Its rates were measured on an H100."""
+"""A model of how many clock cycles a pass takes.
+
+Each resource's time for one tile comes from counting its work. The constants were fitted to timed
+tilings on an H100; tools/sweep.py checks the choices that they lead to.
+"""
 
 from math import prod
 
 from .card import Card
-from .chains import Chain, operands_of
+from .chains import Chain
 from .direct import Blocking
 from .launch import ceil_div
 from .passes import Pass
-from .tiling import OPERANDS, Tiling
+from .tiling import OPERANDS, Tiling, unbroken_output
 from .views import INNER
 
 # Bytes per cycle for each multiprocessor.
-_MEMORY_RATE = 12.5
-_L2_RATE = 24
-_SHARED_RATE = 128
+_MEMORY_RATE = 12
+_L2_RATE = 41
+_SHARED_RATE = 130
 
-_LOAD_LATENCY = 1100
-_LAUNCH_CYCLES = 4000
+# Cycles of a staging warp, which has its scheduler's latencies to itself.
+_WINDOW = 160
+_LOCATE = 16
+_BATCH_LATENCY = 320
+_UNBROKEN_LOAD = 29
+_SCATTERED_LOAD = 42
+_STAGE_INSTRUCTION = 1.7
+_FILL_SLAB = 310
+
+# Cycles of a multiplying warp.
+_TAKE_SLAB = 41
+_TILE = 800
+_UNBROKEN_STORE = 49
+_SCATTERED_STORE = 75
+_STORE_INSTRUCTION = 3.7
+_OPERAND_LATENCY = 1400
+_EXCHANGE = 11_000
+_MERGE_CHANNEL = 1400
+_STARVED_SLAB = 330
+
+# Sectors that two warps share cost as much as this many more elements at each edge.
+_TILE_EDGE = 23
+_STRIP_EDGE = 22
+
+# A residual that is also the input is read again a tile later. At this many bytes in each tile,
+# all of it has left L2 by then.
+_L2_TILE_BYTES = 130_000
+
+# The time to store when no products compete for the multiprocessor, as a share of the usual.
+_STORING_TOGETHER = 0.78
+
+# The higher, the less a resource is slowed by another that is nearly as busy.
+_OVERLAP = 3.9
+
+_LAUNCH = 4000
 
 # Instructions for each value. Any other step takes about two.
 _STEP_INSTRUCTIONS = {"gelu": 12, "mish": 9, "silu": 6, "sigmoid": 6, "hyperbolic": 14}
 
 
 def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> float:
-    cutting, seating, staging = tiling.cutting, tiling.seating, tiling.staging
-    operands = OPERANDS[one.op.precision]
-    slabs = cutting.windows * staging.slabs
-    chunks = slabs * staging.slab_chunks
-    warpgroups = 2 // seating.teams
-
-    # Each of these is one tile's time on one resource.
-    steps = operands.planes * one.taps * staging.slabs * staging.slab_chunks / 2
-    steps += operands.planes * slabs / 2 if staging.slab_chunks == 1 else 0
-    operand_bytes = 2048 + 32 * seating.width
-    step_cycles = max(seating.width / 2, operand_bytes / _SHARED_RATE)
-    multiply = warpgroups * steps * (step_cycles if tiling.core == "wgmma" else seating.width + 16)
-    multiply += 30 * slabs
-
-    turns = staging.slabs * staging.slab_chunks // staging.ways
-    per_value = 5 + _instructions(one.pre) + 7 * (operands.planes - 1)
-    stage = cutting.windows * (
-        40 * staging.positions
-        + ceil_div(turns, staging.batch) * _LOAD_LATENCY
-        + turns * staging.positions * operands.channels * per_value * 1.4
-        + staging.slabs * 80
-    )
-
-    full_operands = [view for view in operands_of(one.post) if view.strides[INNER]]
-    store = 600 + seating.width / 2 * (5 + _instructions(one.post) + 9 * one.measures) * 1.5
-    store += 2400 * bool(full_operands)
-    tile_bytes = warpgroups * 64 * seating.width * one.out.item_size
-    store = max(store, tile_bytes * (1 + len(full_operands)) / _L2_RATE)
-
-    if tiling.normalizes:
-        store += 5000 + 1500 * (ceil_div(16, tiling.panel_parts) - 1)
-
-    streamed = 0 if tiling.resident_bytes else steps * seating.channel_blocks * 2048
-    staged = seating.positions + cutting.halo
-    channels = min(one.in_channels * cutting.windows, chunks * operands.channels)
-    fetch = (staged * channels * one.x.item_size * one.axes[2].stride + streamed) / _L2_RATE
-    written = chunks * staging.chunk_pitch * 16 * operands.planes + streamed
-    shared = (warpgroups * (steps * operand_bytes + 512 * seating.width) + written) / _SHARED_RATE
-
-    if seating.teams == 2 and tiling.normalizes and tiling.tiles > one.samples * tiling.blocks:
-        # Both teams wait for one sample, so neither multiplies while the other stores.
-        compute = max(multiply, stage * (1 - min(1, tiling.slots / slabs / 2))) + store / 2
-    elif seating.teams == 2:
+    multiply, stage, store = _multiply(one, tiling), _stage(one, tiling), _store(one, tiling)
+    slabs = tiling.cutting.windows * tiling.staging.slabs
+    # Two teams that wait for one sample work in step, as one team does.
+    in_step = tiling.normalizes and tiling.tiles > one.samples * tiling.blocks
+    if tiling.seating.teams == 2 and not in_step:
         compute = max(multiply, (multiply + store) / 2)
     else:
-        # While both warpgroups store, staging can only run as far ahead as the ring is long.
-        compute = max(multiply, stage * (1 - min(1, tiling.slots / slabs))) + store
-    # With two slots, one is still held while the other is multiplied.
-    compute += min(stage, slabs * 400) * (tiling.slots == 2)
-    waves = ceil_div(tiling.tiles, tiling.blocks)
-    times = [waves * time for time in (compute, stage, fetch, shared)]
+        # While both warpgroups store, staging only runs as far ahead as the ring is long.
+        pause = store * _STORING_TOGETHER / tiling.seating.teams
+        ahead = min(pause, stage * min(1, (tiling.slots + 0.5) / slabs / tiling.seating.teams))
+        compute = max(multiply, stage - ahead) + pause
+    if tiling.slots == 2:
+        compute += min(stage, slabs * _STARVED_SLAB)
 
-    # Sectors that two warps share cost extra: at the edges of strips, and of short tiles.
-    ragged = 1 + 20 / seating.width + (28 / cutting.strip_width if cutting.strips > 1 else 0)
-    times.append(_memory_cycles(one, card, ragged))
-    start = stage / slabs + tiling.resident_bytes / _L2_RATE + store
+    waves = ceil_div(tiling.tiles, tiling.blocks)
+    on_chip = waves * _overlapped(compute, stage, *_traffic(one, tiling))
+    start = stage / slabs + tiling.resident_bytes / _L2_RATE + store / 2
+    second_pass = 0 if tiling.normalizes else _second_pass(one, card)
     return (
-        _overlapped(times)
-        + start
-        + 2 * _LAUNCH_CYCLES
-        + (0 if tiling.normalizes else _second_pass_cycles(one, card))
+        _overlapped(on_chip, _tiled_memory(one, tiling, card)) + start + 2 * _LAUNCH + second_pass
     )
 
 
@@ -95,28 +91,104 @@ def direct_cycles(one: Pass, blocking: Blocking, card: Card) -> float:
     warp = one.taps * (14 * blocking.positions + 30 + one.in_channels * term) + 200
     issue = blocking.warps * warp / (4 * card.multiprocessors)
     alone = warp + one.taps * one.in_channels * 100
+    return _overlapped(issue, alone, _memory(one, card)) + _LAUNCH + _second_pass(one, card)
+
+
+def _steps(one: Pass, tiling: Tiling) -> float:
+    """Matrix products of one warpgroup for one tile."""
+    staging = tiling.staging
+    odd_taps = tiling.cutting.windows * (staging.slab_chunks == 1)
     return (
-        _overlapped([issue, alone, _memory_cycles(one, card, 1)])
-        + _LAUNCH_CYCLES
-        + _second_pass_cycles(one, card)
+        OPERANDS[one.op.precision].planes
+        * (one.taps + odd_taps)
+        * staging.slabs
+        * staging.slab_chunks
+        / 2
     )
 
 
-def _second_pass_cycles(one: Pass, card: Card) -> float:
-    """What a kernel that normalises its own sums saves."""
+def _multiply(one: Pass, tiling: Tiling) -> float:
+    width = tiling.seating.width
+    step = width / 2 if tiling.core == "wgmma" else width + 16
+    slabs = tiling.cutting.windows * tiling.staging.slabs
+    return 2 // tiling.seating.teams * _steps(one, tiling) * step + slabs * _TAKE_SLAB
+
+
+def _stage(one: Pass, tiling: Tiling) -> float:
+    staging, operands = tiling.staging, OPERANDS[one.op.precision]
+    turns = staging.slabs * staging.slab_chunks // staging.ways
+    batches = ceil_div(turns, staging.batch)
+    turn_values = staging.positions * operands.channels
+    loads = batches * staging.batch * turn_values / staging.run
+    instructions = 1 + _instructions(one.pre) + 7 * (operands.planes - 1)
+    return tiling.cutting.windows * (
+        _WINDOW
+        + staging.positions * _LOCATE * (len(one.x.shape) - 2 + tiling.cutting.spans_samples)
+        + batches * _BATCH_LATENCY
+        + loads * (_UNBROKEN_LOAD if staging.unbroken else _SCATTERED_LOAD)
+        + turns * turn_values * instructions * _STAGE_INSTRUCTION
+        + staging.slabs * _FILL_SLAB
+    )
+
+
+def _store(one: Pass, tiling: Tiling) -> float:
+    """From the last product to the last store."""
+    per_value = _UNBROKEN_STORE if unbroken_output(one, tiling.cutting) else _SCATTERED_STORE
+    per_value += (_instructions(one.post) + 6 * one.measures) * _STORE_INSTRUCTION
+    cycles = _TILE + tiling.seating.width / 2 * per_value
+    cycles += _OPERAND_LATENCY * any(step.varies_along(INNER) for step in one.post)
+    if tiling.normalizes:
+        cycles += _EXCHANGE + _MERGE_CHANNEL * (ceil_div(16, tiling.panel_parts) - 1)
+    return cycles
+
+
+def _traffic(one: Pass, tiling: Tiling) -> tuple[float, float]:
+    """One tile's time on the way from L2, and in shared memory."""
+    cutting, seating = tiling.cutting, tiling.seating
+    steps = _steps(one, tiling)
+    streamed = 0 if tiling.resident_bytes else steps * seating.channel_blocks * 2048
+    staged = (seating.positions + cutting.halo) * cutting.windows * one.in_channels
+    fetched = staged * one.x.item_size * min(one.axes[2].stride, 8) + streamed
+    operands = steps * (2048 + 32 * seating.width)
+    written = 2 * staged * 16 / OPERANDS[one.op.precision].channels + streamed
+    shared = 2 // seating.teams * (operands + 1024 * seating.width) + written
+    return fetched / _L2_RATE, shared / _SHARED_RATE
+
+
+def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> float:
+    cutting, seating = tiling.cutting, tiling.seating
+    junk_columns = cutting.plane_rows > 1 and cutting.row_pitch > cutting.strip_width
+    whole_sectors = unbroken_output(one, cutting) and not junk_columns and one.positions % 8 == 0
+    results = 1 if whole_sectors else 1 + _TILE_EDGE / seating.width
+    if cutting.strips > 1:
+        results += _STRIP_EDGE / cutting.strip_width
+    for operand in (step.operand for step in one.post if step.varies_along(INNER)):
+        again = operand is not None and operand.address == one.x.address
+        tile_bytes = (
+            min(one.out_channels, 64 * seating.channel_blocks)
+            * seating.positions
+            * one.out.item_size
+        )
+        results += min(1, tile_bytes / _L2_TILE_BYTES) if again else 1
+    return _memory(one, card, results)
+
+
+def _memory(one: Pass, card: Card, results: float = 1) -> float:
+    """Reading x, and moving the result's size `results` times."""
+    result = one.samples * one.out.shape[1] * one.positions * one.out.item_size
+    moved = prod(one.x.shape) * one.x.item_size + result * results
+    return moved / (_MEMORY_RATE * card.multiprocessors)
+
+
+def _second_pass(one: Pass, card: Card) -> float:
+    """What a kernel saves by normalising its own sums."""
     moved = 2 * prod(one.out.shape) * one.out.item_size
-    return one.may_normalize * (moved / (_MEMORY_RATE * card.multiprocessors) + 2 * _LAUNCH_CYCLES)
+    return one.may_normalize * (moved / (_MEMORY_RATE * card.multiprocessors) + 2 * _LAUNCH)
 
 
-def _memory_cycles(one: Pass, card: Card, ragged: float) -> float:
-    written = one.samples * one.out.shape[1] * one.positions * one.out.item_size
-    read = prod(one.x.shape) * one.x.item_size
-    return (read + written * ragged) / (_MEMORY_RATE * card.multiprocessors)
-
-
-def _overlapped(times: list[float]) -> float:
+def _overlapped(*times: float) -> float:
     """Resources work at once, but one that is nearly as busy as the busiest gets in its way."""
-    return float(sum(time**4 for time in times) ** 0.25)
+    return float(sum(time**_OVERLAP for time in times) ** (1 / _OVERLAP))
 
 
 def _instructions(chain: Chain) -> int:

@@ -15,7 +15,6 @@ from .tiling import (
     OPERANDS,
     Tiling,
     Windowing,
-    input_run,
     reads_channels_last,
     unbroken_output,
     writes_channels_last,
@@ -108,7 +107,7 @@ def _ignores_position(tiling: Tiling, step: Step) -> bool:
 
 def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
     staging = tiling.staging
-    run = input_run(one)
+    run = staging.run
     rows, columns = tiling.cutting.rows.sizes, tiling.cutting.columns.sizes
     sizes = [f"WindowSize<{height}, {width}>" for height in rows for width in columns]
     # A full set of sums leaves the multiplying threads no registers to spare.

@@ -94,6 +94,8 @@ class Staging(NamedTuple):
     ways: int
     positions: int
     batch: int
+    run: int
+    """Channels in one load."""
     chunk_pitch: int
     unbroken: bool
     """Whether threads take elements in memory order; see conv/sources.cuh."""
@@ -124,10 +126,6 @@ class Tiling(NamedTuple):
     @property
     def panel_parts(self) -> int:
         return self.panel_tiles * self.cutting.strips * self.seating.position_blocks
-
-
-def input_run(one: Pass) -> int:
-    return one.x.longest_run(CHANNEL, one.in_channels, OPERANDS[one.op.precision].channels)
 
 
 def reads_channels_last(one: Pass) -> bool:
@@ -235,7 +233,7 @@ def _seatings(one: Pass, cutting: Cutting, widest: int) -> Iterator[Seating]:
 def _stagings(one: Pass, cutting: Cutting, staged: int, wide: bool) -> Iterator[Staging]:
     channels = OPERANDS[one.op.precision].channels
     chunks = ceil_div(one.in_channels, channels)
-    run = input_run(one)
+    run = one.x.longest_run(CHANNEL, one.in_channels, channels)
     # The operands of `pre` are in flight together with x.
     operands = [
         (view.strides[INNER] != 0, 3 if view.element == "Coefficients" else 1)
@@ -267,7 +265,7 @@ def _stagings(one: Pass, cutting: Cutting, staged: int, wide: bool) -> Iterator[
             pitch = round_up(staged + 1, 8)  # With a spare position.
         elif channels_last and ways > 1:
             pitch += 8 // ways  # Puts the ways of a quarter warp into different banks.
-        yield Staging(slab_chunks, slabs, ways, own, batch, pitch, unbroken)
+        yield Staging(slab_chunks, slabs, ways, own, batch, run, pitch, unbroken)
 
 
 def _fitted(
