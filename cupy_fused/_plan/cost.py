@@ -159,7 +159,7 @@ def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> float:
     cutting, seating = tiling.cutting, tiling.seating
     junk_columns = cutting.plane_rows > 1 and cutting.row_pitch > cutting.strip_width
     whole_sectors = unbroken_output(one, cutting) and not junk_columns and one.positions % 8 == 0
-    results = 1 if whole_sectors else 1 + _TILE_EDGE / seating.width
+    results = 1.0 if whole_sectors else 1 + _TILE_EDGE / seating.width
     if cutting.strips > 1:
         results += _STRIP_EDGE / cutting.strip_width
     for operand in (step.operand for step in one.post if step.varies_along(INNER)):
