@@ -76,12 +76,12 @@ def test_scalars_compile_nothing():
     assert first is second
 
 
-def test_offsets_widen_with_the_arrays():
-    def index_type(rows):
-        x = torch.empty(1, 4096, dtype=torch.float16).expand(rows, 4096)
-        return kernels_of(plan_of(lambda: cf.layer_norm(x, 4096)))[0].index
-
-    assert (index_type(2**10), index_type(2**19 + 1)) == ("int", "long long")
+def test_offsets_widen_only_when_a_batch_cannot_run_in_pieces():
+    x = torch.empty(1, 4096, dtype=torch.float16).expand(2**19 + 1, 4096)
+    pieces = plan_of(lambda: cf.layer_norm(x, 4096))
+    assert [kernel.index for kernel in kernels_of(pieces)] == ["int", "int"]
+    pooled = plan_of(lambda: cf.batch_norm(x, None, None, training=True))
+    assert {kernel.index for kernel in kernels_of(pooled)} == {"long long"}
 
 
 @given(bits=st.sampled_from([32, 64]), data=st.data())

@@ -81,13 +81,15 @@ class Sources {
     const int x = greater(0, lesser(column + int(origin.x), columns));
     const int start =
         lesser(y < 0 ? 0 : lesser(y, rows) * columns + x, rows * columns - kCount * kSpacing);
+    const int end =
+        lesser(tiling.staged_positions, int(tiling.plane_rows.value) * pitch - tile.position);
     inners[0] = start + first;
 #pragma unroll
     for (int p = 0; p < kCount; ++p) {
       const auto [own_y, own_x] = tiling.input_columns.split(start + first + p * kSpacing);
       const unsigned position =
           (own_y - int(origin.y)) * pitch + (own_x - int(origin.x)) - tile.position;
-      targets[p] = lesser(position, unsigned(tiling.staged_positions)) * sizeof(Chunk);
+      targets[p] = (position < unsigned(end) ? position : tiling.staged_positions) * sizeof(Chunk);
     }
   }
 

@@ -21,6 +21,7 @@ class Builder:
         self.moments_bytes = 4 * self.real_bytes
         self.merge_bytes = 64 * self.moments_bytes  # kMergeBytes of norm/block_moments.cuh.
         self._stages: list[Launch | Fill] = []
+        self._scratch_used = 0
         self._scratch_bytes = 0
 
     def plan(self) -> Plan:
@@ -33,11 +34,16 @@ class Builder:
         self._stages.append(Launch(kernel, blocks, arguments, shared_bytes))
 
     def allocate(self, size: int, fill: int | None = None) -> Address:
-        address = Address(SCRATCH, self._scratch_bytes)
-        self._scratch_bytes += round_up(size, 256)
+        address = Address(SCRATCH, self._scratch_used)
+        self._scratch_used += round_up(size, 256)
+        self._scratch_bytes = max(self._scratch_bytes, self._scratch_used)
         if fill is not None:
             self._stages.append(Fill(address, size, fill))
         return address
+
+    def reuse_scratch(self) -> None:
+        """Later stages need nothing that earlier ones left in scratch memory."""
+        self._scratch_used = 0
 
     def dense(self, shape: Shape, dtype: str, order: Sequence[int] | None = None) -> View:
         view = View(Address(SCRATCH), shape, dense_strides(shape, order), dtype)

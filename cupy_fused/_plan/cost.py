@@ -25,6 +25,7 @@ _LOCATE = 16
 _BATCH_LATENCY = 320
 _UNBROKEN_LOAD = 29
 _SCATTERED_LOAD = 42
+_STRIP_ROW = 16  # Each row of a strip starts new cache lines, at the cost of this many loads.
 _STAGE_INSTRUCTION = 1.7
 _FILL_SLAB = 310
 
@@ -41,7 +42,7 @@ _STARVED_SLAB = 330
 
 # Sectors that two warps share cost as much as this many more elements at each edge.
 _TILE_EDGE = 23
-_STRIP_EDGE = 22
+_STRIP_EDGE = 32
 
 # A residual that is also the input is read again a tile later. At this many bytes in each tile,
 # all of it has left L2 by then.
@@ -53,6 +54,7 @@ _STORING_TOGETHER = 0.78
 # The higher, the less a resource is slowed by another that is nearly as busy.
 _OVERLAP = 3.9
 
+_DIRECT_INSTRUCTION = 2.7
 _LAUNCH = 4000
 
 # Instructions for each value. Any other step takes about two.
@@ -89,7 +91,7 @@ def direct_cycles(one: Pass, blocking: Blocking, card: Card) -> float:
         + 4 * blocking.channels
     )
     warp = one.taps * (14 * blocking.positions + 30 + one.in_channels * term) + 200
-    issue = blocking.warps * warp / (4 * card.multiprocessors)
+    issue = _DIRECT_INSTRUCTION * blocking.warps * warp / (4 * card.multiprocessors)
     alone = warp + one.taps * one.in_channels * 100
     return _overlapped(issue, alone, _memory(one, card)) + _LAUNCH + _second_pass(one, card)
 
@@ -120,6 +122,8 @@ def _stage(one: Pass, tiling: Tiling) -> float:
     batches = ceil_div(turns, staging.batch)
     turn_values = staging.positions * operands.channels
     loads = batches * staging.batch * turn_values / staging.run
+    if tiling.cutting.strips > 1:
+        loads *= 1 + _STRIP_ROW / tiling.cutting.row_pitch
     instructions = 1 + _instructions(one.pre) + 7 * (operands.planes - 1)
     return tiling.cutting.windows * (
         _WINDOW
@@ -133,9 +137,9 @@ def _stage(one: Pass, tiling: Tiling) -> float:
 
 def _store(one: Pass, tiling: Tiling) -> float:
     """From the last product to the last store."""
-    per_value = _UNBROKEN_STORE if unbroken_output(one, tiling.cutting) else _SCATTERED_STORE
+    per_value: float = _UNBROKEN_STORE if unbroken_output(one, tiling.cutting) else _SCATTERED_STORE
     per_value += (_instructions(one.post) + 6 * one.measures) * _STORE_INSTRUCTION
-    cycles = _TILE + tiling.seating.width / 2 * per_value
+    cycles: float = _TILE + tiling.seating.width / 2 * per_value
     cycles += _OPERAND_LATENCY * any(step.varies_along(INNER) for step in one.post)
     if tiling.normalizes:
         cycles += _EXCHANGE + _MERGE_CHANNEL * (ceil_div(16, tiling.panel_parts) - 1)
@@ -159,7 +163,7 @@ def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> float:
     cutting, seating = tiling.cutting, tiling.seating
     junk_columns = cutting.plane_rows > 1 and cutting.row_pitch > cutting.strip_width
     whole_sectors = unbroken_output(one, cutting) and not junk_columns and one.positions % 8 == 0
-    results = 1.0 if whole_sectors else 1 + _TILE_EDGE / seating.width
+    results: float = 1 if whole_sectors else 1 + _TILE_EDGE / seating.width
     if cutting.strips > 1:
         results += _STRIP_EDGE / cutting.strip_width
     for operand in (step.operand for step in one.post if step.varies_along(INNER)):

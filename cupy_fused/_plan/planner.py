@@ -6,11 +6,11 @@ it. A measured norm becomes a table of coefficients, and is then pointwise like 
 
 from collections import deque
 from functools import lru_cache
-from math import prod
 
 from .._problem import ops
 from .._problem.layout import Layout, axis_order, is_channels_last
 from . import one_pass, two_pass
+from .batches import index_and_pieces
 from .builder import Builder, cheapest_cuts
 from .card import Card
 from .chains import Step, operands_of
@@ -23,28 +23,33 @@ from .views import CHANNELS_SECOND, View
 # Longer chains take a pass of their own, which bounds code size and the 4 KB of kernel arguments.
 MOST_FUSED_STEPS = 16
 
-# Offsets beyond this need 64 bits. The margin covers threads that start past an array's end.
-_LARGEST_INT_OFFSET = 2**31 - 2**26
-
 
 @lru_cache(maxsize=1024)
 def plan_for(problem: ops.Problem, layouts: tuple[Layout, ...], card: Card) -> Plan:
-    return _Planner(problem, layouts, card).plan()
+    index, pieces = index_and_pieces(problem, layouts)
+    builder = Builder(card, index, "double" if problem.dtype == "float64" else "float")
+    views = [View(Address(slot), *layout) for slot, layout in enumerate(layouts)]
+    for piece in pieces:
+        builder.reuse_scratch()
+        _Planner(builder, views, *piece).add_stages()
+    return builder.plan()
 
 
 class _Planner:
-    def __init__(self, problem: ops.Problem, layouts: tuple[Layout, ...], card: Card) -> None:
+    def __init__(
+        self, builder: Builder, views: list[View], problem: ops.Problem, first_sample: int
+    ) -> None:
+        self.builder = builder
+        self.views = views
         self.problem = problem
-        self.views = [View(Address(slot), *layout) for slot, layout in enumerate(layouts)]
-        real = "double" if problem.dtype == "float64" else "float"
-        self.builder = Builder(card, _index_type(problem, layouts), real)
+        self.first_sample = first_sample
         self.ops = deque(problem.ops)
         self.value = self.view(0, problem.shape)
         self.pending: list[Step] = []
         shapes = (op.result_shape for op in self.ops if isinstance(op, ops.Convolution))
         self.out = self.view(problem.out, next(shapes, problem.shape))
 
-    def plan(self) -> Plan:
+    def add_stages(self) -> None:
         while self.ops:
             op = self.ops[0]
             if len(self.pending) >= MOST_FUSED_STEPS:
@@ -62,7 +67,6 @@ class _Planner:
                 self.pending.append(self.step(op, self.value.shape))
         if self.pending or self.value != self.out:
             self.flush(self.out)
-        return self.builder.plan()
 
     def convolve(self, op: ops.Convolution) -> None:
         post = self.following_steps(op.result_shape)
@@ -196,23 +200,9 @@ class _Planner:
 
     def view(self, slot: int, shape: tuple[int, ...], first_axis: int | None = None) -> View:
         view = self.views[slot]
-        return view.broadcast(
-            shape, len(shape) - len(view.shape) if first_axis is None else first_axis
-        )
+        if first_axis is None:
+            first_axis = len(shape) - len(view.shape)
+        return view.broadcast(shape, first_axis).from_sample(self.first_sample)
 
     def per_channel(self, slot: int | None) -> View | None:
         return None if slot is None else self.view(slot, (1, self.views[slot].shape[0], 1), 1)
-
-
-def _index_type(problem: ops.Problem, layouts: tuple[Layout, ...]) -> str:
-    extents = [prod(layout.shape) for layout in layouts]
-    for shape, strides, *_ in layouts:
-        extents.append(
-            sum((size - 1) * abs(step) for size, step in zip(shape, strides, strict=True))
-        )
-    for op in problem.ops:
-        if isinstance(op, ops.Convolution):
-            # Mirrored padding has a period of twice the axis.
-            sizes = zip(problem.shape[2:], op.padding, strict=True)
-            extents += [2 * size + sum(pair) for size, pair in sizes]
-    return "int" if max(extents) <= _LARGEST_INT_OFFSET else "long long"

@@ -137,19 +137,24 @@ def writes_channels_last(one: Pass) -> bool:
 
 
 def _stages_whole_rows(one: Pass, cutting: Cutting) -> bool:
-    """Whether every window stages all columns of a contiguous plane, with zeros around them."""
+    """Whether each window stages a stretch of a line, or all columns of a contiguous plane."""
     _, height, width = one.axes
-    if one.op.padding_mode != "zeros" or len(one.x.shape) > 4 or cutting.spans_samples:
+    plain = (
+        one.op.padding_mode == "zeros" and height.stride == width.stride == width.input_stride == 1
+    )
+    small = height.input_size * max(cutting.row_pitch, width.input_size) <= _MOST_PANEL_POSITIONS
+    if (
+        not plain
+        or not small
+        or len(one.x.shape) > 4
+        or cutting.spans_samples
+        or cutting.strips > 1
+    ):
         return False
-    contiguous = width.input_stride == 1 and (
-        height.input_size == 1 or height.input_stride == width.input_size
+    all_columns = (
+        cutting.columns.windows == 1 and 0 <= width.padding <= cutting.row_pitch - width.input_size
     )
-    whole = (
-        cutting.strips == cutting.columns.windows == 1
-        and 0 <= width.padding <= cutting.row_pitch - width.input_size
-    )
-    small = height.input_size * cutting.row_pitch <= _MOST_PANEL_POSITIONS
-    return contiguous and whole and small and height.stride == width.stride == 1
+    return len(one.x.shape) == 3 or (all_columns and height.input_stride == width.input_size)
 
 
 def unbroken_output(one: Pass, cutting: Cutting) -> bool:

@@ -1,6 +1,6 @@
 """Arrays inside a plan, and their folding into the three axes that kernels index."""
 
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from .._problem.layout import ITEM_SIZES, Shape
@@ -61,6 +61,11 @@ class View(NamedTuple):
         for axis, (size, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
             strides[first_axis + axis] = stride if size > 1 else 0
         return self._replace(shape=shape, strides=tuple(strides))
+
+    def from_sample(self, sample: int) -> "View":
+        skipped = sample * self.strides[0] * self.item_size
+        address = Address(self.address.slot, self.address.offset + skipped)
+        return self._replace(address=address, alignment=gcd(self.alignment, skipped))
 
     def fold(self, cuts: Cuts) -> "View | None":
         """The same elements on three axes, if each of them then has one stride."""

@@ -1,0 +1,87 @@
+"""Keeps offsets within 32 bits where it can, by running a large batch in pieces.
+
+64-bit offsets cost the tiled convolution a quarter of its speed, mostly in registers.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+from .._problem import ops
+from .._problem.layout import Layout
+from .launch import ceil_div
+
+# The margin covers threads that start past an array's end.
+LARGEST_INT_OFFSET = 2**31 - 2**26
+
+
+class Piece(NamedTuple):
+    problem: ops.Problem
+    first_sample: int
+
+
+def index_and_pieces(problem: ops.Problem, layouts: Sequence[Layout]) -> tuple[str, list[Piece]]:
+    whole = [Piece(problem, 0)]
+    if max(_extents(problem, layouts), default=0) <= LARGEST_INT_OFFSET:
+        return "int", whole
+    if not _samples_are_independent(problem):
+        return "long long", whole
+
+    batch, count = problem.shape[0], 1
+    sliced = _sliced_slots(problem, layouts)
+    while count < batch:
+        count += max(1, count // 4)
+        size = ceil_div(batch, count)
+        smaller = [
+            layout._replace(shape=(size, *layout.shape[1:])) if slot in sliced else layout
+            for slot, layout in enumerate(layouts)
+        ]
+        if max(_extents(problem, smaller)) <= LARGEST_INT_OFFSET:
+            return "int", [
+                Piece(_with_batch(problem, min(size, batch - first)), first)
+                for first in range(0, batch, size)
+            ]
+    return "long long", whole
+
+
+def _extents(problem: ops.Problem, layouts: Sequence[Layout]) -> Iterator[int]:
+    for shape, strides, *_ in layouts:
+        yield prod(shape)
+        yield sum((size - 1) * abs(step) for size, step in zip(shape, strides, strict=True))
+    for op in problem.ops:
+        if isinstance(op, ops.Convolution):
+            # Mirrored padding has a period of twice the axis.
+            sizes = zip(problem.shape[2:], op.padding, strict=True)
+            yield from (2 * size + sum(pair) for size, pair in sizes)
+
+
+def _samples_are_independent(problem: ops.Problem) -> bool:
+    return not any(
+        (isinstance(op, ops.ChannelNorm) and (op.pooled or op.update))
+        or (isinstance(op, ops.RowNorm) and op.axes == len(problem.shape))
+        for op in problem.ops
+    )
+
+
+def _sliced_slots(problem: ops.Problem, layouts: Sequence[Layout]) -> set[int]:
+    """The arrays whose first axis is the batch in every use."""
+    sliced = {0, problem.out}
+    others: set[int] = set()
+    for op in problem.ops:
+        if isinstance(op, ops.Combine):
+            along_batch = op.first_axis == 0 and layouts[op.operand].shape[0] > 1
+            (sliced if along_batch else others).add(op.operand)
+        elif isinstance(op, ops.Convolution):
+            others.add(op.weight)
+    return sliced - others
+
+
+def _with_batch(problem: ops.Problem, size: int) -> ops.Problem:
+    resized = (
+        replace(op, result_shape=(size, *op.result_shape[1:]))
+        if isinstance(op, ops.Convolution)
+        else op
+        for op in problem.ops
+    )
+    return replace(problem, shape=(size, *problem.shape[1:]), ops=tuple(resized))
