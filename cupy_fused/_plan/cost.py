@@ -26,6 +26,7 @@ _BATCH_LATENCY = 320
 _UNBROKEN_LOAD = 29
 _SCATTERED_LOAD = 42
 _STRIP_ROW = 16  # Each row of a strip starts new cache lines, at the cost of this many loads.
+_CROWDED = 1.3  # So many offsets leave too few registers for the addresses of loads in flight.
 _STAGE_INSTRUCTION = 1.7
 _FILL_SLAB = 310
 
@@ -124,6 +125,8 @@ def _stage(one: Pass, tiling: Tiling) -> float:
     loads = batches * staging.batch * turn_values / staging.run
     if tiling.cutting.strips > 1:
         loads *= 1 + _STRIP_ROW / tiling.cutting.row_pitch
+    if staging.positions > 12 and not staging.unbroken:
+        loads *= _CROWDED
     instructions = 1 + _instructions(one.pre) + 7 * (operands.planes - 1)
     return tiling.cutting.windows * (
         _WINDOW
