@@ -7,7 +7,7 @@ from .blocks import (
 )
 from .conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from .norm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
-from .steps import Add, BatchNorm, Clamp, GroupNorm, InstanceNorm, LeakyReLU, Mul
+from .steps import Add, BatchNorm, Clamp, Elementwise, GroupNorm, InstanceNorm, LeakyReLU, Mul
 
 __version__ = "0.1.0"
 
@@ -15,6 +15,7 @@ __all__ = [
     "Add",
     "BatchNorm",
     "Clamp",
+    "Elementwise",
     "GroupNorm",
     "InstanceNorm",
     "LeakyReLU",

@@ -11,8 +11,9 @@ from ._runtime import Array, Bound, overlap, view_of
 class Role(enum.Enum):
     INPUT = enum.auto()
     PARAMETER = enum.auto()
-    PRE_OPERAND = enum.auto()
+    OPERAND = enum.auto()
     POST_OPERAND = enum.auto()
+    """Of an Add or Mul, which `out` may be."""
     STATISTIC = enum.auto()
     UPDATED = enum.auto()
     OUT = enum.auto()
@@ -61,7 +62,7 @@ class Arguments:
         roles = {use.role for use in self._uses if use.slot == slot}
         allowed = {Role.OUT, Role.POST_OPERAND}
         if not convolves and roles & {Role.INPUT, Role.POST_OPERAND}:
-            allowed |= {Role.INPUT, Role.PRE_OPERAND}
+            allowed |= {Role.INPUT, Role.OPERAND}
         clash = self._first_clash(slot, allowed)
         if clash is not None:
             raise ValueError(

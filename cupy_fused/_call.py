@@ -11,7 +11,7 @@ from ._arguments import Arguments, Role
 from ._problem import conv, norm, ops, scalars
 from ._problem import steps as step_rules
 from ._problem.layout import Shape, axis_order, dense_strides, float_type, is_channels_last
-from .steps import Add, BatchNorm, Clamp, GroupNorm, InstanceNorm, LeakyReLU, Mul
+from .steps import Add, BatchNorm, Clamp, Elementwise, GroupNorm, InstanceNorm, LeakyReLU, Mul
 
 
 class Call:
@@ -132,8 +132,13 @@ class Call:
                 low = -math.inf if step.min is None else step.min
                 self._map("clamp", low, math.inf if step.max is None else step.max)
             case Add() | Mul():
-                role = Role.PRE_OPERAND if where == "pre" else Role.POST_OPERAND
-                self._arithmetic(f"{name}'s value", step, role)
+                role = Role.OPERAND if where == "pre" else Role.POST_OPERAND
+                function = "add_scalar" if isinstance(step, Add) else "mul_scalar"
+                self._with_operand(function, f"{name}'s value", step.value, step.axis, role)
+            case Elementwise():
+                for key, value in step.operands.items():
+                    self._with_operand(ops.BIND, f"{name}'s {key}", value, None, Role.OPERAND)
+                self.ops.append(ops.Expression(step.expression, tuple(step.operands)))
             case BatchNorm():
                 self.channel_norm(name, step, pooled=True)
             case GroupNorm():
@@ -149,15 +154,16 @@ class Call:
                     f"got {type(step).__name__}"
                 )
 
-    def _arithmetic(self, name: str, step: Add | Mul, role: Role) -> None:
-        function = "add_scalar" if isinstance(step, Add) else "mul_scalar"
-        if isinstance(step.value, numbers.Number):
-            if step.axis is not None:
-                raise ValueError(f"{name} must be a 1-D array when axis is given, got {step.value}")
-            self._map(function, scalars.real(name, step.value))
+    def _with_operand(
+        self, function: str, name: str, value: object, axis: int | None, role: Role
+    ) -> None:
+        if isinstance(value, numbers.Number):
+            if axis is not None:
+                raise ValueError(f"{name} must be a 1-D array when axis is given, got {value}")
+            self._map(function, scalars.real(name, value))
         else:
-            operand = self.arguments.add(name, step.value, role)
-            first_axis = step_rules.first_axis(operand, step.axis, self.shape)
+            operand = self.arguments.add(name, value, role)
+            first_axis = step_rules.first_axis(operand, axis, self.shape)
             self.ops.append(ops.Combine(function, operand.slot, first_axis))
 
     def _map(self, function: str, *parameters: float) -> None:

@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ._problem import scalars
+from ._problem.steps import check_expression
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,5 +97,25 @@ class InstanceNorm:
     eps: float = 1e-5
 
 
-Step = str | LeakyReLU | Clamp | Add | Mul | BatchNorm | GroupNorm | InstanceNorm
+@dataclass(frozen=True, eq=False, init=False)
+class Elementwise:
+    """A CUDA expression of `x` and of named operands, which is compiled into the kernel.
+
+    Operands are scalars, whose values compile nothing, or arrays that broadcast as for `Add`. All
+    of them and `x` have the type `T`: `double` for float64 data, else `float`. It needs a GPU.
+
+    Example:
+        `Elementwise("x + sinf(a * x) * sinf(a * x) / a", a=alpha[:, None])`
+    """
+
+    expression: str
+    operands: dict[str, Any]
+
+    def __init__(self, expression: str, /, **operands: Any) -> None:
+        check_expression(expression, list(operands))
+        object.__setattr__(self, "expression", expression)
+        object.__setattr__(self, "operands", operands)
+
+
+Step = str | LeakyReLU | Clamp | Add | Mul | BatchNorm | GroupNorm | InstanceNorm | Elementwise
 Steps = Step | Sequence[Step]

@@ -85,6 +85,16 @@ def conv_path(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)
 
 
+@pytest.fixture(params=_params(Path("emulated"), Path("gpu")))
+def kernel_path(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=_params(*_on_cores(CORES)))
+def kernel_conv_path(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
 @pytest.fixture(params=_params(*_on_cores(CORES[:2])))
 def tiled_path(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)

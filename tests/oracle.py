@@ -100,6 +100,8 @@ class Oracle:
             case cf.Mul():
                 factor = self.operand(step.value, step.axis)
                 self.become(x * factor, factor.abs())
+            case cf.Elementwise():
+                self.expression(step)
             case cf.BatchNorm():
                 self.channel_norm(F.batch_norm, step)
             case cf.InstanceNorm():
@@ -112,6 +114,14 @@ class Oracle:
                 self.normalized(
                     result, self.operand(variance, 0) + step.eps, self.operand(weight, 1)
                 )
+
+    def expression(self, step):
+        """The tests' expressions are also Python."""
+        x = self.value.clone().requires_grad_()
+        names = {name: self.operand(value, None) for name, value in step.operands.items()}
+        result = eval(step.expression, {"sin": torch.sin, "tanh": torch.tanh, "x": x, **names})
+        (slope,) = torch.autograd.grad(result.sum(), x)
+        self.become(result.detach(), slope.abs() + self.slack, 1 + self.value.abs())
 
     def channel_norm(self, function, step):
         mean, variance = (

@@ -1,5 +1,6 @@
 """The plans of calls, without running them."""
 
+from functools import partial
 from unittest import mock
 
 import torch
@@ -20,7 +21,7 @@ def plan_of(call, card=H100):
 
 def workload_plan(workload, card=H100):
     """Only small arrays are filled; the large ones are address space that is never touched."""
-    arrays = workload.arrays(torch.empty)
+    arrays = workload.arrays(partial(torch.empty, dtype=getattr(torch, workload.dtype)))
     return plan_of(lambda: workload.call(arrays), card)
 
 

@@ -1,13 +1,23 @@
 import json
+from dataclasses import replace
 
 import pytest
+import torch
 
 from cupy_fused._cli import bench, main, report
-from cupy_fused._cli.workloads import Workload
+from cupy_fused._cli.workloads import Workload, workload_sets
 from cupy_fused._runtime.gpu import why_no_gpu
+from cupy_fused.torch import _peers
 
 SMALL = Workload(
-    "small", "conv2d", (8, 16, 40, 40), 16, (3, 3), 1, pre=["batch_norm:train"], post=["add:x"]
+    "small",
+    "conv2d",
+    (8, 16, 40, 40),
+    16,
+    (3, 3),
+    padding=1,
+    pre=["batch_norm:train"],
+    post=["add:x"],
 )
 
 
@@ -42,13 +52,26 @@ def test_bench(monkeypatch, capsys, tmp_path, with_torch):
     assert main(arguments) == 0
     (row,) = json.loads((tmp_path / "rows.json").read_text())["rows"]
     assert row["ms"] and 0 < row["error"] < row["error_bound"]
-    assert list(row["peers_ms"]) == ["eager", "eager CL"] * with_torch
+    assert list(row["peers_ms"]) == ["eager"] * with_torch
     assert ("peers were skipped" in capsys.readouterr().out) != with_torch
 
     monkeypatch.setattr(Workload, "error_bound", 1e-9)
     assert main(arguments) == 1
     assert "WRONG" in capsys.readouterr().out
     assert json.loads((tmp_path / "rows.json").read_text())["rows"][0]["ms"] is None
+
+
+@pytest.mark.parametrize("row", workload_sets()["breadth"], ids=lambda row: row.name)
+def test_peers_compute_what_we_do(row, monkeypatch):
+    """On the same layers, cut down to a size that the host computes at once."""
+    monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")
+    row = replace(row, pre=[step for step in row.pre if step != "snake"])
+    row = replace(row, x=(2, min(row.x[1], 512), *(min(size, 17) for size in row.x[2:])))
+    arrays = row.arrays(lambda shape: torch.randn(shape, dtype=torch.float64))
+    result = row.call(arrays)
+    assert result.shape == row.result_shape
+    assert result.stride(1) == 1 or not row.channels_last
+    assert _peers.error_of(result, row, arrays) < 1e-6
 
 
 def test_report(tmp_path):

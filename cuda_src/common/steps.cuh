@@ -11,14 +11,21 @@ struct StepArgs {
   ARG Real second;
 };
 
-// A step first fetches its kOperands runs of operands, and is later applied with them.
-template <Real (*kFunction)(Real, Real, Real)>
-struct Map {
-  static constexpr int kOperands = 0;
+// A step first fetches its kOperands runs of operands, and is later applied with them. It need only
+// define the halves that it uses.
+template <int kOperandCount>
+struct Step {
+  static constexpr int kOperands = kOperandCount;
 
   template <int kCount>
   static DEVICE void fetch(const StepArgs&, Site, Real (*)[kCount]) {}
 
+  template <int kCount>
+  static DEVICE void apply(const StepArgs&, const Real (*)[kCount], Real (&)[kCount]) {}
+};
+
+template <Real (*kFunction)(Real, Real, Real)>
+struct Map : Step<0> {
   template <int kCount>
   static DEVICE void apply(const StepArgs& args, const Real (*)[kCount], Real (&run)[kCount]) {
 #pragma unroll
@@ -28,21 +35,45 @@ struct Map {
   }
 };
 
-// As Map, with the function's parameter read from an array.
-template <Real (*kFunction)(Real, Real, Real), class Operand>
-struct Combine {
-  static constexpr int kOperands = 1;
-
+template <class Operand>
+struct Bind : Step<1> {
   template <int kCount>
   static DEVICE void fetch(const StepArgs& args, Site site, Real (*operands)[kCount]) {
     Operand::load(args.operand, site, operands[0]);
   }
+};
 
+struct BindScalar : Step<1> {
+  template <int kCount>
+  static DEVICE void fetch(const StepArgs& args, Site, Real (*operands)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      operands[0][i] = args.first;
+    }
+  }
+};
+
+// As Map, with the function's parameter read from an array.
+template <Real (*kFunction)(Real, Real, Real), class Operand>
+struct Combine : Bind<Operand> {
   template <int kCount>
   static DEVICE void apply(const StepArgs&, const Real (*operands)[kCount], Real (&run)[kCount]) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       run[i] = kFunction(run[i], operands[0][i], 0);
+    }
+  }
+};
+
+// The user's expression, whose operands were bound kBack steps before it.
+template <class Expression, int... kBack>
+struct Evaluate : Step<0> {
+  template <int kCount>
+  static DEVICE void apply(const StepArgs&, [[maybe_unused]] const Real (*operands)[kCount],
+                           Real (&run)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      run[i] = Expression::of(run[i], operands[-kBack][i]...);
     }
   }
 };
@@ -66,9 +97,7 @@ DEVICE Coefficients coefficients_of(const Moments& moments, Real eps, Real weigh
 }
 
 template <class Table>
-struct Normalize {
-  static constexpr int kOperands = 3;
-
+struct Normalize : Step<3> {
   template <int kCount>
   static DEVICE void fetch(const StepArgs& args, Site site, Real (*operands)[kCount]) {
     const Coefficients* first = Table::address(args.operand, site);

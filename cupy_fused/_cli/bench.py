@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import json
-from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -38,7 +37,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--peers",
         choices=_PEERS,
         default="all",
-        help="the slowest to set up that are still timed (default: all, with max-autotune)",
+        help="the slowest to set up that are still timed (default: all, which adds "
+        "max-autotune and channels-last input)",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument(
@@ -61,14 +61,18 @@ def run(options: argparse.Namespace) -> int:
     machine["copy_bytes_per_second"] = measuring.copy_bytes_per_second()
     if peers:
         machine |= peers.versions()
-        product, operations = peers.large_product()
-        machine["tf32_operations_per_second"] = operations / measuring.milliseconds(product) * 1000
+        machine["operations_per_second"] = {
+            dtype: measuring.per_second(*peers.large_product(dtype))
+            for dtype in dict.fromkeys(workload.dtype for workload in workloads)
+        }
     rows = []
     with tqdm(workloads, unit="row", leave=False) as progress:
         for workload in progress:
             progress.set_description(workload.name)
-            rows.append(_measure(workload, machine, peers, _PEERS[options.peers]))
+            rows.append(_measure(workload, machine, peers, options.peers))
             cupy.get_default_memory_pool().free_all_blocks()
+            if peers:
+                peers.release_memory()
             if options.json:  # After every row, since a full run takes many minutes.
                 figures = {"machine": machine, "rows": [asdict(row) for row in rows]}
                 options.json.write_text(json.dumps(figures, indent=1) + "\n")
@@ -100,16 +104,13 @@ def _load_peers() -> Any:
     return _peers if _peers.usable() else None
 
 
-def _measure(
-    workload: Workload, machine: dict[str, Any], peers: Any, modes: dict[str, str | None]
-) -> Row:
-    arrays = workload.arrays(measuring.normal)
+def _measure(workload: Workload, machine: dict[str, Any], peers: Any, choice: str) -> Row:
+    convert = peers.tensor if peers else measuring.converted
+    arrays = workload.arrays(lambda shape: convert(measuring.normal(shape), workload.dtype))
     seconds = max(
         workload.bytes_moved(arrays) / machine["copy_bytes_per_second"],
-        workload.operations / machine.get("tf32_operations_per_second", float("inf")),
+        workload.operations / machine["operations_per_second"][workload.dtype] if peers else 0,
     )
-    if peers:
-        arrays = peers.tensors(arrays)
     ours = partial(workload.call, arrays)
     error = peers.error_of(ours(), workload, arrays) if peers else _own_error(workload, arrays)
     row = Row(workload.name, error, workload.error_bound, floor_ms=1000 * seconds)
@@ -118,8 +119,8 @@ def _measure(
     row.ms = measuring.milliseconds(ours)
     if peers:
         row.peak_bytes = peers.peak_bytes(ours)
-        for name, mode in modes.items():
-            calls: dict[str, Callable[[], object]] = peers.calls(workload, arrays, mode)
+        for name, mode in _PEERS[choice].items():
+            calls = peers.calls(workload, arrays, mode, turn=choice == "all")
             row.peers_ms |= {
                 name + layout: measuring.milliseconds(call) for layout, call in calls.items()
             }

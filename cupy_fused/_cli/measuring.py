@@ -3,11 +3,12 @@
 import itertools
 import statistics
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from .._problem.layout import Shape
 from .._runtime.gpu import cupy
+from .._runtime.libraries import numpy_type
 
 _REPEATS = 15
 _WAIT_NANOSECONDS = 30_000_000
@@ -37,6 +38,10 @@ def normal(shape: Shape) -> Any:
     return fill(cupy.uint64(next(_seeds)), cupy.empty(shape, "float32"))
 
 
+def converted(array: Any, dtype: str) -> Any:
+    return array.astype(numpy_type(dtype), copy=False)
+
+
 def milliseconds(call: Callable[[], object]) -> float:
     """The median time on the card, with L2 emptied before each call.
 
@@ -60,8 +65,12 @@ def copy_bytes_per_second() -> float:
     """Counts bytes read plus bytes written."""
     source = normal((2**28,))
     target = cupy.empty_like(source)
-    time = milliseconds(lambda: target.data.copy_from_device_async(source.data, source.nbytes))
-    return float(2 * source.nbytes / time * 1000)
+    copy = partial(target.data.copy_from_device_async, source.data, source.nbytes)
+    return per_second(copy, 2 * source.nbytes)
+
+
+def per_second(call: Callable[[], object], work: int) -> float:
+    return work / milliseconds(call) * 1000
 
 
 @cache

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 
@@ -22,6 +23,10 @@ class Row:
     def best_peer_ms(self) -> float | None:
         return min(self.peers_ms.values(), default=None)
 
+    @property
+    def speed_up(self) -> float | None:
+        return self.best_peer_ms / self.ms if self.best_peer_ms and self.ms else None
+
 
 def table(rows: Sequence[Row], machine: dict[str, Any]) -> str:
     peers = list(dict.fromkeys(name for row in rows for name in row.peers_ms))
@@ -31,11 +36,16 @@ def table(rows: Sequence[Row], machine: dict[str, Any]) -> str:
     lines.insert(1, ["-" * width for width in widths])
     body = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
     rates = f"copy {machine['copy_bytes_per_second'] / 1e12:.2f} TB/s"
-    if operations := machine.get("tf32_operations_per_second"):
-        rates += f", TF32 product {operations / 1e12:.0f} TFLOP/s"
+    for dtype, rate in machine.get("operations_per_second", {}).items():
+        rates += f", {dtype.replace('float32', 'TF32')} product {rate / 1e12:.0f} TFLOP/s"
     legend = (
         "Times in ms. CL: given channels-last input. Speed-up: over the best peer. MB: peak memory."
     )
+    if len(gains := [row.speed_up for row in rows if row.speed_up]) > 1:
+        body += [
+            "",
+            f"Speed-up: geometric mean {geometric_mean(gains):.2f}, least {min(gains):.2f}",
+        ]
     return "\n".join([f"{machine['card']}; {rates}", legend, "", *body])
 
 
@@ -47,7 +57,7 @@ def _cells(row: Row, peers: Sequence[str]) -> list[str]:
         f"{row.error:.1e}",
         f"{row.ms:.3f}",
         *(f"{row.peers_ms[name]:.3f}" if name in row.peers_ms else "" for name in peers),
-        f"{row.best_peer_ms / row.ms:.2f}x" if row.best_peer_ms else "",
+        f"{row.speed_up:.2f}x" if row.speed_up else "",
         f"{row.floor_ms:.3f}",
         f"{row.floor_ms / row.ms:.0%}",
         *(f"{peak / 1e6:.0f}" if peak else "" for peak in (row.peak_bytes, row.eager_peak_bytes)),

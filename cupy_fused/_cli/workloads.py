@@ -8,35 +8,43 @@ from pathlib import Path
 from typing import Any
 
 from .. import conv, norm
-from .._problem.layout import Shape
-from ..steps import Add, BatchNorm, GroupNorm, Step
+from .._problem.layout import ITEM_SIZES, Shape
+from ..steps import Add, BatchNorm, Elementwise, GroupNorm, InstanceNorm, Step
 
 # The most that ‖result - float64‖ / ‖float64‖ may be.
-ERROR_BOUNDS = {"float32": 1e-5, "tf32": 5e-4}
+ERROR_BOUNDS = {"float32": 1e-5, "tf32": 5e-4, "float16": 1.5e-3, "bfloat16": 1e-2}
 
 Arrays = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Float32, contiguous, and stride 1. Every norm has a weight and a bias."""
+    """Every norm has a weight and a bias."""
 
     name: str
     op: str
     x: Sequence[int]
     out_channels: int = 0
     kernel: Sequence[int] = ()
+    stride: int = 1
     padding: int = 0
     dilation: int = 1
+    groups: int = 1
+    padding_mode: str = "zeros"
     bias: bool = True
     normalized_dims: int = 0
+    num_groups: int = 0
+    training: bool = False
     pre: Sequence[str] = ()
     post: Sequence[str] = ()
     precision: str = "tf32"
+    dtype: str = "float32"
+    channels_last: bool = False
 
     @property
     def error_bound(self) -> float:
-        return ERROR_BOUNDS[self.precision if self.kernel else "float32"]
+        rounds = self.kernel and self.dtype == "float32"
+        return ERROR_BOUNDS[self.precision if rounds else self.dtype]
 
     @property
     def transposed(self) -> bool:
@@ -46,53 +54,87 @@ class Workload:
     def result_shape(self) -> Shape:
         if not self.kernel:
             return tuple(self.x)
-        sign = 1 if self.transposed else -1
-        growth = (sign * (self.dilation * (taps - 1) - 2 * self.padding) for taps in self.kernel)
-        return self.x[0], self.out_channels, *map(sum, zip(self.x[2:], growth, strict=True))
+        reaches = (self.dilation * (taps - 1) - 2 * self.padding for taps in self.kernel)
+        sizes = (
+            (size - 1) * self.stride + reach
+            if self.transposed
+            else (size - 1 - reach) // self.stride
+            for size, reach in zip(self.x[2:], reaches, strict=True)
+        )
+        return self.x[0], self.out_channels, *(last + 1 for last in sizes)
 
     @property
     def operations(self) -> int:
-        positions = prod((self.x if self.transposed else self.result_shape)[2:])
-        return 2 * self.x[0] * self.x[1] * self.out_channels * prod(self.kernel) * positions
+        positions = self.x[0] * prod((self.x if self.transposed else self.result_shape)[2:])
+        return 2 * positions * self.out_channels * self._fan_in
 
     def bytes_moved(self, arrays: Arrays) -> int:
         """Each argument read once, and the result written once."""
-        return 4 * (sum(prod(array.shape) for array in arrays.values()) + prod(self.result_shape))
+        elements = sum(prod(array.shape) for array in arrays.values()) + prod(self.result_shape)
+        return ITEM_SIZES[self.dtype] * elements
 
     def arrays(self, normal: Callable[[Shape], Any]) -> Arrays:
         """Arguments made from a source of standard normal arrays."""
-        arrays = {"x": normal(tuple(self.x))}
-        if not self.kernel:
-            row = tuple(self.x[-self.normalized_dims :])
-            return {**arrays, "weight": normal(row), "bias": normal(row)}
-        channels = (
-            (self.x[1], self.out_channels) if self.transposed else (self.out_channels, self.x[1])
-        )
-        arrays["weight"] = (
-            normal((*channels, *self.kernel)) * (self.x[1] * prod(self.kernel)) ** -0.5
-        )
-        if self.bias:
-            arrays["bias"] = normal((self.out_channels,))
-        for steps, size in ((self.pre, self.x[1]), (self.post, self.out_channels)):
+        arrays = {"x": self._laid_out(normal, tuple(self.x))}
+        if self.kernel:
+            inner, outer = (self.out_channels, self.x[1])[:: 1 if self.transposed else -1]
+            shape = (outer, inner // self.groups, *self.kernel)
+            arrays["weight"] = self._laid_out(normal, shape)
+            arrays["weight"] *= self._fan_in**-0.5
+            if self.bias:
+                arrays["bias"] = normal((self.out_channels,))
+        elif self.normalized_dims:
+            names = ("weight", "bias") if self.op == "layer_norm" else ("weight",)
+            arrays |= {name: normal(tuple(self.x[-self.normalized_dims :])) for name in names}
+
+        own = [] if self.kernel or self.normalized_dims else [self.op]
+        for steps, shape in (([*self.pre, *own], tuple(self.x)), (self.post, self.result_shape)):
             if any("norm" in step for step in steps):
-                arrays.update({name: normal((size,)) for name in ("gamma", "beta", "mean")})
-                arrays["variance"] = abs(normal((size,))) + 0.5
+                arrays |= {name: normal(shape[1:2]) for name in ("gamma", "beta", "mean")}
+                arrays["variance"] = abs(normal(shape[1:2])) + 0.5
+            if "add:other" in steps:
+                arrays["other"] = self._laid_out(normal, shape)
+            if "snake" in steps:
+                arrays["alpha"] = abs(normal((shape[1], *[1] * (len(shape) - 2)))) + 0.5
         return arrays
 
     def call(self, arrays: Arrays) -> Any:
-        x, weight, bias = arrays["x"], arrays["weight"], arrays.get("bias")
-        if not self.kernel:
-            return norm.layer_norm(x, weight.shape, weight, bias)
-        return getattr(conv, self.op)(
-            x,
-            weight,
-            bias,
-            padding=self.padding,
-            dilation=self.dilation,
-            pre=[_step(text, arrays) for text in self.pre],
-            post=[_step(text, arrays) for text in self.post],
-            precision=self.precision,
-        )
+        options: dict[str, Any] = {
+            "pre": [_step(text, arrays) for text in self.pre],
+            "post": [_step(text, arrays) for text in self.post],
+        }
+        if self.kernel:
+            options["precision"] = self.precision
+        if self.padding_mode != "zeros":
+            options["padding_mode"] = self.padding_mode
+        function = getattr(conv if self.kernel else norm, self.op)
+        return function(arrays["x"], **self.arguments(arrays), **options)
+
+    def arguments(self, arrays: Arrays) -> dict[str, Any]:
+        """Those that the operator shares with its namesake in `torch.nn.functional`."""
+        given = {name: arrays[name] for name in ("weight", "bias") if name in arrays}
+        if self.kernel:
+            settings = ("stride", "padding", "dilation", "groups")
+            return given | {name: getattr(self, name) for name in settings}
+        if self.normalized_dims:
+            return given | {"normalized_shape": arrays["weight"].shape}
+        given = {"weight": arrays["gamma"], "bias": arrays["beta"]}
+        if self.op == "group_norm":
+            return given | {"num_groups": self.num_groups}
+        running = {"running_mean": arrays["mean"], "running_var": arrays["variance"]}
+        return given | running | {"training": self.training}
+
+    @property
+    def _fan_in(self) -> int:
+        return self.x[1] // self.groups * prod(self.kernel)
+
+    def _laid_out(self, normal: Callable[[Shape], Any], shape: Shape) -> Any:
+        if not self.channels_last:
+            return normal(shape)
+        array = normal((shape[0], *shape[2:], shape[1]))
+        for axis in range(len(shape) - 1, 1, -1):
+            array = array.swapaxes(axis, axis - 1)
+        return array
 
 
 def _step(text: str, arrays: Arrays) -> Step:
@@ -101,9 +143,13 @@ def _step(text: str, arrays: Arrays) -> Step:
             return Add(arrays[operand])
         case ["group_norm", groups]:
             return GroupNorm(int(groups), arrays["gamma"], arrays["beta"])
+        case ["instance_norm"]:
+            return InstanceNorm(arrays["gamma"], arrays["beta"])
         case ["batch_norm", mode]:
             parameters = (arrays[name] for name in ("mean", "variance", "gamma", "beta"))
             return BatchNorm(*parameters, training=mode == "train")
+        case ["snake"]:
+            return Elementwise("x + sin(a * x) * sin(a * x) / a", a=arrays["alpha"])
     return text
 
 

@@ -17,6 +17,11 @@ def compute(
     scalars: Sequence[float],
 ) -> None:
     """Writes the result and any running statistics. bfloat16 arrays are given as uint16."""
+    if any(isinstance(op, ops.Expression) for op in problem.ops):
+        raise RuntimeError(
+            "Elementwise is CUDA code and needs a GPU, but this call is computed with NumPy; "
+            "`python -m cupy_fused info` says why"
+        )
     with np.errstate(all="ignore"):
         _Interpreter(arrays, dtypes, scalars).run(problem)
 
@@ -60,6 +65,7 @@ class _Interpreter:
                 return self.affine(op, scaled.reshape(value.shape), value.ndim - op.axes)
             case ops.ChannelNorm():
                 return self.affine(op, self.measure_and_scale(op, value), 1)
+        raise AssertionError(op)
 
     def measure_and_scale(self, op: ops.ChannelNorm, value: np.ndarray) -> np.ndarray:
         axes = (0, 2) if op.pooled else (2,)

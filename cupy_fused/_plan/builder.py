@@ -8,6 +8,7 @@ from .._problem.layout import Shape, dense_strides
 from . import kernels
 from .card import Card
 from .chains import Chain
+from .expressions import Expressions
 from .launch import SCRATCH, Address, Arguments, Fill, Launch, Plan, ceil_div, divisor, round_up
 from .views import Cuts, View
 
@@ -20,6 +21,7 @@ class Builder:
         self.real_bytes = 8 if real == "double" else 4
         self.moments_bytes = 4 * self.real_bytes
         self.merge_bytes = 64 * self.moments_bytes  # kMergeBytes of norm/block_moments.cuh.
+        self.expressions = Expressions()
         self._stages: list[Launch | Fill] = []
         self._scratch_used = 0
         self._scratch_bytes = 0
@@ -30,7 +32,8 @@ class Builder:
     def launch(
         self, kernel: kernels.Kernel, blocks: int, arguments: Arguments, shared_bytes: int = 0
     ) -> None:
-        kernel = replace(kernel, index=self.index, real=self.real)
+        definitions = self.expressions.definitions_for(kernel)
+        kernel = replace(kernel, index=self.index, real=self.real, definitions=definitions)
         self._stages.append(Launch(kernel, blocks, arguments, shared_bytes))
 
     def allocate(self, size: int, fill: int | None = None) -> Address:

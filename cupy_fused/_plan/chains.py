@@ -13,6 +13,11 @@ class Step(NamedTuple):
     operand: View | None = None
     scalars: tuple[int, ...] = ()
 
+    @property
+    def binds(self) -> bool:
+        """Whether it supplies an operand to a later step, which must be in the same chain."""
+        return self.template.startswith("Bind")
+
     def varies_along(self, axis: int) -> bool:
         return self.operand is not None and self.operand.strides[axis] != 0
 

@@ -59,7 +59,14 @@ _DIRECT_INSTRUCTION = 2.7
 _LAUNCH = 4000
 
 # Instructions for each value. Any other step takes about two.
-_STEP_INSTRUCTIONS = {"gelu": 12, "mish": 9, "silu": 6, "sigmoid": 6, "hyperbolic": 14}
+_STEP_INSTRUCTIONS = {
+    "gelu": 12,
+    "mish": 9,
+    "silu": 6,
+    "sigmoid": 6,
+    "hyperbolic": 14,
+    "Evaluate": 20,
+}
 
 
 def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> float:

@@ -23,6 +23,8 @@ class Kernel:
     threads: int = 256
     resident_blocks: int = 1
     """Caps the registers, so that this many blocks fit on a multiprocessor."""
+    definitions: str = ""
+    """Of the user's expressions."""
 
     @property
     def name(self) -> str:
@@ -39,15 +41,19 @@ class Kernel:
     def source(self) -> str:
         return self.around(sources.text_of(self.file))
 
+    def preamble(self) -> str:
+        """Stands first, so that the user's code cannot come to depend on the kernels' names."""
+        return f"using Real = {self.real};\n{self.definitions}"
+
     def around(self, text: str) -> str:
         """The few lines that instantiate the family's text."""
         members = "".join(
             _member(field.name, getattr(self, field.name))
             for field in fields(self)
-            if field.name not in ("index", "real", "resident_blocks")
+            if field.name not in ("index", "real", "resident_blocks", "definitions")
         )
         return (
-            f"using Index = {self.index};\nusing Real = {self.real};\n{text}\n"
+            f"{self.preamble()}using Index = {self.index};\n{text}\n"
             f"struct Config {{\n{members}}};\n"
             'extern "C" __global__ void '
             f"__launch_bounds__({self.threads}, {self.resident_blocks})\n"

@@ -6,6 +6,7 @@ it. A measured norm becomes a table of coefficients, and is then pointwise like 
 
 from collections import deque
 from functools import lru_cache
+from itertools import takewhile
 
 from .._problem import ops
 from .._problem.layout import Layout, axis_order, is_channels_last
@@ -52,7 +53,7 @@ class _Planner:
     def add_stages(self) -> None:
         while self.ops:
             op = self.ops[0]
-            if len(self.pending) >= MOST_FUSED_STEPS:
+            if not self.has_room(self.pending):
                 self.flush(self.destination(self.value.shape))
             self.ops.popleft()
             if isinstance(op, ops.Convolution):
@@ -160,22 +161,27 @@ class _Planner:
 
     def following_steps(self, shape: tuple[int, ...]) -> list[Step]:
         steps: list[Step] = []
-        while (
-            self.ops
-            and isinstance(op := self.ops[0], ops.Pointwise)
-            and len(steps) < MOST_FUSED_STEPS
-        ):
+        while self.ops and isinstance(op := self.ops[0], ops.Pointwise) and self.has_room(steps):
             self.ops.popleft()
             steps.append(self.step(op, shape))
         return steps
 
+    def has_room(self, chain: list[Step]) -> bool:
+        """For the next operation. An expression and its operands stay in one chain."""
+        if not chain or chain[-1].binds:
+            return True
+        operands = takewhile(lambda op: getattr(op, "function", None) == ops.BIND, self.ops)
+        return len(chain) + len(list(operands)) < MOST_FUSED_STEPS
+
     def step(self, op: ops.Pointwise, shape: tuple[int, ...]) -> Step:
         if isinstance(op, ops.Map):
-            return Step(f"Map<{op.function}>", scalars=op.scalars)
+            template = "BindScalar" if op.function == ops.BIND else f"Map<{op.function}>"
+            return Step(template, scalars=op.scalars)
         if isinstance(op, ops.Combine):
-            return Step(
-                f"Combine<{op.function}, {{}}>", self.view(op.operand, shape, op.first_axis)
-            )
+            template = "Bind<{}>" if op.function == ops.BIND else f"Combine<{op.function}, {{}}>"
+            return Step(template, self.view(op.operand, shape, op.first_axis))
+        if isinstance(op, ops.Expression):
+            return Step(self.builder.expressions.step_type(op))
         table = self.builder.table(shape[1:2])
         mean, variance, weight, bias = map(
             self.per_channel, (op.mean, op.variance, op.weight, op.bias)

@@ -38,6 +38,8 @@ def launch(
     cutting = tiling.cutting
     depth, height, width = one.axes
     early = list(takewhile(partial(_ignores_position, tiling), one.post))
+    while early and early[-1].binds:
+        early.pop()
     late = one.post[len(early) :]
     # Moments are cheaper to take from the sums, but only a patch knows the steps that come late.
     measures_sums = one.measures and not late

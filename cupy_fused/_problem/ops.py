@@ -24,7 +24,7 @@ class Map:
 
 @dataclass(frozen=True, slots=True)
 class Combine:
-    """`add_scalar` or `mul_scalar`, with the scalar read from an array."""
+    """`add_scalar`, `mul_scalar` or `BIND`, with the scalar read from an array."""
 
     function: str
     operand: int
@@ -32,6 +32,18 @@ class Combine:
     """Where the operand's axes start among the value's."""
     promotes: bool = True
     """Whether the operand's type counts under autocast, which a convolution's bias does not."""
+
+
+BIND = "bind"
+"""The function of a Map or Combine that only supplies an operand to the next Expression."""
+
+
+@dataclass(frozen=True, slots=True)
+class Expression:
+    """The user's CUDA code. Its operands are bound by the operations right before it."""
+
+    text: str
+    names: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +108,7 @@ class Convolution:
     result_shape: Shape
 
 
-Pointwise = Map | Combine | StoredNorm
+Pointwise = Map | Combine | Expression | StoredNorm
 Op = Pointwise | ChannelNorm | RowNorm | Convolution
 
 

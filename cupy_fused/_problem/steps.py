@@ -1,5 +1,7 @@
 """Rules for activations and for the array operands of steps."""
 
+from collections.abc import Sequence
+
 from .layout import Shape
 from .ops import Parameter
 
@@ -18,12 +20,32 @@ ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
     "tanh": ("hyperbolic_tangent", ()),
 }
 
+# They travel in a kernel's arguments, which may take 4 KB.
+MOST_EXPRESSION_OPERANDS = 16
+
 
 def activation(where: str, name: str) -> tuple[str, tuple[float, ...]]:
     if name not in ACTIVATIONS:
         known = ", ".join(map(repr, ACTIVATIONS))
         raise ValueError(f"{where} has the unknown step {name!r}; the known names are {known}")
     return ACTIVATIONS[name]
+
+
+def check_expression(expression: object, names: Sequence[str]) -> None:
+    if not isinstance(expression, str):
+        raise TypeError(f"Elementwise's expression must be a str, got {expression!r}")
+    if not expression.strip() or "\0" in expression:
+        raise ValueError(f"Elementwise needs an expression such as 'x * x', got {expression!r}")
+    if len(names) > MOST_EXPRESSION_OPERANDS:
+        raise ValueError(
+            f"Elementwise takes at most {MOST_EXPRESSION_OPERANDS} operands, got {len(names)}"
+        )
+    for name in names:
+        if name in ("x", "T") or not (name.isascii() and name.isidentifier()):
+            raise ValueError(
+                f"an operand of Elementwise cannot be named {name!r}; "
+                "use an ASCII identifier other than x and T"
+            )
 
 
 def first_axis(operand: Parameter, axis: int | None, shape: Shape) -> int:

@@ -29,13 +29,16 @@ def view_of(name: str, source: object) -> Array:
     return array
 
 
+@cache
+def numpy_type(dtype: str) -> np.dtype:
+    return np.dtype(importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype)
+
+
 class _Native(Library):
     """Libraries whose new arrays are NumPy's on the host and CuPy's on a device."""
 
     def empty(self, like: Array, shape: Shape, strides: Shape, dtype: str) -> Any:
-        kind = np.dtype(
-            importlib.import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype
-        )
+        kind = numpy_type(dtype)
         steps = tuple(stride * kind.itemsize for stride in strides)
         if like.device is None:
             return np.ndarray(shape, kind, strides=steps)

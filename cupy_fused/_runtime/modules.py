@@ -22,10 +22,20 @@ def _module(kernel: Kernel) -> Any:
 MODULES: dict[Kernel, Any] = {family(): _module(family()) for family in FAMILIES} if cupy else {}
 
 
+def check_expressions(kernel: Kernel, card: Card) -> None:
+    """Compiles the user's code alone, so that the compiler's words are only about that."""
+    if kernel.definitions:
+        try:
+            nvrtc.cached_cubin(kernel.preamble(), f"sm_{card.architecture}")
+        except nvrtc.CompileError as error:
+            raise ValueError(f"Elementwise's expression does not compile:\n{error}") from None
+
+
 @cache
 def function_of(kernel: Kernel, device: int, card: Card) -> Any:
     """The compiled kernel, ready to launch on `device`, which must be current."""
     if kernel not in MODULES:
+        check_expressions(kernel, card)
         MODULES[kernel] = _module(kernel)
     function = MODULES[kernel].get_function(kernel.name)
     function.max_dynamic_shared_size_bytes = card.shared_bytes

@@ -10,6 +10,10 @@ from .gpu import cupy
 OPTIONS = ("--std=c++17",)
 
 
+class CompileError(RuntimeError):
+    """Holds the compiler's log."""
+
+
 def version() -> tuple[int, int]:
     major, minor = cupy.cuda.nvrtc.getVersion()
     return major, minor
@@ -25,7 +29,7 @@ def compile_cubin(source: str, target: str, *options: str) -> tuple[bytes, str]:
         # CuPy takes the last byte for the end of a string, and drops it.
         return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
-        raise RuntimeError(f"NVRTC failed:\n{nvrtc.getProgramLog(program)}") from error
+        raise CompileError(nvrtc.getProgramLog(program).strip("\0 \n")) from error
     finally:
         nvrtc.destroyProgram(program)
 

@@ -21,27 +21,30 @@ def versions() -> dict[str, str]:
     return {"PyTorch": torch.__version__, "cuDNN": str(torch.backends.cudnn.version())}
 
 
-def tensors(arrays: dict[str, Any]) -> Tensors:
+def tensor(array: Any, dtype: str) -> torch.Tensor:
+    return torch.from_dlpack(array).to(getattr(torch, dtype))
+
+
+def release_memory() -> None:
     torch.cuda.empty_cache()
-    return {name: torch.from_dlpack(array) for name, array in arrays.items()}
 
 
-def large_product() -> tuple[Callable[[], object], int]:
-    """A TF32 matrix product that fills the card, and its operations."""
+def large_product(dtype: str) -> tuple[Callable[[], object], int]:
+    """A matrix product that fills the card, in TF32 for float32, and its operations."""
     _allow_tf32(True)
-    left, right = torch.randn(2, 8192, 8192, device="cuda")
+    left, right = torch.randn(2, 8192, 8192, dtype=getattr(torch, dtype), device="cuda")
     return partial(torch.mm, left, right.T), 2 * 8192**3
 
 
 def unfused(workload: "Workload", arrays: Tensors) -> torch.Tensor:
-    x, weight, bias = arrays["x"], arrays["weight"], arrays.get("bias")
-    if not workload.kernel:
-        return F.layer_norm(x, weight.shape, weight, bias)
+    x, arguments = arrays["x"], workload.arguments(arrays)
     for step in workload.pre:
         x = _step(step, x, arrays)
-    x = getattr(F, workload.op)(
-        x, weight, bias, padding=workload.padding, dilation=workload.dilation
-    )
+    if workload.padding_mode != "zeros":
+        x = F.pad(x, [arguments.pop("padding")] * 2 * (x.ndim - 2), workload.padding_mode)
+    if workload.op == "rms_norm":
+        arguments["eps"] = torch.finfo(torch.float32).eps  # Also in the float64 check.
+    x = getattr(F, workload.op)(x, **arguments)
     for step in workload.post:
         x = _step(step, x, arrays)
     return x
@@ -55,9 +58,9 @@ def error_of(result: torch.Tensor, workload: "Workload", arrays: Tensors) -> flo
 
 
 def calls(
-    workload: "Workload", arrays: Tensors, mode: str | None
+    workload: "Workload", arrays: Tensors, mode: str | None, turn: bool
 ) -> dict[str, Callable[[], object]]:
-    """Eager, or compiled in a mode, by layout. Turning the input channels-last is not timed."""
+    """Eager, or compiled in a mode. With `turn` also on input turned channels-last beforehand."""
     torch.backends.cudnn.benchmark = True
     _allow_tf32(workload.precision == "tf32")
     function: Callable[..., object] = unfused
@@ -65,7 +68,7 @@ def calls(
         torch.compiler.reset()
         function = torch.compile(unfused, mode=mode, dynamic=False)
     layouts = {"": arrays}
-    if workload.kernel:
+    if turn and workload.kernel and not workload.channels_last:
         turned = {
             name: arrays[name].movedim(1, -1).contiguous().movedim(-1, 1)
             for name in ("x", "weight")
@@ -88,6 +91,10 @@ def _step(text: str, x: torch.Tensor, arrays: Tensors) -> torch.Tensor:
         return x + arrays[option]
     if name == "group_norm":
         return F.group_norm(x, int(option), arrays["gamma"], arrays["beta"])
+    if name == "instance_norm":
+        return F.instance_norm(x, weight=arrays["gamma"], bias=arrays["beta"])
+    if name == "snake":
+        return x + torch.sin(arrays["alpha"] * x) ** 2 / arrays["alpha"]
     if name == "batch_norm":
         mean, variance = arrays["mean"], arrays["variance"]
         return F.batch_norm(x, mean, variance, arrays["gamma"], arrays["beta"], option == "train")

@@ -22,7 +22,7 @@ COMPILER = [
     *("g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-w"),
     # Kernels share their symbols' names, and fibers jump between stacks.
     *("-fno-gnu-unique", "-Wl,-Bsymbolic", "-U_FORTIFY_SOURCE"),
-    *(f"-I{HERE}", f"-I{sources.ROOT}"),
+    *(f"-I{HERE}", f"-I{sources.ROOT}", "-include", "machine.h"),
 ]
 ENTRY = """
 extern "C" void enter(const void* args) {{ {name}(*static_cast<const Args<Config>*>(args)); }}

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <ucontext.h>
 
+#define __device__
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
