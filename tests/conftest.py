@@ -14,7 +14,7 @@ from cupy_fused._runtime import gpu
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 GPU_REQUIRED = os.environ.get("CUPY_FUSED_DEVICE") == "gpu"
-CORES = ("wgmma", "mma", "direct")
+CORES = ("wgmma", "mma", "sliding", "direct")
 
 torch.set_num_threads(1)
 settings.register_profile(

@@ -52,7 +52,8 @@ def test_plans_fit_the_card_and_use_its_tensor_cores(card, core):
             assert launch.shared_bytes <= card.shared_bytes
             assert launch.blocks <= card.multiprocessors or not launch.kernel.cooperative
         cores = [kernel.core for kernel in kernels_of(plan) if kernel.name == "conv_tiled"]
-        assert [name.startswith(core) for name in cores] == [True] * bool(core and workload.kernel)
+        assert all(name.startswith(core) for name in cores)
+        assert cores or not (core and workload.kernel and workload.x[1] // workload.groups > 8)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])

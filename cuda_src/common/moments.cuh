@@ -146,6 +146,33 @@ struct LaneGroup {
     }
   }
 
+  // As `moments`, whichever of the values are valid.
+  template <int kCount>
+  static DEVICE Moments moments_of_any(const Real (&values)[kSets][kCount],
+                                       const bool (&valid)[kCount]) {
+    static_assert(kLanes * kSpacing == 32);
+    bool any = false;
+    Real pivoted[kSets][kCount + 1] = {};
+    bool counted[kCount + 1] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      any |= valid[i];
+      counted[i + 1] = valid[i];
+#pragma unroll
+      for (int set = 0; set < kSets; ++set) {
+        pivoted[set][0] = valid[i] ? values[set][i] : pivoted[set][0];
+        pivoted[set][i + 1] = values[set][i];
+      }
+    }
+    const unsigned members = ~0u / ((1u << kSpacing) - 1) << ptx::lane_index() % kSpacing;
+    const int holder = ptx::lowest_bit((ptx::lanes_where(any) & members) | 1u << 31);
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) {
+      pivoted[set][0] = ptx::shuffle(pivoted[set][0], holder);
+    }
+    return moments(pivoted, counted);
+  }
+
  private:
   // A first estimate of each mean, which the second round corrects. It is summed as distances from
   // one of the values, so constant data gives its own value exactly. The sum starts with the last

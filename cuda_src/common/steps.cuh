@@ -123,6 +123,8 @@ struct Normalize : Step<3> {
 // Steps in order. A kernel that has something to do while operands arrive fetches them early.
 template <class... Steps>
 struct Chain {
+  static constexpr bool kEmpty = sizeof...(Steps) == 0;
+
   template <int kCount>
   struct Fetched {
     Real operands[(Steps::kOperands + ... + 1)][kCount];

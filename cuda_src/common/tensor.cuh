@@ -81,6 +81,10 @@ struct Tensor {
     }
   }
 
+  static DEVICE Real as_stored(Real value) {
+    return to_real(from_real<T>(value));
+  }
+
   // Loads that ignore the position are unconditional, so that those of all positions can merge.
   static DEVICE bool needs(Site site) {
     return kInner == kZero || site.wanted;

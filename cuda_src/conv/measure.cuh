@@ -107,8 +107,7 @@ class ThreadMoments {
 
   // A second pass reads the values as they were stored.
   DEVICE float value(int sum) const {
-    return Config::kNormalizes ? sums[sum]
-                               : to_real(from_real<typename Config::Output::Element>(sums[sum]));
+    return Config::kNormalizes ? sums[sum] : Config::Output::as_stored(sums[sum]);
   }
 
   // The branch is kept for long stretches of junk. Code that only one block of a grid runs comes

@@ -69,7 +69,7 @@ class PatchStore {
                          Output::address(sink.out, site(channel + c, p)), run);
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          patch[c + i][p] = to_real(from_real<typename Output::Element>(run[i]));
+          patch[c + i][p] = Output::as_stored(run[i]);
         }
       }
     }

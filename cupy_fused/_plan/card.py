@@ -17,7 +17,7 @@ class Card:
     @classmethod
     def of(cls, name: str, architecture: int, multiprocessors: int, shared_bytes: int) -> "Card":
         tensor_core = "wgmma" if architecture == 90 else "mma"
-        cores = (tensor_core, "direct") if architecture >= 80 else ("direct",)
+        cores = (tensor_core,) * (architecture >= 80) + ("sliding", "direct")
         return cls(name, architecture, multiprocessors, shared_bytes, cores)
 
 

@@ -1,12 +1,14 @@
 """Gives each pass of a convolution to the kernel that the cost model expects to be fastest."""
 
+from functools import partial
 from itertools import accumulate
 
 from .._problem.ops import ChannelNorm, Convolution
-from . import cost, direct, tiled
+from . import cost, direct, sliding, tiled
+from .boxes import Boxing, boxings
 from .builder import Builder
 from .chains import Chain
-from .direct import Blocking
+from .cost import Choice
 from .launch import Address, Arguments
 from .passes import Pass, axes_of_passes
 from .tiling import Tiling, tilings
@@ -78,6 +80,8 @@ class Convolver:
             )
             if isinstance(choice, Tiling):
                 tiled.launch(builder, one, choice, partials)
+            elif isinstance(choice, Boxing):
+                sliding.launch(builder, one, choice, partials)
             else:
                 direct.launch(builder, one, choice, partials)
         return Partials(address, sets, parts, channels)
@@ -92,12 +96,14 @@ def _partials(address: Address, channels: int, first_part: int, panel_parts: int
     }
 
 
-def choose(builder: Builder, one: Pass) -> Tiling | Blocking:
+def choose(builder: Builder, one: Pass) -> Choice:
+    return min(candidates(builder, one), key=partial(cost.cycles, one, builder.card))
+
+
+def candidates(builder: Builder, one: Pass) -> list[Choice]:
     card = builder.card
-    blocking = direct.blocking(one)
-    candidates = tilings(one, card, wide=builder.index != "int")
-    best = min(candidates, key=lambda tiling: cost.tiled_cycles(one, tiling, card), default=None)
-    if best is None:
-        return blocking
-    slower = cost.tiled_cycles(one, best, card) > cost.direct_cycles(one, blocking, card)
-    return blocking if slower and "direct" in card.cores else best
+    options: list[Choice] = [
+        *tilings(one, card, wide=builder.index != "int"),
+        *boxings(one, card, builder.real_bytes),
+    ]
+    return [*options, direct.blocking(one)] if "direct" in card.cores or not options else options

@@ -6,6 +6,7 @@ tilings on an H100; tools/sweep.py checks the choices that they lead to.
 
 from math import prod
 
+from .boxes import Box, Boxing
 from .card import Card
 from .chains import Chain
 from .direct import Blocking
@@ -67,6 +68,54 @@ _STEP_INSTRUCTIONS = {
     "hyperbolic": 14,
     "Evaluate": 20,
 }
+
+
+Choice = Tiling | Boxing | Blocking
+
+
+def cycles(one: Pass, card: Card, choice: Choice) -> float:
+    if isinstance(choice, Tiling):
+        return tiled_cycles(one, choice, card)
+    if isinstance(choice, Boxing):
+        return sliding_cycles(one, choice, card)
+    return direct_cycles(one, choice, card)
+
+
+def sliding_cycles(one: Pass, boxing: Boxing, card: Card) -> float:
+    patch, inputs, outputs = boxing.patch, boxing.inputs, boxing.outputs
+    products = patch.sums * one.taps * one.in_channels
+    slowness = 32 if one.op.precision == "float64" and card.architecture not in (80, 90) else 1
+    slowness *= 2 if one.op.precision == "float64" else 1
+    patch_instructions = products * 1.12 * slowness + 25 * patch.steps + 50 + patch.sums
+    patches = outputs.channels * outputs.planes * outputs.rows * outputs.columns // patch.sums
+    load, store = _move(inputs, one.pre), _move(outputs, one.post) + 60 * one.measures
+    issue = (
+        inputs.moves * load
+        + outputs.moves * store
+        + ceil_div(patches, 32) * patch_instructions
+        + boxing.weights * 45 / 32
+        + 8 * 150
+    ) / 4
+    alone = (
+        ceil_div(inputs.moves, 8) * (1000 + 3 * load)
+        + ceil_div(outputs.moves, 8) * (300 + 3 * store)
+        + ceil_div(patches, 256) * 2 * patch_instructions
+        + ceil_div(boxing.weights, 512) * 700
+        + 1000
+    )
+    resident = min(
+        boxing.resident_blocks, (card.shared_bytes + 1024) // (boxing.shared_bytes + 1024)
+    )
+    each = ceil_div(boxing.blocks, card.multiprocessors)
+    on_chip = _overlapped(1.25 * each * issue, max(1, each / resident) * alone)
+    edges = 1 + (boxing.tiles[3] > 1) * 8 / outputs.columns
+    return _overlapped(on_chip, _memory(one, card, edges)) + _LAUNCH + _second_pass(one, card)
+
+
+def _move(box: Box, chain: Chain) -> float:
+    move = box.move
+    run = 9 + move.channels * 2 + move.run * _instructions(chain)
+    return 20 + 18 * move.positions + 18 * move.lines + move.lines * move.positions * run
 
 
 def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> float:

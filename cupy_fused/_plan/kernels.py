@@ -151,7 +151,7 @@ class Rows(Kernel):
 
 @dataclass(frozen=True, kw_only=True)
 class Convolving(Kernel):
-    """What the direct and the tiled kernel share."""
+    """What the convolution kernels share."""
 
     input: str = "float"
     output: str = FLOATS
@@ -170,6 +170,24 @@ class Direct(Convolving):
     weight: str = "float"
     channels: int = 4
     positions: int = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sliding(Convolving):
+    file = "conv/sliding.cu"
+    weight: str = "float"
+    loads: str = "Move<1, 1, 1, 4, 4>"
+    stores: str = "Move<1, 1, 1, 4, 4>"
+    channels: int = 1
+    rows: int = 4
+    window_rows: int = 3
+    window_columns: int = 3
+    row_stride: int = 1
+    column_stride: int = 1
+    row_dilation: int = 1
+    column_dilation: int = 1
+    skew: int = 0
+    flushes: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -232,6 +250,7 @@ FAMILIES: tuple[type[Kernel], ...] = (
     Apply,
     Rows,
     Direct,
+    Sliding,
     Pack,
     Tiled,
 )

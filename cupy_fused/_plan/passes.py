@@ -65,12 +65,12 @@ class Pass:
     def taps(self) -> int:
         return prod(axis.taps for axis in self.axes)
 
-    def configuration(self, output_run: int) -> dict[str, Any]:
+    def configuration(self, output_run: int, axis: int = CHANNEL) -> dict[str, Any]:
         """The fields of `kernels.Convolving`, but for `pre`."""
         return {
             "input": self.x.element,
-            "output": self.out.tensor(CHANNEL, output_run),
-            "post": chain_type(self.post, CHANNEL, output_run),
+            "output": self.out.tensor(axis, output_run),
+            "post": chain_type(self.post, axis, output_run),
             "rank": len(self.x.shape) - 2,
             "padding": f"k{self.op.padding_mode.title()}",
             "output_run": output_run,

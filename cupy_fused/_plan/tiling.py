@@ -165,7 +165,11 @@ def unbroken_output(one: Pass, cutting: Cutting) -> bool:
 
 def tilings(one: Pass, card: Card, wide: bool) -> Iterator[Tiling]:
     core = card.cores[0]
-    if core == "direct" or one.op.precision not in OPERANDS or not one.in_channels * one.taps:
+    if (
+        core not in ("wgmma", "mma")
+        or one.op.precision not in OPERANDS
+        or not one.in_channels * one.taps
+    ):
         return
     # A flushed sum takes twice the registers, and only Hopper can shift them between warps.
     flushes = one.in_channels * one.taps > OPERANDS[one.op.precision].unflushed_terms

@@ -53,7 +53,7 @@ def with_forced_core(card: Card) -> Card:
 
 @contextmanager
 def force_core(core: str) -> Iterator[None]:
-    """For tests: convolve with "wgmma", "mma" or "direct" wherever that core is able to."""
+    """For tests: convolve with "wgmma", "mma", "sliding" or "direct" wherever it is able to."""
     token = _forced_core.set(core)
     try:
         yield
