@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from cupy_fused import _host
+from cupy_fused._plan import convolution, plan_for
 from cupy_fused._runtime import gpu
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -100,10 +101,27 @@ def tiled_path(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)
 
 
+@pytest.fixture(params=_params(*_on_cores(["sliding"])))
+def sliding_path(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
 @pytest.fixture(params=_params(Path("numpy"), Path("gpu")))
 def public_path(request, monkeypatch):
     """The two paths that users meet."""
     yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """Replaces the cost model by a function of the list of candidates."""
+
+    def install(pick):
+        monkeypatch.setattr(convolution, "choose", lambda *of: pick(convolution.candidates(*of)))
+        plan_for.cache_clear()
+
+    yield install
+    plan_for.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from cupy_fused._plan.launch import divisor
 WORKLOADS = {row.name: row for rows in workload_sets().values() for row in rows}
 PASSES = {
     "deconv_gelu_gn": ["conv_pack", "conv_tiled"],
-    "conv_relu_hswish": ["conv_pack", "conv_tiled"],
+    "conv_relu_hswish": ["conv_tiled"],
     "conv3d_3x5x7": ["conv_pack", "conv_tiled"],
     "layer_norm_4m": ["norm_rows"],
     "tcn_block_train": [

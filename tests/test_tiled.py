@@ -1,30 +1,17 @@
 """The tiled kernel under tilings that the cost model would not choose for problems this small."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
+from emulator import card_with
 from layers import MODES, affine, batch_norm, channels_last, layer
 from oracle import check
+from planning import kernels_of, plan_of
 
 import cupy_fused as cf
-from cupy_fused._plan import convolution, plan_for
-from cupy_fused._plan.tiling import Seating, tilings
-
-
-@pytest.fixture
-def choose(monkeypatch):
-    """Replaces the cost model by a function of the list of candidates."""
-
-    def install(pick):
-        def chosen(builder, one):
-            return pick(list(tilings(one, builder.card, wide=False)))
-
-        monkeypatch.setattr(convolution, "choose", chosen)
-        plan_for.cache_clear()
-
-    yield install
-    plan_for.cache_clear()
+from cupy_fused._plan.tiling import Seating
 
 
 @pytest.mark.parametrize("width", [64, 128, 256])
@@ -51,6 +38,27 @@ def test_norm_without_a_second_pass(tiled_path, choose, halved, channels, groups
     residual = tiled_path.random(5, channels, 11, 13)
     norm = cf.GroupNorm(groups, *affine(tiled_path, channels))
     check(conv, x, weight, bias, post=["gelu", norm, cf.Add(residual), "relu"], precision="float32")
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "stride", "padding", "groups"),
+    [
+        ((3, 12, 150), (16,), 8, ((5, 2),), 1),
+        ((2, 8, 37), (16,), 12, ((1, 0),), 2),
+        ((2, 8, 1), (4,), 4, ((1, 1),), 1),
+        ((2, 20, 5, 70), (4, 6), 4, 3, 1),
+        ((2, 6, 3, 4, 9), (2, 2, 2), 2, 0, 1),
+    ],
+)
+def test_phases_in_bundles(tiled_path, choose, shape, taps, stride, padding, groups):
+    choose(random.Random(0).choice)
+    conv, x, weight, bias = layer(tiled_path, shape, 10, taps, groups, transposed=True)
+    call = partial(conv, x, weight, bias, stride, padding, groups=groups)
+    assert kernels_of(plan_of(call, card_with(tiled_path.core)))[-1].bundle > 1
+    residual = cf.Add(torch.randn_like(call()))
+    norm = batch_norm(tiled_path, 10, training=True)
+    for post in (residual, ["gelu", cf.GroupNorm(2)], norm, [residual, norm]):
+        check(conv, x, weight, bias, stride, padding, groups=groups, post=post, precision="float32")
 
 
 @pytest.mark.parametrize("seed", range(16))

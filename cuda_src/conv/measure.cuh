@@ -39,7 +39,7 @@ DEVICE void apply_early_steps(const Args<Config>& args, const Tile& tile, const 
 #pragma unroll
   for (int i = 0; i < Config::kWidth / 2; ++i) {
     float run[1] = {sums[i]};
-    args.early.apply({tile.panel, share.existing_channel(i / 2 % 2), 0}, run);
+    args.early.apply({tile.panel, share.existing_channel(i / 2 % 2) / Config::kBundle, 0}, run);
     sums[i] = run[0];
   }
 }
@@ -66,6 +66,14 @@ class ThreadMoments {
           coordinates_of(args, tile, share.first_position + 32 * word + ptx::lane_index());
       outputs[word] = ptx::lanes_where(at.in_panel && at.point.x < columns &&
                                        at.point.y < geometry.height.output_size);
+      if constexpr (Config::kBundle > 1) {
+        const Index column = tile.column + at.point.x;
+        const int phase = share.channel(0) % Config::kBundle;
+        const unsigned first = ptx::lanes_where(column == 0);
+        const unsigned last = ptx::lanes_where(column == geometry.width.output_size - 1);
+        outputs[word] &= ~(phase < args.bundle.first_phase ? first : 0);
+        outputs[word] &= ~(phase < args.bundle.phase_end ? 0 : last);
+      }
     }
     start_from_an_output();
     add_words<kLeadWords>();
@@ -155,7 +163,7 @@ class ThreadMoments {
   float squares[2];
 };
 
-// Leaves the moments of the warp's channels in the partials.
+// Leaves the moments of the warp's channels in the partials, each phase of a bundle as a part.
 template <class Config>
 DEVICE void measure_sums(const Args<Config>& args, const Tile& tile, const WarpShare& share,
                          const Sums<Config>& sums) {
@@ -164,7 +172,8 @@ DEVICE void measure_sums(const Args<Config>& args, const Tile& tile, const WarpS
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (ptx::lane_index() % 4 == 0 && share.channel(half) < share.channel_end) {
-      post_moments(&args.sink.partials.at(tile.panel, share.part, share.channel(half)),
+      const Index part = share.part * Config::kBundle + share.channel(half) % Config::kBundle;
+      post_moments(&args.sink.partials.at(tile.panel, part, share.channel(half) / Config::kBundle),
                    moments[half]);
     }
   }

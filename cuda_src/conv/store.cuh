@@ -12,6 +12,7 @@ class TileStore {
   static constexpr int kWidth = Config::kWidth;
   static constexpr int kPasses = 4;
   static constexpr int kChannels = 4;
+  static constexpr int kQuarterPitch = 16 + 4;
   static constexpr int kPositions = kWidth / 32;
   using Store = PatchStore<Config, kChannels, kPositions>;
   using Patch = float[kChannels][kPositions];
@@ -24,7 +25,9 @@ class TileStore {
   }
 
   DEVICE void store(const Sums<Config>& sums) const {
-    if constexpr (Config::kOutputChannelsLast) {
+    if constexpr (Config::kBundle > 1) {
+      store_bundles(sums);
+    } else if constexpr (Config::kOutputChannelsLast) {
       store_channels_last(sums);
     } else {
       store_channels_first(sums);
@@ -76,38 +79,72 @@ class TileStore {
     }
   }
 
-  // A pass takes all 16 channels at a quarter of the positions. The buffer is [kWidth / 4][16 + 4].
-  DEVICE void store_channels_last(const Sums<Config>& sums) const {
-    constexpr int kPitch = 20;
+  // All 16 channels at a quarter of the positions. The buffer is [kWidth / 4][kQuarterPitch].
+  DEVICE void turn_quarter(const Sums<Config>& sums, int pass) const {
     constexpr int kPassSums = kWidth / 2 / kPasses;
+    float* own = buffer + ptx::lane_index() % 4 * 2 * kQuarterPitch + ptx::lane_index() / 4;
+    ptx::sync_warp();
+#pragma unroll
+    for (int known_pass = 0; known_pass < kPasses; ++known_pass) {
+      if (pass == known_pass) {
+#pragma unroll
+        for (int i = 0; i < kPassSums; ++i) {
+          own[(i / 4 * 8 + i % 2) * kQuarterPitch + i / 2 % 2 * 8] =
+              sums[known_pass * kPassSums + i];
+        }
+      }
+    }
+    ptx::sync_warp();
+  }
+
+  DEVICE Outputs<Config> quarter(int pass) const {
+    return {args, tile, share.first_position + pass * (kWidth / kPasses), kWidth / kPasses};
+  }
+
+  // Neighbouring lanes take the phases of one position, which are neighbours in the output.
+  DEVICE void store_bundles(const Sums<Config>& sums) const {
+    constexpr int kBundle = Config::kBundle;
+    constexpr int kRealChannels = 16 / kBundle;
+    constexpr int kPlaces = kWidth / kPasses * kBundle / 32;
+    const int phase = ptx::lane_index() % kBundle;
+#pragma unroll 1
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const Outputs<Config> outputs = quarter(pass);
+      turn_quarter(sums, pass);
+      Places<kPlaces> places;
+      float patch[kRealChannels][kPlaces];
+#pragma unroll
+      for (int p = 0; p < kPlaces; ++p) {
+        const int position =
+            outputs.locate(ptx::lane_index() / kBundle, 32 / kBundle * p, places, p, phase);
+#pragma unroll
+        for (int c = 0; c < kRealChannels; ++c) {
+          patch[c][p] = buffer[position * kQuarterPitch + c * kBundle + phase];
+        }
+      }
+      PatchStore<Config, kRealChannels, kPlaces>(args.sink, places, share.first_channel / kBundle,
+                                                 share.channel_end / kBundle)
+          .store(patch);
+    }
+  }
+
+  DEVICE void store_channels_last(const Sums<Config>& sums) const {
     using Lanes = LaneGroup<8, 4, kChannels>;
     const int lane = ptx::lane_index();
     const Index channel = share.first_channel + lane % 4 * kChannels;
-    float* own = buffer + lane % 4 * 2 * kPitch + lane / 4;
     Moments moments = {};
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
-      const Outputs<Config> outputs(args, tile, share.first_position + pass * (kWidth / kPasses),
-                                    kWidth / kPasses);
+      const Outputs<Config> outputs = quarter(pass);
       Places<kPositions> places;
       const float* sources[kPositions];
 #pragma unroll
       for (int p = 0; p < kPositions; ++p) {
-        sources[p] =
-            buffer + outputs.locate(lane / 4, 8 * p, places, p) * kPitch + lane % 4 * kChannels;
+        sources[p] = buffer + outputs.locate(lane / 4, 8 * p, places, p) * kQuarterPitch +
+                     lane % 4 * kChannels;
       }
       const Store store(args.sink, places, channel, share.channel_end);
-      ptx::sync_warp();
-#pragma unroll
-      for (int known_pass = 0; known_pass < kPasses; ++known_pass) {
-        if (pass == known_pass) {
-#pragma unroll
-          for (int i = 0; i < kPassSums; ++i) {
-            own[(i / 4 * 8 + i % 2) * kPitch + i / 2 % 2 * 8] = sums[known_pass * kPassSums + i];
-          }
-        }
-      }
-      ptx::sync_warp();
+      turn_quarter(sums, pass);
       Patch patch;
 #pragma unroll
       for (int p = 0; p < kPositions; ++p) {

@@ -7,22 +7,39 @@
 #include "conv/stage.cuh"
 #include "conv/store.cuh"
 
+// The grid is a multiple of the number of channel tiles, so a block never meets another one.
 template <class Config>
-DEVICE void prepare_shared_memory(const Args<Config>& args) {
-  constexpr int kRound = Config::kThreads * sizeof(Chunk);
-  const int own = ptx::thread_index() * sizeof(Chunk);
-  init_ring_barriers<Config::kTeams>();
-  if constexpr (Config::kResidentWeights) {
-    // The grid is a multiple of the number of channel tiles, so a block never meets another one.
-    const char* weights =
-        weights_of(args, tile_at<Config>(args.tiling, ptx::block_index()).channel_tile);
-    for (int at = own; at < args.shared.ring - args.shared.weights; at += kRound) {
+DEVICE void load_resident_weights(const Args<Config>& args) {
+  const int channel_tile = tile_at<Config>(args.tiling, ptx::block_index()).channel_tile;
+  if constexpr (Config::kPackRounds > 0) {
+    const Index first_slab = Index(channel_tile) * args.windows.count * args.windows.slabs;
+#pragma unroll
+    for (int round = 0; round < Config::kPackRounds; ++round) {
+      const Index index = round * Config::kThreads + ptx::thread_index();
+      if (round < Config::kPackRounds - 1 || index < args.packing.chunks) {
+        pack_chunk<Config>(args.packing, args.geometry, args.windows, first_slab, index,
+                           &shared_at<char>(args.shared.weights));
+      }
+    }
+  } else {
+    constexpr int kRound = Config::kThreads * sizeof(Chunk);
+    const char* weights = weights_of(args, channel_tile);
+    const int bytes = args.shared.ring - args.shared.weights;
+    for (int at = ptx::thread_index() * sizeof(Chunk); at < bytes; at += kRound) {
       ptx::copy_16_bytes_async(ptx::shared_address(args.shared.weights + at), weights + at);
     }
     ptx::wait_for_own_copies();
   }
+}
+
+template <class Config>
+DEVICE void prepare_shared_memory(const Args<Config>& args) {
+  init_ring_barriers<Config::kTeams>();
+  if constexpr (Config::kResidentWeights) {
+    load_resident_weights(args);
+  }
   if (StepLayout<Config>::kPairsTaps && ptx::thread_index() < Config::kWidth) {
-    shared_at<Chunk>(args.shared.zeros + own) = {};
+    shared_at<Chunk>(args.shared.zeros + ptx::thread_index() * sizeof(Chunk)) = {};
   }
   Config::Core::accept_staged();
   ptx::sync_block();

@@ -7,8 +7,8 @@
 // and a tile is a range of a panel's positions times a range of output channels.
 #pragma once
 
+#include "conv/packing.cuh"
 #include "conv/patch.cuh"
-#include "conv/windows.cuh"
 
 constexpr int kWarpgroup = 128;
 
@@ -41,6 +41,13 @@ struct SharedLayout {
   ARG int tile_slots;
 };
 
+// A transposed convolution computes kBundle neighbouring phases of its columns at once, as that
+// many output channels for each real one. The ends of a row may have phases outside the result.
+struct Bundle {
+  ARG int first_phase;  // In the first column.
+  ARG int phase_end;    // In the last column.
+};
+
 // The group norm that a kernel with kNormalizes applies to its own sums.
 struct HeldNorm {
   View weight;
@@ -59,6 +66,8 @@ struct Args {
   SharedLayout shared;
   Source x;
   ARG const char* packed_weights;
+  Packing packing;  // Instead, of one channel tile, if the block packs its own in kPackRounds.
+  Bundle bundle;
   ARG int slabs_per_flush;
   typename Config::Pre pre;
   typename Config::Early early;  // The first steps of `post`, as far as they ignore the position.
@@ -140,7 +149,7 @@ class Outputs {
 
   // Makes place p output `own + ahead`, and returns its position in the range (0 if not valid).
   template <int kPositions>
-  DEVICE int locate(int own, int ahead, Places<kPositions>& places, int p) const {
+  DEVICE int locate(int own, int ahead, Places<kPositions>& places, int p, int phase = 0) const {
     const int index = own + ahead;
     const Tiling& tiling = args.tiling;
     constexpr bool kOneRow = Config::kRank == 1 && !Config::kSpansSamples;
@@ -150,12 +159,18 @@ class Outputs {
     const auto [sample, z] =
         Config::kSpansSamples ? tiling.sample_planes.split(plane) : Split<int>{0, plane};
     places.valid[p] = index < count;
+    if constexpr (Config::kBundle > 1) {
+      const Index column = tile.column + x;
+      places.valid[p] &= column > 0 || phase >= args.bundle.first_phase;
+      places.valid[p] &=
+          column < args.geometry.width.output_size - 1 || phase < args.bundle.phase_end;
+    }
     places.sample[p] =
         Config::kSpansSamples ? lesser(Index(sample), args.geometry.samples - 1) : tile.panel;
     // Where outputs follow each other, a thread's stores differ by constants and share an address.
     places.inner[p] = Config::kUnbrokenOutput
                           ? tile.column + first + own
-                          : output_inner(args.geometry, {z, y, tile.column + x});
+                          : output_inner(args.geometry, {z, y, tile.column + x}) + phase;
     places.ahead[p] = Config::kUnbrokenOutput ? ahead : 0;
     const int position =
         (plane * int(tiling.plane_rows.value) + y) * int(tiling.row_pitch.value) + x;

@@ -10,10 +10,10 @@ from .builder import Builder
 from .chains import Chain
 from .cost import Choice
 from .launch import Address, Arguments
-from .passes import Pass, axes_of_passes
+from .passes import Pass, axes_of_passes, largest_bundle
 from .tiling import Tiling, tilings
 from .two_pass import Partials
-from .views import CHANNEL, CHANNELS_SECOND, INNER, View
+from .views import CHANNEL, CHANNELS_SECOND, INNER, SAMPLE, View
 
 
 class Convolver:
@@ -32,21 +32,24 @@ class Convolver:
     ) -> None:
         pre, post = (builder.fold_chain(chain, CHANNELS_SECOND) for chain in (pre, post))
         out = builder.fold(result, CHANNELS_SECOND)
-        all_axes = list(axes_of_passes(op, x, weight))
         per_sample = norm is not None and not norm.pooled
         may_normalize = (
             norm is not None
             and per_sample
             and norm.update is None
-            and len(all_axes) == 1
+            and (not op.transposed or max(op.stride) == 1)
             and not any(step.varies_along(INNER) for step in post)
         )
+        # Bundles are measured in the sums, before any step that depends on the position.
+        late = any(step.varies_along(INNER) or step.varies_along(SAMPLE) for step in post)
+        bundle = 1 if out.strides[CHANNEL] == 1 or (norm and late) else largest_bundle(op, weight)
         self._builder = builder
-        self._passes = [
-            Pass(op, axes, x, weight, pre, post, out, norm is not None, per_sample, may_normalize)
-            for axes in all_axes
-        ]
-        self._choices = [choose(builder, one) for one in self._passes]
+        for size in (bundle, 1):
+            common = x, weight, pre, post, out, norm is not None, per_sample, may_normalize, size
+            self._passes = [Pass(op, axes, *common) for axes in axes_of_passes(op, x, weight, size)]
+            self._choices = [choose(builder, one) for one in self._passes]
+            if size == 1 or all(isinstance(choice, Tiling) for choice in self._choices):
+                break
 
     @property
     def normalizes(self) -> bool:
@@ -67,7 +70,7 @@ class Convolver:
         builder, first = self._builder, self._passes[0]
         channels = first.out.shape[CHANNEL]
         counts = [
-            choice.panel_parts * (1 if first.per_sample else choice.panels)
+            first.bundle * choice.panel_parts * (1 if first.per_sample else choice.panels)
             for choice in self._choices
         ]
         sets, parts = (first.samples if first.per_sample else 1), sum(counts)
@@ -76,7 +79,10 @@ class Convolver:
             self._passes, self._choices, accumulate(counts, initial=0), strict=False
         ):
             partials = _partials(
-                address, channels, start, parts if one.per_sample else choice.panel_parts
+                address,
+                channels,
+                start,
+                parts if one.per_sample else one.bundle * choice.panel_parts,
             )
             if isinstance(choice, Tiling):
                 tiled.launch(builder, one, choice, partials)

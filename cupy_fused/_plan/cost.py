@@ -238,7 +238,7 @@ def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> float:
 
 def _memory(one: Pass, card: Card, results: float = 1) -> float:
     """Reading x, and moving the result's size `results` times."""
-    result = one.samples * one.out.shape[1] * one.positions * one.out.item_size
+    result = one.samples * one.out.shape[1] * one.positions * one.bundle * one.out.item_size
     moved = prod(one.x.shape) * one.x.item_size + result * results
     return moved / (_MEMORY_RATE * card.multiprocessors)
 

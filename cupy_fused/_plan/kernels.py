@@ -193,8 +193,8 @@ class Sliding(Convolving):
 @dataclass(frozen=True, kw_only=True)
 class Pack(Kernel):
     file = "conv/pack.cu"
-    threads: int = 128
     weight: str = "float"
+    bundle: int = 1
     operands: str = "Tf32Operands"
     slab_chunks: int = 2
     channel_blocks: int = 1
@@ -205,6 +205,9 @@ class Tiled(Convolving):
     file = "conv/tiled.cu"
     threads: int = 384
     core: str = "MmaCore"
+    weight: str = "float"
+    bundle: int = 1
+    pack_rounds: int = 0
     operands: str = "Tf32Operands"
     early: str = NO_STEPS
     measures_sums: bool = False

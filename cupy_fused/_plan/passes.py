@@ -44,6 +44,8 @@ class Pass:
     """Whether a part's moments must come from one sample."""
     may_normalize: bool
     """Whether the kernel could apply the norm itself, if it held a whole sample."""
+    bundle: int = 1
+    """How many phases of the columns are computed at once; see conv/tiles.cuh."""
 
     @property
     def samples(self) -> int:
@@ -55,7 +57,8 @@ class Pass:
 
     @property
     def out_channels(self) -> int:
-        return self.out.shape[CHANNEL] // self.op.groups
+        """Of one group, with each phase of a bundle as a channel."""
+        return self.out.shape[CHANNEL] // self.op.groups * self.bundle
 
     @property
     def positions(self) -> int:
@@ -86,6 +89,12 @@ class Pass:
             "first_output": sum(axis.first_output_offset for axis in self.axes),
         }
 
+    def bundle_ends(self) -> Arguments:
+        width = self.axes[2]
+        first = width.first_output_offset
+        last = first + (width.output_size - 1) * width.output_step
+        return {"first_phase": max(0, -first), "phase_end": self.op.result_shape[-1] - last}
+
     def source(self) -> Arguments:
         return {"data": self.x.address, "sample_and_channel_stride": self.x.strides[:2]}
 
@@ -107,7 +116,14 @@ class Pass:
         }
 
 
-def axes_of_passes(op: Convolution, x: View, weight: View) -> Iterator[tuple[Axis, ...]]:
+def largest_bundle(op: Convolution, weight: View) -> int:
+    """Phases can share their products if they have equally many taps, a column apart."""
+    return gcd(op.stride[-1], weight.shape[-1], 8) if op.transposed and op.dilation[-1] == 1 else 1
+
+
+def axes_of_passes(
+    op: Convolution, x: View, weight: View, bundle: int
+) -> Iterator[tuple[Axis, ...]]:
     sizes = op.result_shape[2:]
     choices = [[Axis()]] * (3 - len(sizes))
     for i, step in enumerate(dense_strides(sizes)):
@@ -122,19 +138,21 @@ def axes_of_passes(op: Convolution, x: View, weight: View) -> Iterator[tuple[Axi
             output_step=step,
             tap_stride=weight.strides[2 + i],
         )
-        choices.append(list(_phases(axis)) if op.transposed else [axis])
+        together = bundle if i == len(sizes) - 1 else 1
+        choices.append(list(_phases(axis, together)) if op.transposed else [axis])
     return itertools.product(*choices)
 
 
-def _phases(axis: Axis) -> Iterator[Axis]:
+def _phases(axis: Axis, together: int) -> Iterator[Axis]:
     """Splits a transposed axis by output phase, so that no product meets an inserted zero.
 
     Outputs phase + u * stride are reached only by every `period`-th tap. Taken from the last to the
-    first, those taps are an ordinary convolution of stride 1.
+    first, those taps are an ordinary convolution of stride 1. A bundle is given by its first phase.
     """
     common = gcd(axis.stride, axis.dilation)
     period = axis.stride // common
-    for phase in range(min(axis.stride, axis.output_size)):
+    start = -(axis.padding % together)
+    for phase in range(start, min(start + axis.stride, axis.output_size), together):
         origin = phase + axis.padding
         firsts = (
             t

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from . import kernels
 from .builder import Builder
 from .chains import Chain, Step, chain_arguments, chain_type
-from .launch import Address, Arguments, Scalar, divisor
+from .launch import Address, Arguments, Scalar, ceil_div, divisor
 from .passes import Pass
 from .tiling import (
     BARRIER_BYTES,
@@ -16,10 +16,14 @@ from .tiling import (
     Tiling,
     Windowing,
     reads_channels_last,
+    turns_quarters,
     unbroken_output,
     writes_channels_last,
 )
 from .views import CHANNEL, INNER, SAMPLE, View, optional_arguments, optional_tensor
+
+# Up to this many chunks for each thread, packing in every block is quicker than another launch.
+_MOST_PACK_ROUNDS = 4
 
 
 class HeldNorm(NamedTuple):
@@ -84,7 +88,9 @@ def launch(
             "tile_laps_and_slots": divmod(cutting.windows * tiling.staging.slabs, tiling.slots),
         },
         "x": one.source(),
-        "packed_weights": _pack(builder, one, tiling),
+        "packed_weights": 0 if kernel.pack_rounds else _pack(builder, one, tiling),
+        "packing": _packing(one, tiling, channel_tiles=1),
+        "bundle": one.bundle_ends(),
         "slabs_per_flush": tiling.slabs_per_flush,
         "pre": chain_arguments(one.pre),
         "early": chain_arguments(early),
@@ -114,11 +120,15 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
     sizes = [f"WindowSize<{height}, {width}>" for height in rows for width in columns]
     # A full set of sums leaves the multiplying threads no registers to spare.
     full = tiling.seating.width * (2 if tiling.slabs_per_flush else 1) == 256
+    rounds = ceil_div(_chunks(tiling), kernels.Tiled.threads)
     return kernels.Tiled(
         **one.configuration(one.out.longest_run(CHANNEL, one.out_channels, most=4)),
         **tiling.seating._asdict(),
         pre=chain_type(one.pre, CHANNEL, run),
         normalizes=tiling.normalizes,
+        weight=one.weight.element,
+        bundle=one.bundle,
+        pack_rounds=rounds if tiling.resident_bytes and rounds <= _MOST_PACK_ROUNDS else 0,
         core=f"WgmmaCore<{104 if full else 152}>" if tiling.core == "wgmma" else "MmaCore",
         operands=OPERANDS[one.op.precision].name,
         window_sizes=f"SizeList<{', '.join(sizes)}>",
@@ -132,7 +142,7 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         stage_batch=staging.batch,
         whole_slabs=one.in_channels % (staging.slab_chunks * OPERANDS[one.op.precision].channels)
         == 0,
-        whole_patches=one.out_channels % (16 if writes_channels_last(one) else 4) == 0,
+        whole_patches=one.out_channels % (16 if turns_quarters(one) else 4) == 0,
         unbroken_input=staging.unbroken,
         unbroken_output=unbroken_output(one, tiling.cutting),
         input_run=run,
@@ -143,11 +153,12 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
 
 
 def _pack(builder: Builder, one: Pass, tiling: Tiling) -> Address:
-    slabs = one.op.groups * tiling.group_tiles * tiling.cutting.windows * tiling.staging.slabs
+    channel_tiles = one.op.groups * tiling.group_tiles
+    slabs = channel_tiles * tiling.cutting.windows * tiling.staging.slabs
     packed = builder.allocate(slabs * tiling.slab_weight_bytes)
     kernel = kernels.Pack(
-        threads=128 * tiling.seating.channel_blocks,
         weight=one.weight.element,
+        bundle=one.bundle,
         operands=OPERANDS[one.op.precision].name,
         slab_chunks=tiling.staging.slab_chunks,
         channel_blocks=tiling.seating.channel_blocks,
@@ -155,15 +166,29 @@ def _pack(builder: Builder, one: Pass, tiling: Tiling) -> Address:
     arguments = {
         "geometry": one.geometry(),
         "windows": _windows(tiling),
-        "filter": one.filter(),
+        "packing": _packing(one, tiling, channel_tiles),
         "packed": packed,
-        "slab_steps": divisor(tiling.slab_steps),
+    }
+    builder.launch(kernel, ceil_div(channel_tiles * _chunks(tiling), kernel.threads), arguments)
+    return packed
+
+
+def _packing(one: Pass, tiling: Tiling, channel_tiles: int) -> Arguments:
+    return {
+        "filter": one.filter(),
+        "bundle_stride": one.weight.strides[-1],
+        "half_steps": divisor(2 * tiling.slab_steps),
         "window_slabs": divisor(tiling.staging.slabs),
         "tile_windows": divisor(tiling.cutting.windows),
         "group_tiles": divisor(tiling.group_tiles),
+        "chunks": channel_tiles * _chunks(tiling),
     }
-    builder.launch(kernel, slabs * tiling.slab_steps, arguments)
-    return packed
+
+
+def _chunks(tiling: Tiling) -> int:
+    """Of one plane of a channel tile's weights."""
+    steps = tiling.cutting.windows * tiling.staging.slabs * tiling.slab_steps
+    return steps * 128 * tiling.seating.channel_blocks
 
 
 def _windows(tiling: Tiling) -> Arguments:

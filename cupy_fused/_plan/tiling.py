@@ -136,6 +136,11 @@ def writes_channels_last(one: Pass) -> bool:
     return one.out.strides[CHANNEL] == 1
 
 
+def turns_quarters(one: Pass) -> bool:
+    """Whether a warp stores all its channels at a time; see conv/store.cuh."""
+    return writes_channels_last(one) or one.bundle > 1
+
+
 def _stages_whole_rows(one: Pass, cutting: Cutting) -> bool:
     """Whether each window stages a stretch of a line, or all columns of a contiguous plane."""
     _, height, width = one.axes
@@ -160,7 +165,11 @@ def _stages_whole_rows(one: Pass, cutting: Cutting) -> bool:
 def unbroken_output(one: Pass, cutting: Cutting) -> bool:
     """Whether the outputs of a tile follow each other in the result."""
     whole = one.positions == one.out.shape[INNER] and not cutting.spans_samples
-    return whole and (cutting.strips == 1 or one.positions == one.axes[2].output_size)
+    return (
+        whole
+        and one.bundle == 1
+        and (cutting.strips == 1 or one.positions == one.axes[2].output_size)
+    )
 
 
 def tilings(one: Pass, card: Card, wide: bool) -> Iterator[Tiling]:
@@ -290,7 +299,7 @@ def _fitted(
         return
     weight_bytes = slab_steps * operands.planes * seating.channel_blocks * 2048
     input_bytes = operands.planes * staging.slab_chunks * staging.chunk_pitch * 16
-    transpose_bytes = 20 * seating.width if writes_channels_last(one) else 16 * (seating.width + 8)
+    transpose_bytes = 20 * seating.width if turns_quarters(one) else 16 * (seating.width + 8)
     zeros_bytes = 16 * seating.width if staging.slab_chunks == 1 else 0
     room = card.shared_bytes - BARRIER_BYTES - 8 * transpose_bytes - zeros_bytes
 
@@ -299,12 +308,13 @@ def _fitted(
     panels = 1 if cutting.spans_samples else one.samples
     panel_tiles = ceil_div(cutting.panel_positions, seating.positions)
     tiles = channel_tiles * cutting.strips * panel_tiles * panels
+    packed_chunks = channel_tiles * cutting.windows * staging.slabs * weight_bytes // 16
     for resident_bytes in (cutting.windows * staging.slabs * weight_bytes, 0):
         slot_bytes = round_up(input_bytes + (0 if resident_bytes else weight_bytes), 128)
         slots = min(_MOST_SLOTS, (room - resident_bytes) // slot_bytes)
         blocks = min(tiles, card.multiprocessors)
         blocks -= blocks % channel_tiles if resident_bytes else 0
-        if slots >= 2 and blocks and tiles <= 2**30:
+        if slots >= 2 and blocks and max(tiles, packed_chunks) <= 2**30:
             yield Tiling(
                 card.cores[0],
                 cutting,
