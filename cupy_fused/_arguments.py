@@ -1,11 +1,13 @@
 """The arrays of one call, and the rules on which may be written and which may overlap."""
 
 import enum
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ._problem.layout import FLOAT_TYPES, Shape
-from ._problem.ops import Parameter
-from ._runtime import Array, Bound, overlap, view_of
+from ._problem.layout import FLOAT_TYPES, Layout, Shape
+from ._problem.ops import Parameter, Problem
+from ._runtime import Array, Job, overlap
+from ._signature import Signature
 
 
 class Role(enum.Enum):
@@ -19,35 +21,37 @@ class Role(enum.Enum):
     OUT = enum.auto()
 
 
+_WRITTEN = (Role.UPDATED, Role.OUT)
+
+
 class Use(NamedTuple):
     name: str
     role: Role
     slot: int
+    index_given: int
     array: Array
 
 
 class Arguments:
     """Gives each distinct view of memory one slot, however often and as what it was passed."""
 
-    def __init__(self) -> None:
+    def __init__(self, signature: Signature) -> None:
         self.arrays: list[Array] = []
+        self.hazards: list[overlap.Hazard] = []
+        """What depends on addresses, and so is left for each call to check."""
+        self._signature = signature
         self._uses: list[Use] = []
         self._slots: dict[object, int] = {}
-        self._written: list[int] = []
-
-    @property
-    def given(self) -> list[tuple[str, Array]]:
-        return [(use.name, use.array) for use in self._uses]
 
     def add(self, name: str, source: object, role: Role) -> Parameter:
-        array = view_of(name, source)
+        index = self._signature.index_of(name, source)
+        array = self._signature.arrays[index]
         slot = self._slots.setdefault(array.identity(), len(self.arrays))
         if slot == len(self.arrays):
             self.arrays.append(array)
-        self._uses.append(Use(name, role, slot, array))
-        if role in (Role.UPDATED, Role.OUT):
+        self._uses.append(Use(name, role, slot, index, array))
+        if role in _WRITTEN:
             _check_writable(name, array)
-            self._written.append(slot)
         return Parameter(name, slot, array.shape)
 
     def add_out(self, out: object, shape: Shape, dtype: str, convolves: bool) -> int:
@@ -63,25 +67,22 @@ class Arguments:
         allowed = {Role.OUT, Role.POST_OPERAND}
         if not convolves and roles & {Role.INPUT, Role.POST_OPERAND}:
             allowed |= {Role.INPUT, Role.OPERAND}
-        clash = self._first_clash(slot, allowed)
-        if clash is not None:
-            raise ValueError(
-                f"out overlaps {clash}; it may only be exactly a norm's x, or exactly the operand "
-                "of a post Add or Mul that is not also the convolution's input"
-            )
+        rule = (
+            "; it may only be exactly a norm's x, or exactly the operand of a post Add or Mul "
+            "that is not also the convolution's input"
+        )
+        self._forbid_overlap(self._uses[-1], allowed, "out overlaps ", rule)
         return slot
-
-    def add_result(self, result: object) -> int:
-        self.arrays.append(view_of("the result", result))
-        self._written.append(len(self.arrays) - 1)
-        return len(self.arrays) - 1
 
     def check(self) -> None:
         for use in self._uses:
             if use.role is Role.UPDATED:
-                clash = self._first_clash(use.slot, {Role.UPDATED, Role.STATISTIC})
-                if clash is not None:
-                    raise ValueError(f"{use.name} is updated in place, but overlaps {clash}")
+                start = f"{use.name} is updated in place, but overlaps "
+                self._forbid_overlap(use, {Role.UPDATED, Role.STATISTIC}, start)
+        devices = {use.array.device: use.name for use in self._uses if use.array.device is not None}
+        if len(devices) > 1:
+            places = " and ".join(f"{name} is on device {each}" for each, name in devices.items())
+            raise ValueError(f"device arrays must be on one device, but {places}")
         tracked = next((use.name for use in self._uses if use.array.tracked), None)
         if tracked is None:
             return
@@ -92,23 +93,36 @@ class Arguments:
             "call under torch.no_grad() or torch.inference_mode(), or pass detached tensors"
         )
 
-    def bound(self) -> Bound:
-        read = {use.slot for use in self._uses if use.role is not Role.OUT}
-        return Bound(self.arrays, [use.array for use in self._uses], read, set(self._written))
+    def job(self, problem: Problem, scalars: Sequence[float], result: Layout | None) -> Job:
+        firsts = {use.slot: use.index_given for use in reversed(self._uses)}
+        on_device = [use.array for use in self._uses if use.array.device is not None]
+        return Job(
+            problem,
+            scalars,
+            slots=[firsts[slot] for slot in range(len(self.arrays))],
+            read={use.slot for use in self._uses if use.role is not Role.OUT},
+            written={problem.out, *(use.slot for use in self._uses if use.role in _WRITTEN)},
+            result=result,
+            device=on_device[0].device if on_device else None,
+            foreign={array.library for array in on_device} - {self.arrays[0].library},
+            resident=len(on_device) == len(self._uses),
+        )
 
-    def mark_written(self) -> None:
-        for use in self._uses:
-            if use.role in (Role.UPDATED, Role.OUT):
-                use.array.library.mark_written(use.array.source)
+    def written(self) -> list[int]:
+        return [use.index_given for use in self._uses if use.role in _WRITTEN]
 
-    def _first_clash(self, slot: int, allowed: set[Role]) -> str | None:
-        """An argument that shares memory with a slot, other than exactly and in an allowed role."""
-        array = self.arrays[slot]
-        for use in self._uses:
-            excused = use.slot == slot and use.role in allowed
-            if not excused and overlap.between(array, use.array):
-                return use.name
-        return None
+    def _forbid_overlap(self, written: Use, allowed: set[Role], start: str, end: str = "") -> None:
+        """With any other argument, unless that is exactly the same view, in an allowed role."""
+        self.hazards += (
+            overlap.Hazard(
+                written.index_given,
+                use.index_given,
+                overlap.distances(written.array, use.array),
+                f"{start}{use.name}{end}",
+            )
+            for use in self._uses
+            if use.slot != written.slot or use.role not in allowed
+        )
 
 
 def _check_writable(name: str, array: Array) -> None:

@@ -1,193 +1,38 @@
-"""Turns the arguments of one public call into a checked Problem, and has it computed."""
+"""One public call. The next with the same signature skips its checks and its planning."""
 
-import math
-import numbers
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from . import _runtime
-from ._arguments import Arguments, Role
-from ._problem import conv, norm, ops, scalars
-from ._problem import steps as step_rules
-from ._problem.layout import Shape, axis_order, dense_strides, float_type, is_channels_last
-from .steps import Add, BatchNorm, Clamp, Elementwise, GroupNorm, InstanceNorm, LeakyReLU, Mul
+from ._checks import Checked, Checker
+from ._signature import Signature
 
 
-class Call:
-    """Collects operations in order. Nothing is launched or written before `finish`."""
+def call(describe: Callable[..., None], x: Any, out: Any, *arguments: Any) -> Any:
+    """Computes the operations that `describe(checker, *arguments)` lists."""
+    signature = Signature((x, out, *arguments))
+    arrays = signature.arrays
+    known = (
+        remembered((describe, arrays[0].library.habits(), *signature.key))
+        if signature.complete and arrays
+        else []
+    )
+    if not known:
+        checker = Checker(signature, x)
+        describe(checker, *arguments)
+        known.append(checker.finish(out))
 
-    def __init__(self, x: object, spatial_rank: int | None = None) -> None:
-        self.arguments = Arguments()
-        self.arguments.add("x", x, Role.INPUT)
-        self.x = self.arguments.arrays[0]
-        self.convolves = spatial_rank is not None
-        self.input_shape = self.x.shape
-        if spatial_rank is not None:
-            self.input_shape = conv.batched_shape(self.x.shape, spatial_rank)
-        self.shape = self.input_shape
-        self.ops: list[ops.Op] = []
-        self.scalars: list[float] = []
+    job, hazards, written = known[0]
+    for hazard in hazards:
+        hazard.check(arrays)
+    result = _runtime.compute(job, arrays)
+    for index in written:
+        arrays[index].library.mark_written(arrays[index].source)
+    return arrays[0].library.finish(arrays[0], result) if out is None else out
 
-    def steps(self, where: str, steps: object) -> None:
-        listed = steps if isinstance(steps, Sequence) and scalars.is_sequence(steps) else [steps]
-        for step in () if steps is None else listed:
-            self._step(where, step)
 
-    def convolve(self, weight: object, bias: object, precision: object, **settings: Any) -> None:
-        conv.check_precision(precision)
-        operands = float_type(self.x.dtype)
-        if operands == "float32" and (precision or self.x.library.precision()) == "tf32":
-            operands = "tf32"
-        filters = self.arguments.add("weight", weight, Role.PARAMETER)
-        convolution = conv.convolution(self.shape, filters, precision=operands, **settings)
-        self.ops.append(convolution)
-        self.shape = convolution.result_shape
-        slot = self._per_channel("bias", bias)
-        if slot is not None:
-            self.ops.append(ops.Combine("add_scalar", slot, first_axis=1, promotes=False))
-
-    def row_norm(
-        self, normalized_shape: object, weight: object, bias: object, eps: object, centred: bool
-    ) -> None:
-        row = norm.row_shape(self.shape, normalized_shape)
-        weight_slot = self._optional("weight", weight, row, "that of normalized_shape")
-        bias_slot = self._optional("bias", bias, row, "that of normalized_shape")
-        self.ops.append(ops.RowNorm(len(row), centred, weight_slot, bias_slot, self._eps(eps)))
-
-    def group_norm(self, name: str, step: GroupNorm) -> None:
-        norm.channel_count(name, self.shape)
-        groups = norm.group_count(step.num_groups, self.shape)
-        weight, bias = self._affine(name, step)
-        self.ops.append(ops.ChannelNorm("group", groups, weight, bias, self._eps(step.eps)))
-
-    def channel_norm(self, name: str, step: BatchNorm, pooled: bool) -> None:
-        """Batch norm when `pooled`, else instance norm."""
-        channels = norm.channel_count(name, self.shape)
-        switch = "training" if pooled else "use_input_stats"
-        measures = scalars.flag(switch, step.training)
-        has_mean, has_variance = step.running_mean is not None, step.running_var is not None
-        norm.check_running_pair(has_mean, has_variance, measures, switch)
-        role = Role.UPDATED if measures else Role.STATISTIC
-        mean = self._per_channel(f"{name}'s running_mean", step.running_mean, role)
-        variance = self._per_channel(f"{name}'s running_var", step.running_var, role)
-        weight, bias = self._affine(name, step)
-        eps = self._eps(step.eps)
-
-        update = None
-        if mean is not None and variance is not None:
-            if not measures:
-                self.ops.append(ops.StoredNorm(mean, variance, weight, bias, eps))
-                return
-            if mean == variance and channels:
-                raise ValueError("running_mean and running_var are the same array; pass two")
-            momentum = self._scalar(scalars.real("momentum", step.momentum))
-            update = ops.Update(mean, variance, momentum)
-        norm.check_measurable(name, self.shape, pooled)
-        self.ops.append(
-            ops.ChannelNorm("batch" if pooled else "instance", channels, weight, bias, eps, update)
-        )
-
-    def finish(self, out: object) -> Any:
-        arguments = self.arguments
-        dtype = self._settle_types()
-        unbatched = len(self.shape) - len(self.x.shape)
-        shape = self.shape[unbatched:]
-        target = None if out is None else arguments.add_out(out, shape, dtype, self.convolves)
-        arguments.check()
-        device = _runtime.choose_device(arguments.given)
-
-        result = out
-        if target is None:
-            channels_last = is_channels_last(self.input_shape, (0,) * unbatched + self.x.strides)
-            strides = dense_strides(self.shape, axis_order(len(self.shape), channels_last))
-            result = self.x.library.empty(self.x, shape, strides[unbatched:], dtype)
-            target = arguments.add_result(result)
-        if math.prod(shape):
-            problem = ops.Problem(self.input_shape, tuple(self.ops), dtype, target)
-            _runtime.compute(problem, arguments.bound(), self.scalars, device)
-            arguments.mark_written()
-        return self.x.library.finish(self.x, result) if out is None else out
-
-    def _settle_types(self) -> str:
-        """The result's type. Under autocast, also lowers the convolution's precision."""
-        types = self.x.library.autocast(self.ops, self.arguments.arrays)
-        if types is None:
-            return float_type(self.x.dtype)
-        operands, result = types
-        for index, op in enumerate(self.ops):
-            if isinstance(op, ops.Convolution):
-                self.ops[index] = replace(op, precision=operands)
-        return result
-
-    def _step(self, where: str, step: object) -> None:
-        name = f"{where}={type(step).__name__}"
-        match step:
-            case str():
-                function, parameters = step_rules.activation(where, step)
-                self._map(function, *parameters)
-            case LeakyReLU():
-                self._map("leaky_relu", step.negative_slope)
-            case Clamp():
-                low = -math.inf if step.min is None else step.min
-                self._map("clamp", low, math.inf if step.max is None else step.max)
-            case Add() | Mul():
-                role = Role.OPERAND if where == "pre" else Role.POST_OPERAND
-                function = "add_scalar" if isinstance(step, Add) else "mul_scalar"
-                self._with_operand(function, f"{name}'s value", step.value, step.axis, role)
-            case Elementwise():
-                for key, value in step.operands.items():
-                    self._with_operand(ops.BIND, f"{name}'s {key}", value, None, Role.OPERAND)
-                self.ops.append(ops.Expression(step.expression, tuple(step.operands)))
-            case BatchNorm():
-                self.channel_norm(name, step, pooled=True)
-            case GroupNorm():
-                self.group_norm(name, step)
-            case InstanceNorm():
-                measured = BatchNorm(
-                    None, None, step.weight, step.bias, training=True, eps=step.eps
-                )
-                self.channel_norm(name, measured, pooled=False)
-            case _:
-                raise TypeError(
-                    f"{where} takes steps, such as 'relu' or Add(residual), or a sequence of them; "
-                    f"got {type(step).__name__}"
-                )
-
-    def _with_operand(
-        self, function: str, name: str, value: object, axis: int | None, role: Role
-    ) -> None:
-        if isinstance(value, numbers.Number):
-            if axis is not None:
-                raise ValueError(f"{name} must be a 1-D array when axis is given, got {value}")
-            self._map(function, scalars.real(name, value))
-        else:
-            operand = self.arguments.add(name, value, role)
-            first_axis = step_rules.first_axis(operand, axis, self.shape)
-            self.ops.append(ops.Combine(function, operand.slot, first_axis))
-
-    def _map(self, function: str, *parameters: float) -> None:
-        self.ops.append(ops.Map(function, tuple(map(self._scalar, parameters))))
-
-    def _scalar(self, value: float) -> int:
-        self.scalars.append(float(value))
-        return len(self.scalars) - 1
-
-    def _eps(self, eps: object) -> int:
-        return self._scalar(scalars.epsilon("eps", eps))
-
-    def _affine(self, name: str, step: BatchNorm | GroupNorm) -> tuple[int | None, int | None]:
-        weight = self._per_channel(f"{name}'s weight", step.weight)
-        return weight, self._per_channel(f"{name}'s bias", step.bias)
-
-    def _per_channel(self, name: str, array: object, role: Role = Role.PARAMETER) -> int | None:
-        return self._optional(name, array, self.shape[1:2], "one value per channel", role)
-
-    def _optional(
-        self, name: str, array: object, shape: Shape, meaning: str, role: Role = Role.PARAMETER
-    ) -> int | None:
-        if array is None:
-            return None
-        parameter = self.arguments.add(name, array, role)
-        norm.check_shape(parameter, shape, meaning)
-        return parameter.slot
+@lru_cache(maxsize=1024)
+def remembered(_key: object) -> list[Checked]:
+    """Empty until a call with this key has passed its checks."""
+    return []

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ._call import Call
+from ._call import call
+from ._checks import Checker
+from ._problem.conv import Settings
 from .steps import Steps
 
 Sizes = int | Sequence[int]
@@ -27,21 +29,8 @@ def conv1d(
     out: Any = None,
 ) -> Any:
     """As `conv2d`, for `x` of shape `(batch, in_channels, length)`."""
-    return _convolve(
-        1,
-        x,
-        weight,
-        bias,
-        pre,
-        post,
-        precision,
-        out,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        padding_mode=padding_mode,
-    )
+    settings = stride, padding, dilation, groups, padding_mode
+    return call(_convolve, x, out, 1, weight, bias, pre, post, precision, *settings)
 
 
 def conv2d(
@@ -80,21 +69,8 @@ def conv2d(
     Example:
         `y = cf.conv2d(x, w, b, padding=1, post=["relu", cf.Add(x)])`
     """
-    return _convolve(
-        2,
-        x,
-        weight,
-        bias,
-        pre,
-        post,
-        precision,
-        out,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        padding_mode=padding_mode,
-    )
+    settings = stride, padding, dilation, groups, padding_mode
+    return call(_convolve, x, out, 2, weight, bias, pre, post, precision, *settings)
 
 
 def conv3d(
@@ -114,21 +90,8 @@ def conv3d(
     out: Any = None,
 ) -> Any:
     """As `conv2d`, for `x` of shape `(batch, in_channels, depth, height, width)`."""
-    return _convolve(
-        3,
-        x,
-        weight,
-        bias,
-        pre,
-        post,
-        precision,
-        out,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        padding_mode=padding_mode,
-    )
+    settings = stride, padding, dilation, groups, padding_mode
+    return call(_convolve, x, out, 3, weight, bias, pre, post, precision, *settings)
 
 
 def conv_transpose1d(
@@ -148,22 +111,8 @@ def conv_transpose1d(
     out: Any = None,
 ) -> Any:
     """As `conv_transpose2d`, for `x` of shape `(batch, in_channels, length)`."""
-    return _convolve(
-        1,
-        x,
-        weight,
-        bias,
-        pre,
-        post,
-        precision,
-        out,
-        stride=stride,
-        padding=padding,
-        output_padding=output_padding,
-        dilation=dilation,
-        groups=groups,
-        transposed=True,
-    )
+    settings = stride, padding, dilation, groups, "zeros", True, output_padding
+    return call(_convolve, x, out, 1, weight, bias, pre, post, precision, *settings)
 
 
 def conv_transpose2d(
@@ -190,22 +139,8 @@ def conv_transpose2d(
     Example:
         `y = cf.conv_transpose2d(x, w, b, stride=2, padding=1, post="gelu")`
     """
-    return _convolve(
-        2,
-        x,
-        weight,
-        bias,
-        pre,
-        post,
-        precision,
-        out,
-        stride=stride,
-        padding=padding,
-        output_padding=output_padding,
-        dilation=dilation,
-        groups=groups,
-        transposed=True,
-    )
+    settings = stride, padding, dilation, groups, "zeros", True, output_padding
+    return call(_convolve, x, out, 2, weight, bias, pre, post, precision, *settings)
 
 
 def conv_transpose3d(
@@ -225,37 +160,21 @@ def conv_transpose3d(
     out: Any = None,
 ) -> Any:
     """As `conv_transpose2d`, for `x` of shape `(batch, in_channels, depth, height, width)`."""
-    return _convolve(
-        3,
-        x,
-        weight,
-        bias,
-        pre,
-        post,
-        precision,
-        out,
-        stride=stride,
-        padding=padding,
-        output_padding=output_padding,
-        dilation=dilation,
-        groups=groups,
-        transposed=True,
-    )
+    settings = stride, padding, dilation, groups, "zeros", True, output_padding
+    return call(_convolve, x, out, 3, weight, bias, pre, post, precision, *settings)
 
 
 def _convolve(
+    checker: Checker,
     rank: int,
-    x: Any,
     weight: Any,
     bias: Any,
     pre: Steps,
     post: Steps,
     precision: str | None,
-    out: Any,
-    **settings: Any,
-) -> Any:
-    call = Call(x, rank)
-    call.steps("pre", pre)
-    call.convolve(weight, bias, precision, **settings)
-    call.steps("post", post)
-    return call.finish(out)
+    *settings: Any,
+) -> None:
+    checker.expect_convolution(rank)
+    checker.steps("pre", pre)
+    checker.convolve(weight, bias, precision, Settings(*settings))
+    checker.steps("post", post)

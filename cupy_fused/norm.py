@@ -7,7 +7,8 @@ steps applied to the result, and `out` a writable view for the result, which may
 from collections.abc import Sequence
 from typing import Any
 
-from ._call import Call
+from ._call import call
+from ._checks import Checker
 from .steps import BatchNorm, GroupNorm, Steps
 
 
@@ -30,11 +31,7 @@ def layer_norm(
     Example:
         `y = cf.layer_norm(x, 768, w, b, pre=cf.Add(residual))`
     """
-    call = Call(x)
-    call.steps("pre", pre)
-    call.row_norm(normalized_shape, weight, bias, eps, centred=True)
-    call.steps("post", post)
-    return call.finish(out)
+    return call(_row_norm, x, out, pre, post, normalized_shape, weight, bias, eps, True)
 
 
 def rms_norm(
@@ -55,13 +52,7 @@ def rms_norm(
     Example:
         `y = cf.rms_norm(x, 4096, w)`
     """
-    call = Call(x)
-    if eps is None:
-        eps = 2.0**-52 if call.x.dtype == "float64" else 2.0**-23
-    call.steps("pre", pre)
-    call.row_norm(normalized_shape, weight, None, eps, centred=False)
-    call.steps("post", post)
-    return call.finish(out)
+    return call(_row_norm, x, out, pre, post, normalized_shape, weight, None, eps, False)
 
 
 def group_norm(
@@ -83,11 +74,7 @@ def group_norm(
     Example:
         `y = cf.group_norm(x, 32, w, b, post="silu")`
     """
-    call = Call(x)
-    call.steps("pre", pre)
-    call.group_norm("group_norm", GroupNorm(num_groups, weight, bias, eps=eps))
-    call.steps("post", post)
-    return call.finish(out)
+    return call(_group_norm, x, out, pre, post, GroupNorm(num_groups, weight, bias, eps=eps))
 
 
 def batch_norm(
@@ -113,14 +100,10 @@ def batch_norm(
     Example:
         `y = cf.batch_norm(x, mean, var, w, b, training=True, post="relu")`
     """
-    call = Call(x)
-    call.steps("pre", pre)
     norm = BatchNorm(
         running_mean, running_var, weight, bias, training=training, momentum=momentum, eps=eps
     )
-    call.channel_norm("batch_norm", norm, pooled=True)
-    call.steps("post", post)
-    return call.finish(out)
+    return call(_channel_norm, x, out, pre, post, "batch_norm", norm)
 
 
 def instance_norm(
@@ -146,17 +129,37 @@ def instance_norm(
     Example:
         `y = cf.instance_norm(x, weight=w, bias=b, post="leaky_relu")`
     """
-    call = Call(x)
-    call.steps("pre", pre)
+    statistics = running_mean, running_var
     norm = BatchNorm(
-        running_mean,
-        running_var,
-        weight,
-        bias,
-        training=use_input_stats,
-        momentum=momentum,
-        eps=eps,
+        *statistics, weight, bias, training=use_input_stats, momentum=momentum, eps=eps
     )
-    call.channel_norm("instance_norm", norm, pooled=False)
-    call.steps("post", post)
-    return call.finish(out)
+    return call(_channel_norm, x, out, pre, post, "instance_norm", norm)
+
+
+def _row_norm(
+    checker: Checker,
+    pre: Steps,
+    post: Steps,
+    shape: Any,
+    weight: Any,
+    bias: Any,
+    eps: Any,
+    centred: bool,
+) -> None:
+    if eps is None and not centred:
+        eps = 2.0**-52 if checker.x.dtype == "float64" else 2.0**-23
+    checker.steps("pre", pre)
+    checker.row_norm(shape, weight, bias, eps, centred)
+    checker.steps("post", post)
+
+
+def _group_norm(checker: Checker, pre: Steps, post: Steps, norm: GroupNorm) -> None:
+    checker.steps("pre", pre)
+    checker.group_norm("group_norm", norm)
+    checker.steps("post", post)
+
+
+def _channel_norm(checker: Checker, pre: Steps, post: Steps, name: str, norm: BatchNorm) -> None:
+    checker.steps("pre", pre)
+    checker.channel_norm(name, norm, pooled=name == "batch_norm")
+    checker.steps("post", post)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from cupy_fused import _host
+from cupy_fused import _call, _host
 from cupy_fused._plan import convolution, plan_for
 from cupy_fused._runtime import gpu
 
@@ -116,12 +116,16 @@ def public_path(request, monkeypatch):
 def choose(monkeypatch):
     """Replaces the cost model by a function of the list of candidates."""
 
+    def forget():
+        plan_for.cache_clear()
+        _call.remembered.cache_clear()
+
     def install(pick):
         monkeypatch.setattr(convolution, "choose", lambda *of: pick(convolution.candidates(*of)))
-        plan_for.cache_clear()
+        forget()
 
     yield install
-    plan_for.cache_clear()
+    forget()
 
 
 @pytest.fixture(autouse=True)

@@ -10,13 +10,11 @@ from cupy_fused._plan import H100, Launch, plan_for
 
 
 def plan_of(call, card=H100):
-    with (
-        mock.patch.object(_runtime, "compute") as compute,
-        mock.patch.object(_runtime, "choose_device"),
-    ):
+    with mock.patch.object(_runtime, "compute") as compute:
         call()
-    problem, bound, *_ = compute.call_args.args
-    return plan_for(problem, tuple(array.layout() for array in bound.slots), card)
+    job, given = compute.call_args.args
+    layouts = [given[index].layout() for index in job.slots]
+    return plan_for(job.problem, (*layouts, *filter(None, [job.result])), card)
 
 
 def workload_plan(workload, card=H100):

@@ -61,6 +61,14 @@ def test_bench(monkeypatch, capsys, tmp_path, with_torch):
     assert json.loads((tmp_path / "rows.json").read_text())["rows"][0]["ms"] is None
 
 
+@pytest.mark.gpu
+def test_bench_overheads(tmp_path):
+    assert main(["bench", "overheads", "--json", str(tmp_path / "rows.json")]) == 0
+    host, first = json.loads((tmp_path / "rows.json").read_text())["overheads"].values()
+    assert list(host) == ["CuPy arrays", "tensors", "unfused PyTorch"]
+    assert list(first) == ["empty cache", "second process"]
+
+
 @pytest.mark.parametrize("row", workload_sets()["breadth"], ids=lambda row: row.name)
 def test_peers_compute_what_we_do(row, monkeypatch):
     """On the same layers, cut down to a size that the host computes at once."""

@@ -32,13 +32,14 @@ def calls(dtype, precision):
         channels_last(x), weight, padding=1, padding_mode="reflect", precision=precision
     )
     yield lambda: cf.conv2d(x, weight[:, :1], groups=32)
+    yield lambda: cf.conv1d(x[..., 0], weight[..., 0], dilation=2**20, padding=2**20)
     yield lambda: cf.layer_norm(x, x.shape[1:], x[0], x[1])
 
 
 def test_import_loads_every_source_file():
     files = {path.relative_to(sources.ROOT).as_posix() for path in sources.ROOT.rglob("*.cu")}
     assert {family.file for family in FAMILIES} == files
-    assert all(isinstance(modules.MODULES[family()], cupy.RawModule) for family in FAMILIES)
+    assert all(isinstance(modules.MODULES[family], cupy.RawModule) for family in FAMILIES)
 
 
 def test_default_configurations_compile():

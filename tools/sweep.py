@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+from cupy_fused._call import remembered
 from cupy_fused._cli import measuring
 from cupy_fused._cli.workloads import Workload, workload_sets
 from cupy_fused._plan import convolution, cost, plan_for
@@ -39,6 +40,7 @@ def with_rank(rank: int, action: Callable[[], Any]) -> Any:
         return options[min(rank, len(options) - 1)]
 
     plan_for.cache_clear()
+    remembered.cache_clear()
     with mock.patch.object(convolution, "choose", choose):
         return action()
 

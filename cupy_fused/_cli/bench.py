@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from .._runtime.gpu import cupy, why_no_gpu
-from . import info, measuring, report
+from . import info, measuring, overheads, report
 from .report import Row
 from .workloads import Arrays, Workload, workload_sets
 
@@ -23,6 +23,7 @@ _PEERS: dict[str, dict[str, str | None]] = {
     "compile": {"eager": None, "compile": "default"},
     "all": {"eager": None, "compile": "default", "autotune": "max-autotune-no-cudagraphs"},
 }
+_OVERHEADS = "overheads"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "rows",
         nargs="*",
         default=["headline"],
-        help=f"names of rows, or of the sets {sets} (default: headline)",
+        help=f"names of rows, or of the sets {sets}, or {_OVERHEADS} (default: headline)",
     )
     parser.add_argument(
         "--peers",
@@ -47,7 +48,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    workloads = _select(options.rows)
+    workloads = _select([name for name in options.rows if name != _OVERHEADS])
     for path in filter(None, (options.json, options.chart)):
         if not path.parent.is_dir() or path.is_dir():
             raise SystemExit(f"cannot write {path}: it must be a file in a folder that exists")
@@ -65,7 +66,18 @@ def run(options: argparse.Namespace) -> int:
             dtype: measuring.per_second(*peers.large_product(dtype))
             for dtype in dict.fromkeys(workload.dtype for workload in workloads)
         }
-    rows = []
+    rows: list[Row] = []
+    costs: dict[str, dict[str, float]] = {}
+
+    def save() -> None:
+        if options.json:
+            figures = {"machine": machine, "rows": [asdict(row) for row in rows], _OVERHEADS: costs}
+            options.json.write_text(json.dumps(figures, indent=1) + "\n")
+
+    if _OVERHEADS in options.rows:
+        costs["Host time of a warm call, µs"] = overheads.host_microseconds(peers)
+        costs["First call, s"] = overheads.first_call_seconds()
+        save()
     with tqdm(workloads, unit="row", leave=False) as progress:
         for workload in progress:
             progress.set_description(workload.name)
@@ -73,17 +85,17 @@ def run(options: argparse.Namespace) -> int:
             cupy.get_default_memory_pool().free_all_blocks()
             if peers:
                 peers.release_memory()
-            if options.json:  # After every row, since a full run takes many minutes.
-                figures = {"machine": machine, "rows": [asdict(row) for row in rows]}
-                options.json.write_text(json.dumps(figures, indent=1) + "\n")
+            save()  # After every row, since a full run takes many minutes.
 
     print(report.table(rows, machine))
+    for title, figures in costs.items():
+        print(f"{title}: " + ", ".join(f"{name} {value:.3g}" for name, value in figures.items()))
     if not peers:
         print(
             "The peers were skipped: PyTorch with CUDA is not installed. Results were checked "
             "against this package's float64 kernels, and the floor counts bytes only."
         )
-    if options.chart:
+    if options.chart and rows:
         report.draw(rows, machine, options.chart)
     return 0 if all(row.ms is not None for row in rows) else 1
 
@@ -92,7 +104,9 @@ def _select(names: list[str]) -> list[Workload]:
     sets = workload_sets()
     known = {row.name: [row] for rows in sets.values() for row in rows} | sets
     if unknown := [name for name in names if name not in known]:
-        raise SystemExit(f"unknown row {unknown[0]!r}; choose from {', '.join(known)}")
+        raise SystemExit(
+            f"unknown row {unknown[0]!r}; choose from {', '.join([*known, _OVERHEADS])}"
+        )
     return [row for name in names for row in known[name]]
 
 

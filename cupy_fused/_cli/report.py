@@ -46,7 +46,7 @@ def table(rows: Sequence[Row], machine: dict[str, Any]) -> str:
             "",
             f"Speed-up: geometric mean {geometric_mean(gains):.2f}, least {min(gains):.2f}",
         ]
-    return "\n".join([f"{machine['card']}; {rates}", legend, "", *body])
+    return "\n".join([f"{machine['card']}; {rates}", *([legend, "", *body] if rows else [])])
 
 
 def _cells(row: Row, peers: Sequence[str]) -> list[str]:

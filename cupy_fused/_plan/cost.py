@@ -136,10 +136,9 @@ def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> float:
     waves = ceil_div(tiling.tiles, tiling.blocks)
     on_chip = waves * _overlapped(compute, stage, *_traffic(one, tiling))
     start = stage / slabs + tiling.resident_bytes / _L2_RATE + store / 2
+    launches = _LAUNCH if tiling.pack_rounds else 2 * _LAUNCH
     second_pass = 0 if tiling.normalizes else _second_pass(one, card)
-    return (
-        _overlapped(on_chip, _tiled_memory(one, tiling, card)) + start + 2 * _LAUNCH + second_pass
-    )
+    return _overlapped(on_chip, _tiled_memory(one, tiling, card)) + start + launches + second_pass
 
 
 def direct_cycles(one: Pass, blocking: Blocking, card: Card) -> float:

@@ -1,6 +1,6 @@
 """A plan: launches whose arguments are complete but for the call's pointers and scalars."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -59,18 +59,23 @@ class Launch:
     arguments: Arguments
     shared_bytes: int = 0
 
-    def pack(self, pointers: Sequence[int], scalars: Sequence[float]) -> np.ndarray:
-        """The kernel's `Args`, as the one-element array that CuPy passes by value."""
+    def packer(self, scalars: Sequence[float]) -> Callable[[Sequence[int]], np.ndarray]:
+        """From pointers to the kernel's `Args`, as the one-element array CuPy passes by value."""
         template, addresses, values = self._template
-        words = template.copy()
-        for at, address in addresses:
-            words[at] = address.resolve(pointers)
-        if values:
-            reals = words.view(np.float64 if self.kernel.real == "double" else np.float32)
-            with np.errstate(over="ignore"):
-                for at, scalar in values:
-                    reals[at * 8 // reals.itemsize] = scalars[scalar.slot]
-        return words.view(f"V{words.nbytes}")
+        template = template.copy()
+        reals = template.view(np.float64 if self.kernel.real == "double" else np.float32)
+        with np.errstate(over="ignore"):
+            for at, scalar in values:
+                reals[at * 8 // reals.itemsize] = scalars[scalar.slot]
+        struct = np.dtype(f"V{template.nbytes}")
+
+        def pack(pointers: Sequence[int]) -> np.ndarray:
+            words = template.copy()
+            for at, (slot, offset) in addresses:
+                words[at] = pointers[slot] + offset
+            return words.view(struct)
+
+        return pack
 
     @cached_property
     def _template(self) -> tuple[np.ndarray, list[tuple[int, Address]], list[tuple[int, Scalar]]]:

@@ -22,9 +22,6 @@ from .tiling import (
 )
 from .views import CHANNEL, INNER, SAMPLE, View, optional_arguments, optional_tensor
 
-# Up to this many chunks for each thread, packing in every block is quicker than another launch.
-_MOST_PACK_ROUNDS = 4
-
 
 class HeldNorm(NamedTuple):
     """A group norm that the kernel applies to its own sums, and the steps after it."""
@@ -120,7 +117,6 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
     sizes = [f"WindowSize<{height}, {width}>" for height in rows for width in columns]
     # A full set of sums leaves the multiplying threads no registers to spare.
     full = tiling.seating.width * (2 if tiling.slabs_per_flush else 1) == 256
-    rounds = ceil_div(_chunks(tiling), kernels.Tiled.threads)
     return kernels.Tiled(
         **one.configuration(one.out.longest_run(CHANNEL, one.out_channels, most=4)),
         **tiling.seating._asdict(),
@@ -128,7 +124,7 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         normalizes=tiling.normalizes,
         weight=one.weight.element,
         bundle=one.bundle,
-        pack_rounds=rounds if tiling.resident_bytes and rounds <= _MOST_PACK_ROUNDS else 0,
+        pack_rounds=tiling.pack_rounds,
         core=f"WgmmaCore<{104 if full else 152}>" if tiling.core == "wgmma" else "MmaCore",
         operands=OPERANDS[one.op.precision].name,
         window_sizes=f"SizeList<{', '.join(sizes)}>",
@@ -169,7 +165,9 @@ def _pack(builder: Builder, one: Pass, tiling: Tiling) -> Address:
         "packing": _packing(one, tiling, channel_tiles),
         "packed": packed,
     }
-    builder.launch(kernel, ceil_div(channel_tiles * _chunks(tiling), kernel.threads), arguments)
+    builder.launch(
+        kernel, ceil_div(channel_tiles * tiling.weight_chunks, kernel.threads), arguments
+    )
     return packed
 
 
@@ -181,14 +179,8 @@ def _packing(one: Pass, tiling: Tiling, channel_tiles: int) -> Arguments:
         "window_slabs": divisor(tiling.staging.slabs),
         "tile_windows": divisor(tiling.cutting.windows),
         "group_tiles": divisor(tiling.group_tiles),
-        "chunks": channel_tiles * _chunks(tiling),
+        "chunks": channel_tiles * tiling.weight_chunks,
     }
-
-
-def _chunks(tiling: Tiling) -> int:
-    """Of one plane of a channel tile's weights."""
-    steps = tiling.cutting.windows * tiling.staging.slabs * tiling.slab_steps
-    return steps * 128 * tiling.seating.channel_blocks
 
 
 def _windows(tiling: Tiling) -> Arguments:

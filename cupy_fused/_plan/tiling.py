@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .card import Card
 from .chains import operands_of
+from .kernels import Tiled
 from .launch import ceil_div, round_up
 from .passes import Axis, Pass
 from .views import CHANNEL, INNER
@@ -17,6 +18,9 @@ _MOST_SLOTS = 8
 # What a staging thread can hold of loads in flight, beside the offsets of its positions.
 _STAGE_REGISTERS = 64
 _MOST_STAGE_POSITIONS = 16
+
+# Up to this many chunks for each thread, packing in every block is quicker than another launch.
+_MOST_PACK_ROUNDS = 4
 
 # Positions within a panel are 32-bit.
 _MOST_PANEL_POSITIONS = 2**30
@@ -122,6 +126,18 @@ class Tiling(NamedTuple):
     slots: int
     normalizes: bool = False
     """Whether whole samples are held in the sums of the grid, and normalised there."""
+
+    @property
+    def weight_chunks(self) -> int:
+        """Of one plane of a channel tile."""
+        steps = self.cutting.windows * self.staging.slabs * self.slab_steps
+        return steps * 128 * self.seating.channel_blocks
+
+    @property
+    def pack_rounds(self) -> int:
+        """0 when a kernel of its own packs the weights."""
+        rounds = ceil_div(self.weight_chunks, Tiled.threads)
+        return rounds if self.resident_bytes and rounds <= _MOST_PACK_ROUNDS else 0
 
     @property
     def panel_parts(self) -> int:

@@ -1,6 +1,7 @@
 """Shape rules of convolution."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from . import scalars
 from .layout import Shape
@@ -13,6 +14,18 @@ PRECISIONS = ("float32", "tf32")
 LARGEST_SETTING = 2**30
 
 Pairs = tuple[tuple[int, int], ...]
+
+
+class Settings(NamedTuple):
+    """As the caller gave them."""
+
+    stride: object
+    padding: object
+    dilation: object
+    groups: object
+    padding_mode: object
+    transposed: bool = False
+    output_padding: object = 0
 
 
 def batched_shape(shape: Shape, rank: int) -> Shape:
@@ -32,19 +45,8 @@ def check_precision(precision: object) -> None:
         raise ValueError(f"precision must be 'float32', 'tf32' or None, got {precision!r}")
 
 
-def convolution(
-    shape: Shape,
-    weight: Parameter,
-    *,
-    stride: object,
-    padding: object,
-    dilation: object,
-    groups: object,
-    precision: str,
-    padding_mode: object = "zeros",
-    transposed: bool = False,
-    output_padding: object = 0,
-) -> Convolution:
+def convolution(shape: Shape, weight: Parameter, precision: str, settings: Settings) -> Convolution:
+    stride, padding, dilation, groups, padding_mode, transposed, output_padding = settings
     rank = len(shape) - 2
     strides = scalars.integers("stride", stride, rank, least=1)
     dilations = scalars.integers("dilation", dilation, rank, least=1)

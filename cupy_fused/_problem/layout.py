@@ -1,7 +1,8 @@
 """Element types, and the arithmetic of shapes and strides."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import NamedTuple, NoReturn
 
 Shape = tuple[int, ...]
 
@@ -24,16 +25,20 @@ class Layout(NamedTuple):
     """The largest power of two, up to 16, that divides the first element's address."""
 
 
-def check_dtype(name: str, dtype: str) -> None:
+@lru_cache(maxsize=1024)
+def in_bytes(strides: Shape, dtype: str) -> Shape:
+    return tuple(stride * ITEM_SIZES[dtype] for stride in strides)
+
+
+def refuse_dtype(name: str, dtype: str) -> NoReturn:
     if dtype.startswith("complex"):
         raise TypeError(
             f"{name} is {dtype}, and complex arrays are not supported; "
             "pass the real and imaginary parts as separate channels"
         )
-    if dtype not in ITEM_SIZES:
-        raise TypeError(
-            f"{name} has type {dtype}; expected {', '.join(FLOAT_TYPES)}, an integer type or bool"
-        )
+    raise TypeError(
+        f"{name} has type {dtype}; expected {', '.join(FLOAT_TYPES)}, an integer type or bool"
+    )
 
 
 def float_type(dtype: str) -> str:

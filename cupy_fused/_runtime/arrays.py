@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +37,19 @@ class Array:
         steps = [step for size, step in zip(self.shape, self.strides, strict=True) if size > 1]
         return self.device, self.pointer, self.dtype, self.swapped, self.shape, *steps
 
+    def form(self) -> object:
+        """Everything but its address and its data."""
+        flags = self.writable, self.tracked, self.swapped
+        return (
+            self.library,
+            self.shape,
+            self.strides,
+            self.dtype,
+            self.device,
+            self.pointer % 16,
+            flags,
+        )
+
     def layout(self) -> Layout:
         size = ITEM_SIZES[self.dtype]
         strides = tuple(stride // size for stride in self.strides)
@@ -58,16 +71,6 @@ class Array:
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self))
 
 
-class Bound(NamedTuple):
-    """The arrays of a checked call."""
-
-    slots: Sequence[Array]
-    given: Sequence[Array]
-    """Every argument, also those that share a slot."""
-    read: set[int]
-    written: set[int]
-
-
 class Library(ABC):
     """Adapts one array library."""
 
@@ -78,8 +81,8 @@ class Library(ABC):
     def view(self, name: str, source: Any) -> Array: ...
 
     @abstractmethod
-    def empty(self, like: Array, shape: Shape, strides: Shape, dtype: str) -> Any:
-        """A new dense array where `like` is. `strides` count elements."""
+    def empty(self, like: Array, layout: Layout) -> Array:
+        """A new dense array where `like` is. Its device, if any, must be current."""
 
     @abstractmethod
     def stream(self, device: int) -> int:
@@ -92,6 +95,10 @@ class Library(ABC):
     def precision(self) -> str:
         """The library's habit for float32 convolution."""
         return "float32" if os.environ.get("CUPY_TF32", "0") in ("", "0") else "tf32"
+
+    def habits(self) -> object:
+        """The switches that `precision` and `autocast` depend on."""
+        return self.precision()
 
     def autocast(self, operations: Sequence[Op], arrays: Sequence[Array]) -> tuple[str, str] | None:
         """The types of the convolution's operands and of the result, if autocast is on."""

@@ -6,9 +6,10 @@ without `ml_dtypes`, bfloat16. The capsule stays unconsumed, so dropping it rele
 
 import ctypes
 import struct
+from functools import lru_cache
 from typing import Any
 
-from .._problem.layout import dense_strides
+from .._problem.layout import Shape, dense_strides
 from .arrays import Array, Library
 
 HOST_DEVICES = (1, 3)  # Ordinary and pinned memory.
@@ -38,21 +39,22 @@ def read(capsule: object, source: Any, library: Library) -> Array:
     data, kind, device, rank, code, bits, lanes, shape_at, strides_at, offset = _TENSOR.unpack(
         ctypes.string_at(address, _TENSOR.size)
     )
-    shape = _integers(shape_at, rank)
-    strides = _integers(strides_at, rank) if strides_at else dense_strides(shape)
-    dtype = "bool" if code == _BOOL_CODE else f"{_TYPE_CODES.get(code, 'non-standard float')}{bits}"
+    sizes = ctypes.string_at(shape_at, 8 * rank)
+    steps = ctypes.string_at(strides_at, 8 * rank) if strides_at else None
+    shape, strides, dtype = _decode(sizes, steps, code, bits, lanes)
+    place = None if kind in HOST_DEVICES else device
+    writable = not flags & _READ_ONLY_OR_COPIED
     return Array(
-        source,
-        library,
-        data + offset,
-        shape,
-        tuple(stride * bits // 8 for stride in strides),
-        dtype if lanes == 1 else f"{dtype}x{lanes}",
-        None if kind in HOST_DEVICES else device,
-        writable=not flags & _READ_ONLY_OR_COPIED,
-        owner=capsule,
+        source, library, data + offset, shape, strides, dtype, place, writable, owner=capsule
     )
 
 
-def _integers(address: int, count: int) -> tuple[int, ...]:
-    return struct.unpack(f"{count}q", ctypes.string_at(address, 8 * count)) if count else ()
+@lru_cache(maxsize=1024)
+def _decode(
+    sizes: bytes, steps: bytes | None, code: int, bits: int, lanes: int
+) -> tuple[Shape, Shape, str]:
+    shape = tuple(memoryview(sizes).cast("q"))
+    strides = dense_strides(shape) if steps is None else memoryview(steps).cast("q")
+    dtype = "bool" if code == _BOOL_CODE else f"{_TYPE_CODES.get(code, 'non-standard float')}{bits}"
+    in_bytes = tuple(stride * bits // 8 for stride in strides)
+    return shape, in_bytes, dtype if lanes == 1 else f"{dtype}x{lanes}"

@@ -7,21 +7,43 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any
 
 from .. import _host
-from .._plan import Fill, Plan, plan_for
+from .._plan import plan_for
+from .._problem.layout import Layout
 from .._problem.ops import Problem
-from .arrays import Array, Bound
+from .arrays import Array, Library
 from .gpu import card_of, cupy, require_gpu, why_no_gpu
-from .libraries import view_of
-from .modules import function_of
+from .program import Program
 from .transfer import DeviceCopy
 
 _host_forced = ContextVar("host_forced", default=False)
+
+
+@dataclass(slots=True)
+class Job:
+    """A checked call, without its arrays."""
+
+    problem: Problem
+    scalars: Sequence[float]
+    slots: Sequence[int]
+    """Which of the given arrays is in each of the problem's slots."""
+    read: set[int]
+    written: set[int]
+    result: Layout | None
+    """Of a new array for the last slot, unless the call has `out`."""
+    device: int | None
+    """Of the arrays that are on one."""
+    foreign: set[Library]
+    """The libraries of device arrays, other than that of `x`."""
+    resident: bool
+    """Whether no array is on the host."""
+    programs: dict[object, Program] = field(default_factory=dict)
 
 
 def device_setting() -> str:
@@ -41,92 +63,73 @@ def computing_on_host() -> Iterator[None]:
         _host_forced.reset(token)
 
 
-def choose_device(arguments: Sequence[tuple[str, Array]]) -> int | None:
-    """The device that computes a call, or None for the NumPy implementation."""
+def compute(job: Job, given: Sequence[Array]) -> Any:
+    """Returns the new array that holds the result, if the job asks for one."""
+    arrays = [given[index] for index in job.slots]
+    device = _device_for_host_arrays() if job.device is None else job.device
+    if device is None:
+        if _add_result(job, arrays):
+            views, dtypes = [array.as_numpy() for array in arrays], [a.dtype for a in arrays]
+            _host.compute(job.problem, views, dtypes, job.scalars)
+    else:
+        require_gpu()
+        with cupy.cuda.Device(device):
+            if _add_result(job, arrays):
+                _run(job, arrays, device)
+    return arrays[job.problem.out].source
+
+
+def _device_for_host_arrays() -> int | None:
+    """None for the NumPy implementation."""
     setting = "cpu" if _host_forced.get() else device_setting()
-    devices = {array.device: name for name, array in arguments if array.device is not None}
-    if len(devices) > 1:
-        places = " and ".join(f"{name} is on device {device}" for device, name in devices.items())
-        raise ValueError(f"device arrays must be on one device, but {places}")
-    if devices or setting == "gpu":
+    if setting == "gpu":
         require_gpu()
     elif setting == "cpu":
         return None
     elif reason := why_no_gpu():
         _warn_once(reason)
         return None
-    return next(iter(devices)) if devices else int(cupy.cuda.runtime.getDevice())
+    return int(cupy.cuda.runtime.getDevice())
 
 
-def compute(problem: Problem, bound: Bound, scalars: Sequence[float], device: int | None) -> None:
-    if device is None:
-        arrays = [array.as_numpy() for array in bound.slots]
-        _host.compute(problem, arrays, [array.dtype for array in bound.slots], scalars)
-        return
+def _add_result(job: Job, arrays: list[Array]) -> bool:
+    """Returns whether there is anything to compute."""
+    if job.result is not None:
+        arrays.append(arrays[0].library.empty(arrays[0], job.result))
+    return 0 not in arrays[job.problem.out].shape
 
-    library = bound.slots[0].library
+
+def _run(job: Job, arrays: list[Array], device: int) -> None:
+    library = arrays[0].library
     handle = library.stream(device)
     stream = _stream(device, handle)
-    foreign = {array.library for array in bound.given if array.device is not None} - {library}
-    with cupy.cuda.Device(device):
-        for other in {other.stream(device) for other in foreign} - {handle}:
-            _stream(device, other).synchronize()
-        on_host = [slot for slot, array in enumerate(bound.slots) if array.device is None]
-        if not on_host and not foreign and library.orders_frees:
-            _run(problem, bound, {}, scalars, device, stream)
-            return
-        # Nothing orders the reuse of these arrays' memory after the kernels, so the call waits.
-        with stream:
-            copies = {slot: DeviceCopy(bound.slots[slot], slot in bound.read) for slot in on_host}
-            _run(problem, bound, copies, scalars, device, stream)
-            stream.synchronize()
-            for slot in bound.written.intersection(copies):
-                copies[slot].download()
+    if job.resident and not job.foreign and library.orders_frees:
+        _queue(job, arrays, device, stream)
+        return
+
+    # Nothing orders the reuse of these arrays' memory after the kernels, so the call waits.
+    for other in {other.stream(device) for other in job.foreign} - {handle}:
+        _stream(device, other).synchronize()
+    with stream:
+        copies = {
+            slot: DeviceCopy(array, slot in job.read)
+            for slot, array in enumerate(arrays)
+            if array.device is None
+        }
+        on_device = [copies[i].array if i in copies else array for i, array in enumerate(arrays)]
+        _queue(job, on_device, device, stream)
+        stream.synchronize()
+        for slot in job.written.intersection(copies):
+            copies[slot].download()
 
 
-def _run(
-    problem: Problem,
-    bound: Bound,
-    copies: dict[int, DeviceCopy],
-    scalars: Sequence[float],
-    device: int,
-    stream: Any,
-) -> None:
-    slots = list(enumerate(bound.slots))
-    layouts = tuple(copies[i].layout if i in copies else array.layout() for i, array in slots)
-    pointers = [copies.get(i, array).pointer for i, array in slots]
+def _queue(job: Job, arrays: list[Array], device: int, stream: Any) -> None:
     card = card_of(device)
-    plan = plan_for(problem, layouts, card)
-
-    # Whatever can fail does so before the first launch.
-    functions = [
-        None if isinstance(stage, Fill) else function_of(stage.kernel, device, card)
-        for stage in plan.stages
-    ]
-    scratch, scratch_pointer = _scratch(plan, bound.slots[0])
-    pointers.append(scratch_pointer)
-    for stage, function in zip(plan.stages, functions, strict=True):
-        if function is None:
-            assert isinstance(stage, Fill)
-            address = stage.address.resolve(pointers)
-            cupy.cuda.runtime.memsetAsync(address, stage.byte, stage.size, stream.ptr)
-        else:
-            assert not isinstance(stage, Fill)
-            geometry = (stage.blocks,), (stage.kernel.threads,)
-            arguments = (stage.pack(pointers, scalars),)
-            function(*geometry, arguments, shared_mem=stage.shared_bytes, stream=stream)
-    del scratch
-
-
-def _scratch(plan: Plan, x: Array) -> tuple[object, int]:
-    """Memory from the allocator that knows the stream, and its address."""
-    if not plan.scratch_bytes:
-        return None, 0
-    if x.device is None:
-        memory = cupy.cuda.alloc(plan.scratch_bytes)
-        return memory, memory.ptr
-    array = x.library.empty(x, (plan.scratch_bytes,), (1,), "uint8")
-    return array, view_of("scratch", array).pointer
+    program = job.programs.get((device, card.cores))
+    if program is None:
+        plan = plan_for(job.problem, tuple(array.layout() for array in arrays), card)
+        program = job.programs[device, card.cores] = Program(plan, job.scalars, device, card)
+    program.queue([array.pointer for array in arrays], arrays[0], stream)
 
 
 @lru_cache(maxsize=256)

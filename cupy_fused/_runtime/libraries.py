@@ -2,16 +2,20 @@
 
 import importlib
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from .._problem.layout import ITEM_SIZES, Shape, check_dtype
+from .._problem.layout import ITEM_SIZES, Layout, in_bytes, refuse_dtype
 from . import dlpack
 from .arrays import Array, Library
 from .gpu import cupy, require_gpu
+
+
+def is_array(kind: type) -> bool:
+    return _library_of(kind) is not None
 
 
 def view_of(name: str, source: object) -> Array:
@@ -19,14 +23,19 @@ def view_of(name: str, source: object) -> Array:
     library = _library_of(kind)
     if library is None:
         raise TypeError(
-            f"{name} must be a CuPy, NumPy, PyTorch or other DLPack array, "
-            f"got {type(source).__name__}"
+            f"{name} must be a CuPy, NumPy, PyTorch or other DLPack array, got {kind.__name__}"
         )
     array = library.view(name, source)
-    check_dtype(name, array.dtype)
+    if array.dtype not in ITEM_SIZES:
+        refuse_dtype(name, array.dtype)
     if array.device is not None and array.pointer % ITEM_SIZES[array.dtype]:
         raise ValueError(f"{name} starts in the middle of a {array.dtype} element; pass a copy")
     return array
+
+
+@lru_cache(maxsize=64)
+def _name_of(dtype: np.dtype) -> str:
+    return dtype.name  # NumPy spends microseconds on it.
 
 
 @cache
@@ -37,13 +46,14 @@ def numpy_type(dtype: str) -> np.dtype:
 class _Native(Library):
     """Libraries whose new arrays are NumPy's on the host and CuPy's on a device."""
 
-    def empty(self, like: Array, shape: Shape, strides: Shape, dtype: str) -> Any:
-        kind = numpy_type(dtype)
-        steps = tuple(stride * kind.itemsize for stride in strides)
+    def empty(self, like: Array, layout: Layout) -> Array:
+        shape, strides, dtype, _ = layout
+        kind, steps = numpy_type(dtype), in_bytes(strides, dtype)
         if like.device is None:
-            return np.ndarray(shape, kind, strides=steps)
-        with cupy.cuda.Device(like.device):
-            return cupy.ndarray(shape, kind, cupy.cuda.alloc(prod(shape) * kind.itemsize), steps)
+            return _NUMPY.view("", np.ndarray(shape, kind, strides=steps))
+        memory = cupy.cuda.alloc(prod(shape) * kind.itemsize)
+        source = cupy.ndarray(shape, kind, memory, steps)
+        return Array(source, _CUPY, memory.ptr, shape, steps, dtype, like.device)
 
     def stream(self, device: int) -> int:
         return int(cupy.cuda.get_current_stream(device).ptr)
@@ -59,7 +69,7 @@ class _NumPy(_Native):
             source.ctypes.data,
             source.shape,
             source.strides,
-            source.dtype.name,
+            _name_of(source.dtype),
             None,
             writable=source.flags.writeable,
             swapped=not source.dtype.isnative,
@@ -72,7 +82,7 @@ class _CuPy(_Native):
     def view(self, name: str, source: Any) -> Array:
         # CuPy 14.2 exports negative strides wrongly, so its arrays are read directly.
         memory = source.data
-        dtype = source.dtype.name
+        dtype = _name_of(source.dtype)
         return Array(
             source, self, memory.ptr, source.shape, source.strides, dtype, source.device.id
         )
@@ -114,12 +124,12 @@ class _Jax(_Producer):
 _NUMPY, _CUPY, _PRODUCER, _JAX = _NumPy(), _CuPy(), _Producer(), _Jax()
 
 
-@cache
+@lru_cache(maxsize=256)
 def _library_of(kind: type) -> Library | None:
     packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
     if issubclass(kind, np.ndarray):
         return _NUMPY
-    if not hasattr(kind, "__dlpack__") and "jax" not in packages:
+    if issubclass(kind, np.generic) or not (hasattr(kind, "__dlpack__") or "jax" in packages):
         return None
     if "cupy" in packages:
         return _CUPY

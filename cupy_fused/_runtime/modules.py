@@ -1,6 +1,6 @@
 """The table of RawModules: every kernel family at import, further configurations on first use."""
 
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from .._plan import FAMILIES, Card, Kernel
@@ -8,7 +8,9 @@ from . import nvrtc
 from .gpu import cupy
 
 
-def _module(kernel: Kernel) -> Any:
+@lru_cache(maxsize=1024)
+def module_of(kernel: Kernel) -> Any:
+    """Making a RawModule from text compiles nothing and needs no driver."""
     if kernel.needs_hopper:
         # NVRTC before 12.9 refuses sm_90a beside the architecture option that CuPy adds.
         path = nvrtc.cached_cubin(kernel.source(), "sm_90a")
@@ -16,10 +18,6 @@ def _module(kernel: Kernel) -> Any:
     return cupy.RawModule(
         code=kernel.source(), options=nvrtc.OPTIONS, enable_cooperative_groups=kernel.cooperative
     )
-
-
-# Making a RawModule from text compiles nothing and needs no driver.
-MODULES: dict[Kernel, Any] = {family(): _module(family()) for family in FAMILIES} if cupy else {}
 
 
 def check_expressions(kernel: Kernel, card: Card) -> None:
@@ -31,12 +29,13 @@ def check_expressions(kernel: Kernel, card: Card) -> None:
             raise ValueError(f"Elementwise's expression does not compile:\n{error}") from None
 
 
-@cache
+@lru_cache(maxsize=1024)
 def function_of(kernel: Kernel, device: int, card: Card) -> Any:
     """The compiled kernel, ready to launch on `device`, which must be current."""
-    if kernel not in MODULES:
-        check_expressions(kernel, card)
-        MODULES[kernel] = _module(kernel)
-    function = MODULES[kernel].get_function(kernel.name)
+    check_expressions(kernel, card)
+    function = module_of(kernel).get_function(kernel.name)
     function.max_dynamic_shared_size_bytes = card.shared_bytes
     return function
+
+
+MODULES = {family: module_of(family()) for family in FAMILIES} if cupy else {}

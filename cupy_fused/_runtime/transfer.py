@@ -1,10 +1,13 @@
 """Device copies of host arrays."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from .._problem.layout import Layout, dense_strides
+from .._problem.layout import dense_strides
 from .arrays import Array
 from .gpu import cupy
+from .libraries import view_of
 
 
 class DeviceCopy:
@@ -21,9 +24,10 @@ class DeviceCopy:
         else:
             self._buffer = cupy.empty(self._host.shape, native)
         steps = zip(dense_strides(host.shape, order), array.strides, strict=True)
-        strides = tuple(dense if given else 0 for dense, given in steps)
-        self.layout = Layout(array.shape, strides, array.dtype)
-        self.pointer: int = self._buffer.data.ptr
+        strides = tuple(dense * host.itemsize if given else 0 for dense, given in steps)
+        self.array = replace(
+            view_of("", self._buffer), shape=array.shape, strides=strides, dtype=array.dtype
+        )
 
     def download(self) -> None:
         if self._host.flags.carray and self._host.dtype.isnative:

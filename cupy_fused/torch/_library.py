@@ -8,9 +8,11 @@ from torch.autograd import forward_ad
 from torch.utils.dlpack import to_dlpack
 
 from .._problem import ops
-from .._problem.layout import Shape, float_type
+from .._problem.layout import Layout, float_type, in_bytes
 from .._runtime import dlpack
 from .._runtime.arrays import Array, Library
+
+_PLACES = ("cpu", "cuda")
 
 
 class _Torch(Library):
@@ -23,21 +25,33 @@ class _Torch(Library):
             )
         if not source.is_cuda and not source.is_cpu:
             raise ValueError(f"{name} is on {source.device}; expected a CUDA device or the CPU")
-        # DLPack would drop the lazy sign and conjugation.
-        plain = source.detach().resolve_conj().resolve_neg()
+        # DLPack would drop a lazy sign, and refuses a lazy conjugate before we can say why.
+        lazy = source.is_neg() or source.is_conj()
+        plain = source.detach().resolve_conj().resolve_neg() if lazy else source
         array = dlpack.read(to_dlpack(plain), source, self)
         frozen = source.is_inference() and not torch.is_inference_mode_enabled()
-        array.writable = not source.is_neg() and not frozen
+        array.writable = not lazy and not frozen
         recorded = source.requires_grad and torch.is_grad_enabled()
         array.tracked = recorded or forward_ad.unpack_dual(source).tangent is not None
         return array
 
-    def empty(self, like: Array, shape: Shape, strides: Shape, dtype: str) -> Any:
+    def empty(self, like: Array, layout: Layout) -> Array:
+        shape, strides, dtype, _ = layout
         kind = getattr(torch, dtype)
-        return torch.empty_strided(shape, strides, dtype=kind, device=like.source.device)
+        tensor = torch.empty_strided(shape, strides, dtype=kind, device=like.source.device)
+        steps = in_bytes(strides, dtype)
+        return Array(tensor, self, tensor.data_ptr(), shape, steps, dtype, like.device)
 
     def stream(self, device: int) -> int:
-        return torch.cuda.current_stream(device).cuda_stream
+        # The call that torch.compile's own code makes. The public one takes as long as a launch.
+        return torch._C._cuda_getCurrentRawStream(device)
+
+    def habits(self) -> object:
+        casts = [
+            torch.get_autocast_dtype(at) if torch.is_autocast_enabled(at) else None
+            for at in _PLACES
+        ]
+        return self.precision(), *casts
 
     def precision(self) -> str:
         # Reading the older `allow_tf32` raises once this newer switch has been used.

@@ -50,6 +50,12 @@ def unfused(workload: "Workload", arrays: Tensors) -> torch.Tensor:
     return x
 
 
+def conv2d_relu_hardswish(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
+) -> torch.Tensor:
+    return F.hardswish(F.relu(F.conv2d(x, weight, bias)))
+
+
 def error_of(result: torch.Tensor, workload: "Workload", arrays: Tensors) -> float:
     torch.backends.cudnn.benchmark = False
     expected = unfused(workload, {name: array.double() for name, array in arrays.items()})

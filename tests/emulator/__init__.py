@@ -49,7 +49,7 @@ def compute(card, problem, arrays, dtypes, scalars):
         if isinstance(stage, Fill):
             ctypes.memset(stage.address.resolve(pointers), stage.byte, stage.size)
         else:
-            _launch(stage, stage.pack(pointers, scalars), ranges, card)
+            _launch(stage, stage.packer(scalars)(pointers), ranges, card)
 
 
 def _layout(array, dtype):
