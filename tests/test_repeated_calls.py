@@ -24,7 +24,16 @@ def test_fresh_arrays_and_steps_are_not_checked_again(public_path):
 
 def test_what_differs_is_noticed(path):
     x, other = path.random(4, 64), path.random(4, 64)
-    for operand in (x, x.view(4, 64), other, misaligned(other), other.double(), 2, 2.5, np.float32(3)):
+    for operand in (
+        x,
+        x.view(4, 64),
+        other,
+        misaligned(other),
+        other.double(),
+        2,
+        2.5,
+        np.float32(3),
+    ):
         check(cf.layer_norm, x, 64, post=cf.Mul(operand))
     signs = [cf.rms_norm(x.abs(), 64, post=cf.Mul(zero)).signbit().any() for zero in (0.0, -0.0)]
     assert signs == [False, True]

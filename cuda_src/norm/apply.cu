@@ -7,23 +7,25 @@ struct Args {
   View out;
   typename Config::Steps steps;
   ARG Index pieces;
-  ARG Index fast_size;  // Of the fastest axis: channels if kAcrossChannels, else inner.
-  Divisor line_pieces;  // Along the fastest axis.
-  Divisor middle;       // The size of the other of those two axes.
+  ARG Index inner_size;
+  Divisor line_pieces;  // Along the fastest axis: channels if kAcrossChannels, else inner.
+  Divisor middle;       // Along the other of those two axes.
   // Successive blocks go to different sections of the array. With a section for each row, all rows
   // use a piece of a large weight while it is in L2.
   Divisor sections;
   ARG int section_blocks;
 };
 
-// A piece is one run, or, when lines are long, all the runs of a block. Those then share their
-// index arithmetic and per-channel operands.
+// A piece is one run; or, when lines are long, all the runs of a block; or, across channels, all
+// the runs of a thread. Those then share their index arithmetic and per-channel operands.
 template <class Config>
 DEVICE Site site_of_run(const Args<Config>& args, Index block, int r) {
   constexpr int kRound = Config::kThreads * Config::kRun;
   const int thread = ptx::thread_index();
-  const Index piece =
-      Config::kLongLines ? block : (block * Config::kRuns + r) * Config::kThreads + thread;
+  const Index piece = Config::kLongLines ? block
+                      : Config::kAcrossChannels
+                          ? block * Config::kThreads + thread
+                          : (block * Config::kRuns + r) * Config::kThreads + thread;
   const auto [line, in_line] = args.line_pieces.split(lesser(piece, args.pieces - 1));
   const auto [sample, middle] = args.middle.split(line);
   const bool exists = piece < args.pieces;
@@ -33,9 +35,10 @@ DEVICE Site site_of_run(const Args<Config>& args, Index block, int r) {
     const int skew = bit_cast<unsigned long long>(start) / (Config::kRun * sizeof(*start)) % 32;
     const Index inner = in_line * (Config::kRuns * kRound) + (thread - skew) * Config::kRun;
     const Index own = inner + r * kRound;
-    return {sample, middle, inner, exists && own >= 0 && own < args.fast_size, r * kRound};
+    return {sample, middle, inner, exists && own >= 0 && own < args.inner_size, r * kRound};
   } else if constexpr (Config::kAcrossChannels) {
-    return {sample, in_line * Config::kRun, middle, exists};
+    const Index inner = middle + r * Index(args.middle.value);
+    return {sample, in_line * Config::kRun, inner, exists && inner < args.inner_size};
   } else {
     return {sample, middle, in_line * Config::kRun, exists};
   }

@@ -163,6 +163,10 @@ def apply(builder: Builder, source: View, chain: Chain, target: View) -> None:
     axis = out.fast_axis()
     run = out.longest_run(axis, out.shape[axis])
     runs = 8 if run < 4 else 4
+    middle = out.shape[CHANNEL]
+    if axis == CHANNEL:
+        runs = 8 if out.shape[INNER] >= 32 else 1
+        middle = ceil_div(out.shape[INNER], runs)
     block_length = kernels.Apply.threads * runs * run
     # The last piece of a line is partly empty, which matters less from a few pieces on.
     long_lines = axis == INNER and out.shape[INNER] >= 3 * block_length
@@ -178,17 +182,18 @@ def apply(builder: Builder, source: View, chain: Chain, target: View) -> None:
     line_pieces = out.shape[axis] // run
     if long_lines:
         line_pieces = ceil_div(out.shape[INNER] + 31 * run, block_length)  # With the most skew.
-    pieces = prod(out.shape) // out.shape[axis] * line_pieces
+    pieces = out.shape[SAMPLE] * middle * line_pieces
     sections = _sharing_rows(chain)
-    section_blocks = ceil_div(pieces, sections * (1 if long_lines else kernel.threads * runs))
+    block_pieces = 1 if long_lines else kernel.threads * (1 if axis == CHANNEL else runs)
+    section_blocks = ceil_div(pieces, sections * block_pieces)
     arguments = {
         "x": x.arguments(),
         "out": out.arguments(),
         "steps": chain_arguments(chain),
         "pieces": pieces,
-        "fast_size": out.shape[axis],
+        "inner_size": out.shape[INNER],
         "line_pieces": divisor(line_pieces),
-        "middle": divisor(out.shape[INNER if axis == CHANNEL else CHANNEL]),
+        "middle": divisor(middle),
         "sections": divisor(sections),
         "section_blocks": section_blocks,
     }

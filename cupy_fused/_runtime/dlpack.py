@@ -6,7 +6,7 @@ without `ml_dtypes`, bfloat16. The capsule stays unconsumed, so dropping it rele
 
 import ctypes
 import struct
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from .._problem.layout import Shape, dense_strides
@@ -16,6 +16,7 @@ HOST_DEVICES = (1, 3)  # Ordinary and pinned memory.
 CUDA_DEVICES = (2, 13)  # Device and managed memory.
 
 _TENSOR = struct.Struct("PiiiBBHPPQ")
+_TensorBytes = ctypes.c_char * _TENSOR.size
 _VERSIONED_HEADER = struct.Struct("IIPPQ")
 _READ_ONLY_OR_COPIED = 0b11
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
@@ -29,24 +30,31 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def read(capsule: object, source: Any, library: Library) -> Array:
-    name = _capsule_name(capsule)
+def read(capsule: object, source: Any, library: Library, name: bytes | None = None) -> Array:
+    """`name` is the capsule's, if that is known."""
+    name = name or _capsule_name(capsule)
     address = _capsule_pointer(capsule, name)
     flags = 0
     if name == b"dltensor_versioned":
         flags = _VERSIONED_HEADER.unpack(ctypes.string_at(address, _VERSIONED_HEADER.size))[-1]
         address += _VERSIONED_HEADER.size
     data, kind, device, rank, code, bits, lanes, shape_at, strides_at, offset = _TENSOR.unpack(
-        ctypes.string_at(address, _TENSOR.size)
+        _TensorBytes.from_address(address)
     )
-    sizes = ctypes.string_at(shape_at, 8 * rank)
-    steps = ctypes.string_at(strides_at, 8 * rank) if strides_at else None
+    axes = _axis_bytes(rank)
+    sizes = axes.from_address(shape_at).raw
+    steps = axes.from_address(strides_at).raw if strides_at else None
     shape, strides, dtype = _decode(sizes, steps, code, bits, lanes)
     place = None if kind in HOST_DEVICES else device
     writable = not flags & _READ_ONLY_OR_COPIED
     return Array(
         source, library, data + offset, shape, strides, dtype, place, writable, owner=capsule
     )
+
+
+@cache
+def _axis_bytes(rank: int) -> Any:
+    return ctypes.c_char * (8 * rank)
 
 
 @lru_cache(maxsize=1024)

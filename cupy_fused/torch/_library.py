@@ -12,8 +12,6 @@ from .._problem.layout import Layout, float_type, in_bytes
 from .._runtime import dlpack
 from .._runtime.arrays import Array, Library
 
-_PLACES = ("cpu", "cuda")
-
 
 class _Torch(Library):
     orders_frees = True
@@ -28,7 +26,7 @@ class _Torch(Library):
         # DLPack would drop a lazy sign, and refuses a lazy conjugate before we can say why.
         lazy = source.is_neg() or source.is_conj()
         plain = source.detach().resolve_conj().resolve_neg() if lazy else source
-        array = dlpack.read(to_dlpack(plain), source, self)
+        array = dlpack.read(to_dlpack(plain), source, self, b"dltensor")
         frozen = source.is_inference() and not torch.is_inference_mode_enabled()
         array.writable = not lazy and not frozen
         recorded = source.requires_grad and torch.is_grad_enabled()
@@ -47,11 +45,9 @@ class _Torch(Library):
         return torch._C._cuda_getCurrentRawStream(device)
 
     def habits(self) -> object:
-        casts = [
-            torch.get_autocast_dtype(at) if torch.is_autocast_enabled(at) else None
-            for at in _PLACES
-        ]
-        return self.precision(), *casts
+        on_host = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        on_device = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        return self.precision(), on_host, on_device
 
     def precision(self) -> str:
         # Reading the older `allow_tf32` raises once this newer switch has been used.
