@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from cupy_fused import _call, _host
-from cupy_fused._plan import convolution, plan_for
+from cupy_fused._plan import menu, plan_for
 from cupy_fused._runtime import gpu
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -121,7 +121,7 @@ def choose(monkeypatch):
         _call.remembered.cache_clear()
 
     def install(pick):
-        monkeypatch.setattr(convolution, "choose", lambda *of: pick(convolution.candidates(*of)))
+        monkeypatch.setattr(menu, "choose", lambda *of: pick(menu.candidates(*of)))
         forget()
 
     yield install

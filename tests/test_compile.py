@@ -26,12 +26,13 @@ CARDS = {
 def calls(dtype, precision):
     x, weight = torch.empty(4, 32, 40, 40, dtype=dtype), torch.empty(32, 32, 3, 3)
     train, evaluate = (cf.BatchNorm(*torch.empty(2, 32), training=flag) for flag in (True, False))
-    steps = {"pre": [train, "silu"], "post": [evaluate, cf.Add(gapped(x)), "gelu", cf.GroupNorm(4)]}
+    post = [evaluate, cf.Add(gapped(x)), "gelu", cf.GroupNorm(4)]
+    steps = {"pre": [train, "silu"], "post": post}
     yield lambda: cf.conv2d(x, weight, padding=1, precision=precision, **steps)
     yield lambda: cf.conv2d(
         channels_last(x), weight, padding=1, padding_mode="reflect", precision=precision
     )
-    yield lambda: cf.conv2d(x, weight[:, :1], groups=32)
+    yield lambda: cf.conv2d(x, weight[:, :1], groups=32, post=evaluate)
     yield lambda: cf.conv1d(x[..., 0], weight[..., 0], dilation=2**20, padding=2**20)
     yield lambda: cf.layer_norm(x, x.shape[1:], x[0], x[1])
 

@@ -44,7 +44,7 @@ def test_is_fused_and_new_values_compile_nothing():
         plan_of(lambda a=a: cf.conv1d(x, weight, post=cf.Elementwise("a * x", a=a))) for a in (1, 2)
     )
     assert first is second
-    assert [bool(kernel.definitions) for kernel in kernels_of(first)] == [False, True]
+    assert [kernel.name for kernel in kernels_of(first) if kernel.definitions] == ["conv_tiled"]
 
 
 def compile_alone(step):

@@ -24,6 +24,14 @@ DEVICE Real add_scalar(Real x, Real term, Real) {
   return x + term;
 }
 
+DEVICE Real subtract_scalar(Real x, Real term, Real) {
+  return x - term;
+}
+
+DEVICE Real over_deviation(Real x, Real variance, Real eps) {
+  return x * ptx::reciprocal_root(variance + eps);
+}
+
 DEVICE Real mul_scalar(Real x, Real factor, Real) {
   return x * factor;
 }

@@ -53,14 +53,15 @@ struct BindScalar : Step<1> {
   }
 };
 
-// As Map, with the function's parameter read from an array.
+// As Map, with the function's first parameter read from an array.
 template <Real (*kFunction)(Real, Real, Real), class Operand>
 struct Combine : Bind<Operand> {
   template <int kCount>
-  static DEVICE void apply(const StepArgs&, const Real (*operands)[kCount], Real (&run)[kCount]) {
+  static DEVICE void apply(const StepArgs& args, const Real (*operands)[kCount],
+                           Real (&run)[kCount]) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      run[i] = kFunction(run[i], operands[0][i], 0);
+      run[i] = kFunction(run[i], operands[0][i], args.first);
     }
   }
 };

@@ -12,7 +12,5 @@ struct Args {
 template <class Config>
 DEVICE void run(const Args<Config>& args) {
   const Index index = Index(ptx::block_index()) * Config::kThreads + ptx::thread_index();
-  if (index < args.packing.chunks) {
-    pack_chunk<Config>(args.packing, args.geometry, args.windows, 0, index, args.packed);
-  }
+  pack_chunk<Config>(args.packing, args.geometry, args.windows, 0, index, args.packed);
 }

@@ -45,7 +45,9 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const W
   const Filter& filter = packing.filter;
   const Index start = group * filter.group_stride + out / Config::kBundle * filter.out_stride +
                       out % Config::kBundle * packing.bundle_stride + tap_offset(filter, point);
-  const bool exists = tap < window.rows * window.columns && out < geometry.out_channels;
+  // Only the store is under a branch, so that the loads of successive calls overlap.
+  const bool needed = index < packing.chunks;
+  const bool exists = needed && tap < window.rows * window.columns && out < geometry.out_channels;
 
   float values[Operands::kChannels];
 #pragma unroll
@@ -65,6 +67,8 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const W
       packed + 1ll * (pair / kPairs) * windows.slab_bytes + step * Steps::kBytes + in_step;
 #pragma unroll
   for (int plane = 0; plane < Operands::kPlanes; ++plane) {
-    *reinterpret_cast<Chunk*>(target + plane * Steps::kPlaneBytes) = planes[plane];
+    if (needed) {
+      *reinterpret_cast<Chunk*>(target + plane * Steps::kPlaneBytes) = planes[plane];
+    }
   }
 }

@@ -16,10 +16,8 @@ DEVICE void load_resident_weights(const Args<Config>& args) {
 #pragma unroll
     for (int round = 0; round < Config::kPackRounds; ++round) {
       const Index index = round * Config::kThreads + ptx::thread_index();
-      if (round < Config::kPackRounds - 1 || index < args.packing.chunks) {
-        pack_chunk<Config>(args.packing, args.geometry, args.windows, first_slab, index,
-                           &shared_at<char>(args.shared.weights));
-      }
+      pack_chunk<Config>(args.packing, args.geometry, args.windows, first_slab, index,
+                         &shared_at<char>(args.shared.weights));
     }
   } else {
     constexpr int kRound = Config::kThreads * sizeof(Chunk);

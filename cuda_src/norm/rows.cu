@@ -1,7 +1,8 @@
 // A norm in one pass: a row stays in registers between its statistics and its result.
 //
 // A row is `row_channels` whole channels of one sample. It is held by part of a warp, a warp, a
-// block, or, when kAcrossBlocks, a team of blocks that each take one slice of row after row.
+// block, or, when kAcrossBlocks, a team of blocks that each take one slice of row after row. When
+// kAcrossWarps, a block has as many warps as the row needs, and each takes one stretch of it.
 #include "common/mailbox.cuh"
 #include "common/steps.cuh"
 #include "norm/block_moments.cuh"
@@ -97,12 +98,14 @@ template <class Config>
 DEVICE void load_row(const Share<Config>& share, Index row, Held<Config>& held) {
   using Element = typename Config::Input::Element;
   constexpr int kBytes = sizeof(Element) * Config::kRun;
+  // A team leaves little of L1. Elsewhere going through it is 3% faster.
+  constexpr bool kSkipsL1 = Config::kAcrossBlocks && kBytes == 16;
   Bits<kBytes> raw[Config::kRuns];
 #pragma unroll
   for (int r = 0; r < Config::kRuns; ++r) {
     const auto* source = Config::Input::address(share.args.x, share.site(row, r));
-    raw[r] = kBytes == 16 ? ptx::load_once<kBytes>(source, share.has(r))
-                          : ptx::load_stream<kBytes>(source, share.has(r));
+    raw[r] = kSkipsL1 ? ptx::load_once<kBytes>(source, share.has(r))
+                      : ptx::load_stream<kBytes>(source, share.has(r));
   }
 #pragma unroll
   for (int r = 0; r < Config::kRuns; ++r) {
@@ -135,7 +138,10 @@ DEVICE Moments moments_in_block(const Share<Config>& share, const Held<Config>& 
   }
   using Lanes = LaneGroup<lesser(Config::kRowThreads, 32)>;
   const Moments moments = Lanes::template moments<Config::kCentred>(values, valid);
-  if constexpr (Config::kRowThreads > 32) {
+  if constexpr (Config::kAcrossWarps) {
+    const int warps = (share.end - 1) / (Config::kRuns * share.kRound) + 1;
+    return merge_warps<Config::kThreads / 32>(moments, 0, warps);
+  } else if constexpr (Config::kRowThreads > 32) {
     return merge_warps<Config::kRowThreads / 32>(moments, 0);
   } else {
     return moments;
@@ -188,6 +194,16 @@ DEVICE void normalize_in_block(const Args<Config>& args) {
 }
 
 template <class Config>
+DEVICE void normalize_in_warps(const Args<Config>& args) {
+  const int first_run = ptx::thread_index() / 32 * (32 * Config::kRuns) + ptx::lane_index();
+  const Share<Config> share = {args, first_run * Config::kRun, args.row_length};
+  const Index row = ptx::block_index();
+  Held<Config> held;
+  load_row(share, row, held);
+  store_row(share, row, held, moments_in_block(share, held));
+}
+
+template <class Config>
 DEVICE void normalize_in_team(const Args<Config>& args) {
   const int blocks = args.team_blocks.value;
   const auto [team, member] = args.team_blocks.split(ptx::block_index());
@@ -220,6 +236,8 @@ template <class Config>
 DEVICE void run(const Args<Config>& args) {
   if constexpr (Config::kAcrossBlocks) {
     normalize_in_team(args);
+  } else if constexpr (Config::kAcrossWarps) {
+    normalize_in_warps(args);
   } else {
     normalize_in_block(args);
   }

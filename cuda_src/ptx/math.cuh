@@ -25,6 +25,11 @@ DEVICE double reciprocal(double value) {
   return 1 / value;
 }
 
+template <class T>
+DEVICE T reciprocal_root(T value) {
+  return rsqrt(value);
+}
+
 // Clamps to [0, 1]. NaN becomes 0.
 DEVICE float saturate(float value) {
   return __saturatef(value);

@@ -114,9 +114,7 @@ def boxings(one: Pass, card: Card, real_bytes: int) -> Iterator[Boxing]:
     if patch is None:
         return
     depth, height, width = one.axes
-    packs_input = one.op.padding_mode == "zeros"
-    loads = _move(one.x, width.input_size if packs_input else 1, depth.taps)
-    stores = _move(one.out, width.output_size if width.output_step == 1 else 1, depth.taps)
+    loads, stores = _moves(one)
     widths = (32, 64, 128, 256) if height.output_size > 1 else (128, 512, 1024, 2048)
     for channels, planes, rows, columns in itertools.product(
         _block_channels(one, patch),
@@ -157,6 +155,18 @@ def _patch(one: Pass, real_bytes: int) -> Patch | None:
 def skew(width: Axis, loads: Move) -> int:
     """Columns before the first that is needed, so that runs of x start aligned."""
     return -width.padding % loads.columns
+
+
+def _moves(one: Pass) -> tuple[Move, Move]:
+    depth, _, width = one.axes
+    packs_input = one.op.padding_mode == "zeros" and width.output_step == 1
+    loads = _move(one.x, width.input_size if packs_input else 1, depth.taps)
+    stores = _move(one.out, width.output_size if width.output_step == 1 else 1, depth.taps)
+    if packs_input and 1 not in (one.x.strides[CHANNEL], one.out.strides[CHANNEL]):
+        # Of the nine pairs of runs that a layer's sizes can allow, this leaves five.
+        stores = _move(one.out, min(stores.columns, loads.columns), depth.taps)
+        loads = _move(one.x, min(loads.columns, 2 * stores.columns), depth.taps)
+    return loads, stores
 
 
 def _move(view: View, columns: int, planes: int) -> Move:

@@ -30,11 +30,19 @@ class Builder:
         return Plan(tuple(self._stages), self._scratch_bytes)
 
     def launch(
-        self, kernel: kernels.Kernel, blocks: int, arguments: Arguments, shared_bytes: int = 0
+        self,
+        kernel: kernels.Kernel,
+        blocks: int,
+        arguments: Arguments,
+        shared_bytes: int = 0,
+        threads: int = 0,
     ) -> None:
+        """Without `threads`, a block has all that the kernel is compiled for."""
         definitions = self.expressions.definitions_for(kernel)
         kernel = replace(kernel, index=self.index, real=self.real, definitions=definitions)
-        self._stages.append(Launch(kernel, blocks, arguments, shared_bytes))
+        self._stages.append(
+            Launch(kernel, blocks, threads or kernel.threads, arguments, shared_bytes)
+        )
 
     def allocate(self, size: int, fill: int | None = None) -> Address:
         address = Address(SCRATCH, self._scratch_used)

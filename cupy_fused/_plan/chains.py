@@ -12,11 +12,18 @@ class Step(NamedTuple):
     """The step's type in cuda_src/common/steps.cuh, with {} for its operand's."""
     operand: View | None = None
     scalars: tuple[int, ...] = ()
+    calls: int = 0
+    """In a user's expression, of functions that branch."""
 
     @property
     def binds(self) -> bool:
         """Whether it supplies an operand to a later step, which must be in the same chain."""
         return self.template.startswith("Bind")
+
+    @property
+    def waits_for_patch(self) -> bool:
+        """In `post`: whether it needs positions, or is too long to unroll over a tile's sums."""
+        return self.varies_along(INNER) or self.calls > 0
 
     def varies_along(self, axis: int) -> bool:
         return self.operand is not None and self.operand.strides[axis] != 0

@@ -1,19 +1,19 @@
-"""Gives each pass of a convolution to the kernel that the cost model expects to be fastest."""
+"""Splits a convolution into passes, and launches the kernel that is chosen for each."""
 
-from functools import partial
 from itertools import accumulate
 
+from .._problem.layout import axis_order
 from .._problem.ops import ChannelNorm, Convolution
-from . import cost, direct, sliding, tiled
-from .boxes import Boxing, boxings
+from . import direct, menu, sliding, tiled, two_pass
+from .boxes import Boxing
 from .builder import Builder
 from .chains import Chain
 from .cost import Choice
 from .launch import Address, Arguments
 from .passes import Pass, axes_of_passes, largest_bundle
-from .tiling import Tiling, tilings
+from .tiling import Tiling, reads_channels_last
 from .two_pass import Partials
-from .views import CHANNEL, CHANNELS_SECOND, INNER, SAMPLE, View
+from .views import CHANNEL, CHANNELS_SECOND, SAMPLE, View
 
 
 class Convolver:
@@ -30,26 +30,36 @@ class Convolver:
         result: View,
         norm: ChannelNorm | None,
     ) -> None:
-        pre, post = (builder.fold_chain(chain, CHANNELS_SECOND) for chain in (pre, post))
-        out = builder.fold(result, CHANNELS_SECOND)
+        post, out = builder.fold_chain(post, CHANNELS_SECOND), builder.fold(result, CHANNELS_SECOND)
         per_sample = norm is not None and not norm.pooled
         may_normalize = (
             norm is not None
             and per_sample
             and norm.update is None
             and (not op.transposed or max(op.stride) == 1)
-            and not any(step.varies_along(INNER) for step in post)
+            and not any(step.waits_for_patch for step in post)
         )
         # Bundles are measured in the sums, before any step that depends on the position.
-        late = any(step.varies_along(INNER) or step.varies_along(SAMPLE) for step in post)
+        late = any(step.waits_for_patch or step.varies_along(SAMPLE) for step in post)
         bundle = 1 if out.strides[CHANNEL] == 1 or (norm and late) else largest_bundle(op, weight)
-        self._builder = builder
-        for size in (bundle, 1):
-            common = x, weight, pre, post, out, norm is not None, per_sample, may_normalize, size
-            self._passes = [Pass(op, axes, *common) for axes in axes_of_passes(op, x, weight, size)]
-            self._choices = [choose(builder, one) for one in self._passes]
-            if size == 1 or all(isinstance(choice, Tiling) for choice in self._choices):
-                break
+        target = menu.Target(builder.card, builder.index != "int", builder.real_bytes)
+        roles = norm is not None, per_sample, may_normalize
+
+        def passes_for(x: View, pre: Chain, bundle: int) -> tuple[list[Pass], list[Choice]]:
+            common = x, weight, builder.fold_chain(pre, CHANNELS_SECOND), post, out, *roles, bundle
+            passes = [Pass(op, axes, *common) for axes in axes_of_passes(op, x, weight, bundle)]
+            choices = [menu.choose(target, one) for one in passes]
+            if bundle > 1 and not all(isinstance(choice, Tiling) for choice in choices):
+                return passes_for(x, pre, bundle=1)
+            return passes, choices
+
+        passes, choices = passes_for(x, pre, bundle)
+        if menu.separates_pre(target, passes[0]):
+            order = axis_order(len(x.shape), reads_channels_last(passes[0]))
+            applied = builder.dense(x.shape, result.dtype, order)
+            two_pass.apply(builder, x, pre, applied)
+            passes, choices = passes_for(applied, [], bundle)
+        self._builder, self._passes, self._choices = builder, passes, choices
 
     @property
     def normalizes(self) -> bool:
@@ -100,16 +110,3 @@ def _partials(address: Address, channels: int, first_part: int, panel_parts: int
         "first_part": first_part,
         "panel_parts": panel_parts,
     }
-
-
-def choose(builder: Builder, one: Pass) -> Choice:
-    return min(candidates(builder, one), key=partial(cost.cycles, one, builder.card))
-
-
-def candidates(builder: Builder, one: Pass) -> list[Choice]:
-    card = builder.card
-    options: list[Choice] = [
-        *tilings(one, card, wide=builder.index != "int"),
-        *boxings(one, card, builder.real_bytes),
-    ]
-    return [*options, direct.blocking(one)] if "direct" in card.cores or not options else options

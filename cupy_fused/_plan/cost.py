@@ -8,11 +8,11 @@ from math import prod
 
 from .boxes import Box, Boxing
 from .card import Card
-from .chains import Chain
+from .chains import Chain, operands_of
 from .direct import Blocking
 from .launch import ceil_div
 from .passes import Pass
-from .tiling import OPERANDS, Tiling, unbroken_output
+from .tiling import OPERANDS, Tiling, reads_channels_last
 from .views import INNER
 
 # Bytes per cycle for each multiprocessor.
@@ -24,10 +24,13 @@ _SHARED_RATE = 130
 _WINDOW = 160
 _LOCATE = 16
 _BATCH_LATENCY = 320
+_CHANNELS_LAST_LATENCY = 900
 _UNBROKEN_LOAD = 29
 _SCATTERED_LOAD = 42
 _STRIP_ROW = 16  # Each row of a strip starts new cache lines, at the cost of this many loads.
 _CROWDED = 1.3  # So many offsets leave too few registers for the addresses of loads in flight.
+_SPILLING = 2
+_EVICTED = 0.35  # More for each load of lines that left L2 since the previous phase read them.
 _STAGE_INSTRUCTION = 1.7
 _FILL_SLAB = 310
 
@@ -69,6 +72,10 @@ _STEP_INSTRUCTIONS = {
     "Evaluate": 20,
 }
 
+# Division and many functions of the math library branch. A pass with few values in each thread
+# hardly minds, but the convolutions' unrolled loops outgrow the instruction cache.
+_UNROLLED_CALL = 200
+_CALL = 20
 
 Choice = Tiling | Boxing | Blocking
 
@@ -152,6 +159,12 @@ def direct_cycles(one: Pass, blocking: Blocking, card: Card) -> float:
     return _overlapped(issue, alone, _memory(one, card)) + _LAUNCH + _second_pass(one, card)
 
 
+def pre_pass_cycles(one: Pass, card: Card) -> float:
+    values = prod(one.x.shape) / card.multiprocessors
+    memory = values * (one.x.item_size + one.out.item_size) / _MEMORY_RATE
+    return _overlapped(memory, values * (8 + _instructions(one.pre)) / 128) + _LAUNCH
+
+
 def _steps(one: Pass, tiling: Tiling) -> float:
     """Matrix products of one warpgroup for one tile."""
     staging = tiling.staging
@@ -182,11 +195,20 @@ def _stage(one: Pass, tiling: Tiling) -> float:
         loads *= 1 + _STRIP_ROW / tiling.cutting.row_pitch
     if staging.positions > 12 and not staging.unbroken:
         loads *= _CROWDED
-    instructions = 1 + _instructions(one.pre) + 7 * (operands.planes - 1)
+    if (phases := tiling.cutting.columns.phases) > 1:
+        window_bytes = phases * tiling.seating.positions * one.in_channels * one.x.item_size
+        loads *= 1 + _EVICTED * min(1, max(0, window_bytes / _L2_TILE_BYTES - 1))
+    instructions: float = 1 + _instructions(one.pre, _UNROLLED_CALL) + 7 * (operands.planes - 1)
+    latency = _BATCH_LATENCY
+    if reads_channels_last(one):
+        # Nothing is prefetched, and a chunk's operands are all in registers at once.
+        latency = _CHANNELS_LAST_LATENCY
+        loads += turns * operands.channels * len(operands_of(one.pre))
+        instructions *= _SPILLING if operands_of(one.pre) else 1
     return tiling.cutting.windows * (
         _WINDOW
         + staging.positions * _LOCATE * (len(one.x.shape) - 2 + tiling.cutting.spans_samples)
-        + batches * _BATCH_LATENCY
+        + batches * latency
         + loads * (_UNBROKEN_LOAD if staging.unbroken else _SCATTERED_LOAD)
         + turns * turn_values * instructions * _STAGE_INSTRUCTION
         + staging.slabs * _FILL_SLAB
@@ -195,7 +217,7 @@ def _stage(one: Pass, tiling: Tiling) -> float:
 
 def _store(one: Pass, tiling: Tiling) -> float:
     """From the last product to the last store."""
-    per_value: float = _UNBROKEN_STORE if unbroken_output(one, tiling.cutting) else _SCATTERED_STORE
+    per_value: float = _UNBROKEN_STORE if tiling.cutting.unbroken else _SCATTERED_STORE
     per_value += (_instructions(one.post) + 6 * one.measures) * _STORE_INSTRUCTION
     cycles: float = _TILE + tiling.seating.width / 2 * per_value
     cycles += _OPERAND_LATENCY * any(step.varies_along(INNER) for step in one.post)
@@ -220,7 +242,7 @@ def _traffic(one: Pass, tiling: Tiling) -> tuple[float, float]:
 def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> float:
     cutting, seating = tiling.cutting, tiling.seating
     junk_columns = cutting.plane_rows > 1 and cutting.row_pitch > cutting.strip_width
-    whole_sectors = unbroken_output(one, cutting) and not junk_columns and one.positions % 8 == 0
+    whole_sectors = cutting.unbroken and not junk_columns and one.positions % 8 == 0
     results: float = 1 if whole_sectors else 1 + _TILE_EDGE / seating.width
     if cutting.strips > 1:
         results += _STRIP_EDGE / cutting.strip_width
@@ -253,8 +275,9 @@ def _overlapped(*times: float) -> float:
     return float(sum(time**_OVERLAP for time in times) ** (1 / _OVERLAP))
 
 
-def _instructions(chain: Chain) -> int:
+def _instructions(chain: Chain, call: int = _CALL) -> int:
     return sum(
         next((count for name, count in _STEP_INSTRUCTIONS.items() if name in step.template), 2)
+        + step.calls * call
         for step in chain
     )

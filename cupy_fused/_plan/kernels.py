@@ -138,6 +138,7 @@ class Rows(Kernel):
     centred: bool = True
     many_channels: bool = False
     across_blocks: bool = False
+    across_warps: bool = False
     row_threads: int = 32
     run: int = 4
     runs: int = 8

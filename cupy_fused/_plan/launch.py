@@ -56,6 +56,7 @@ def divisor(value: int) -> Arguments:
 class Launch:
     kernel: Kernel
     blocks: int
+    threads: int
     arguments: Arguments
     shared_bytes: int = 0
 

@@ -30,32 +30,63 @@ class Sharing(NamedTuple):
     run: int
     runs: int
     row_threads: int
+    warps: int = 0
+    """Of a block that is sized at launch, each with a stretch of the row."""
     teams: int = 0
     """None of them when a row fits one block."""
     team_blocks: int = 1
 
 
-def share_rows(builder: Builder, x: View, row: Row) -> Sharing | None:
-    """How threads hold the rows, or None if they do not fit or do not lie along memory."""
+def share_rows(builder: Builder, x: View, row: Row, fixed_length: bool) -> Sharing | None:
+    """How threads hold the rows, or None if they do not fit or do not lie along memory.
+
+    Where one layer meets rows of many lengths, five kernels serve them all.
+    """
     if x.fast_axis() == CHANNEL and (x.shape[INNER] > 1 or row.channels == 1):
         return None
-    length = row.channels * x.shape[INNER]
     run = x.longest_run(INNER, x.shape[INNER])
-    row_runs = length // run
-    run_registers = run * max(builder.real_bytes, x.item_size) // 4
+    if fixed_length:
+        return _in_fitted_block(builder, x, row, run) or _in_team(builder, x, row, run, 2)
+    if sharing := _in_any_block(builder, x, row):
+        return sharing
+    half = _TEAM_REGISTERS // _run_registers(builder, x, run) // 2
+    return _in_team(builder, x, row, run, half) if run * x.item_size == 16 else None
 
-    most_runs = min(16, max(1, _ALONE_REGISTERS // run_registers))
+
+def _run_registers(builder: Builder, x: View, run: int) -> int:
+    return run * max(builder.real_bytes, x.item_size) // 4
+
+
+def _most_runs_alone(builder: Builder, x: View, run: int) -> int:
+    return min(16, max(1, _ALONE_REGISTERS // _run_registers(builder, x, run)))
+
+
+def _in_fitted_block(builder: Builder, x: View, row: Row, run: int) -> Sharing | None:
+    row_runs = row.channels * x.shape[INNER] // run
     lanes = min(
         32, max(power_of_two_from(ceil_div(row_runs, 4)), min(8, power_of_two_from(row_runs)))
     )
-    threads = max(lanes, power_of_two_from(ceil_div(row_runs, most_runs)))
-    if threads <= _BLOCK_THREADS:
-        return Sharing(run, ceil_div(row_runs, threads), threads)
+    threads = max(lanes, power_of_two_from(ceil_div(row_runs, _most_runs_alone(builder, x, run))))
+    return Sharing(run, ceil_div(row_runs, threads), threads) if threads <= _BLOCK_THREADS else None
 
+
+def _in_any_block(builder: Builder, x: View, row: Row) -> Sharing | None:
+    length = row.channels * x.shape[INNER]
+    if length <= 8 * (runs := _most_runs_alone(builder, x, 1)):
+        return Sharing(1, runs, 8)
+    run = x.common_run(INNER, x.shape[INNER], most=4)
+    runs = _most_runs_alone(builder, x, run)
+    warps = ceil_div(length, 32 * runs * run)
+    return Sharing(run, runs, 32, warps) if 32 * warps <= _BLOCK_THREADS else None
+
+
+def _in_team(builder: Builder, x: View, row: Row, run: int, runs_step: int) -> Sharing | None:
+    length = row.channels * x.shape[INNER]
+    row_runs = length // run
     rows = x.shape[SAMPLE] * x.shape[CHANNEL] // row.channels
     multiprocessors = builder.card.multiprocessors
     # Unpacked rows spend more registers on addresses.
-    most_runs = min(64, _TEAM_REGISTERS // run_registers)
+    most_runs = min(64, _TEAM_REGISTERS // _run_registers(builder, x, run))
     fewest_blocks = ceil_div(row_runs, _BLOCK_THREADS * most_runs)
     if fewest_blocks > min(multiprocessors, _BLOCK_THREADS):
         return None
@@ -66,8 +97,8 @@ def share_rows(builder: Builder, x: View, row: Row) -> Sharing | None:
 
     most_blocks = min(multiprocessors, max(fewest_blocks, row_runs // (2 * _BLOCK_THREADS)))
     blocks = min(range(fewest_blocks, most_blocks + 1), key=duration)
-    runs = min(most_runs, round_up(ceil_div(row_runs, blocks * _BLOCK_THREADS), 2))
-    return Sharing(run, runs, _BLOCK_THREADS, min(rows, multiprocessors // blocks), blocks)
+    runs = min(most_runs, round_up(ceil_div(row_runs, blocks * _BLOCK_THREADS), runs_step))
+    return Sharing(run, runs, _BLOCK_THREADS, 0, min(rows, multiprocessors // blocks), blocks)
 
 
 def normalize(
@@ -89,6 +120,7 @@ def normalize(
     sample_rows = x.shape[CHANNEL] // row.channels
     rows = x.shape[SAMPLE] * sample_rows
     threads = sharing.row_threads if sharing.row_threads > 32 else 128
+    threads = _BLOCK_THREADS if sharing.warps else threads
 
     remembered_run_bytes = 2 * threads * run * builder.real_bytes
     affine = [view for view in (weight, bias) if view is not None]
@@ -110,6 +142,7 @@ def normalize(
         centred=row.centred,
         many_channels=row.channels > 1,
         across_blocks=sharing.teams > 0,
+        across_warps=sharing.warps > 0,
         row_threads=sharing.row_threads,
         run=run,
         runs=sharing.runs,
@@ -138,4 +171,6 @@ def normalize(
     }
     blocks = sharing.teams * sharing.team_blocks or ceil_div(rows * sharing.row_threads, threads)
     shared_bytes = builder.merge_bytes + remembered_runs * remembered_run_bytes
-    builder.launch(kernel, blocks, arguments, shared_bytes)
+    builder.launch(
+        kernel, rows if sharing.warps else blocks, arguments, shared_bytes, 32 * sharing.warps
+    )

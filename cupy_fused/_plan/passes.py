@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd, prod
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ class Axis(NamedTuple):
     tap_stride: int = 0
     first_tap_offset: int = 0
     first_output_offset: int = 0
+    tap_counts: tuple[int, ...] = (1,)
+    """Those that occur in the phases of the axis, which share their kernels."""
 
 
 @dataclass(frozen=True)
@@ -47,24 +50,24 @@ class Pass:
     bundle: int = 1
     """How many phases of the columns are computed at once; see conv/tiles.cuh."""
 
-    @property
+    @cached_property
     def samples(self) -> int:
         return self.x.shape[0]
 
-    @property
+    @cached_property
     def in_channels(self) -> int:
         return self.x.shape[1] // self.op.groups
 
-    @property
+    @cached_property
     def out_channels(self) -> int:
         """Of one group, with each phase of a bundle as a channel."""
         return self.out.shape[CHANNEL] // self.op.groups * self.bundle
 
-    @property
+    @cached_property
     def positions(self) -> int:
         return prod(axis.output_size for axis in self.axes)
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return prod(axis.taps for axis in self.axes)
 
@@ -137,6 +140,7 @@ def axes_of_passes(
             input_stride=x.strides[2 + i],
             output_step=step,
             tap_stride=weight.strides[2 + i],
+            tap_counts=(weight.shape[2 + i],),
         )
         together = bundle if i == len(sizes) - 1 else 1
         choices.append(list(_phases(axis, together)) if op.transposed else [axis])
@@ -171,4 +175,5 @@ def _phases(axis: Axis, together: int) -> Iterator[Axis]:
             tap_stride=-period * axis.tap_stride,
             first_tap_offset=last * axis.tap_stride,
             first_output_offset=phase * axis.output_step,
+            tap_counts=(max(1, axis.taps // period), ceil_div(axis.taps, period)),
         )

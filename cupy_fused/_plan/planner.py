@@ -70,7 +70,7 @@ class _Planner:
             self.flush(self.out)
 
     def convolve(self, op: ops.Convolution) -> None:
-        post = self.following_steps(op.result_shape)
+        post = self.following_steps(op.result_shape, few_channels=op.groups == 1)
         result = self.destination(op.result_shape, CHANNELS_SECOND)
         norm = self.ops[0] if self.ops and isinstance(self.ops[0], ops.ChannelNorm) else None
         weight = self.views[op.weight]
@@ -126,7 +126,7 @@ class _Planner:
         self, x: View, row: one_pass.Row, op: ops.RowNorm | ops.ChannelNorm, first_axis: int
     ) -> bool:
         """Normalises in one pass, if the rows allow it."""
-        sharing = one_pass.share_rows(self.builder, x, row)
+        sharing = one_pass.share_rows(self.builder, x, row, isinstance(op, ops.RowNorm))
         if sharing is None:
             return False
         shape = self.value.shape
@@ -141,7 +141,9 @@ class _Planner:
         return True
 
     def finalize(self, op: ops.ChannelNorm, partials: Partials) -> None:
-        table = self.builder.table((partials.sets, partials.channels))
+        table = self.builder.table((partials.sets, partials.channels))._replace(
+            batched=not op.pooled
+        )
         weight, bias = self.per_channel(op.weight), self.per_channel(op.bias)
         totals = (
             self.builder.allocate(partials.sets * op.groups * self.builder.moments_bytes)
@@ -159,12 +161,29 @@ class _Planner:
         two_pass.apply(self.builder, self.value, self.pending, target)
         self.value, self.pending = target, []
 
-    def following_steps(self, shape: tuple[int, ...]) -> list[Step]:
+    def following_steps(self, shape: tuple[int, ...], few_channels: bool = False) -> list[Step]:
+        """A thread that keeps to few channels can work from stored statistics, without a table."""
         steps: list[Step] = []
         while self.ops and isinstance(op := self.ops[0], ops.Pointwise) and self.has_room(steps):
             self.ops.popleft()
-            steps.append(self.step(op, shape))
+            if few_channels and isinstance(op, ops.StoredNorm):
+                steps += self.stored_norm_steps(op, shape)
+            else:
+                steps.append(self.step(op, shape))
         return steps
+
+    def stored_norm_steps(self, op: ops.StoredNorm, shape: tuple[int, ...]) -> list[Step]:
+        parts = (
+            ("subtract_scalar", op.mean, ()),
+            ("over_deviation", op.variance, (op.eps,)),
+            ("mul_scalar", op.weight, ()),
+            ("add_scalar", op.bias, ()),
+        )
+        return [
+            Step(f"Combine<{function}, {{}}>", self.view(slot, shape, 1), scalars)
+            for function, slot, scalars in parts
+            if slot is not None
+        ]
 
     def has_room(self, chain: list[Step]) -> bool:
         """For the next operation. An expression and its operands stay in one chain."""
@@ -181,7 +200,7 @@ class _Planner:
             template = "Bind<{}>" if op.function == ops.BIND else f"Combine<{op.function}, {{}}>"
             return Step(template, self.view(op.operand, shape, op.first_axis))
         if isinstance(op, ops.Expression):
-            return Step(self.builder.expressions.step_type(op))
+            return self.builder.expressions.step(op)
         table = self.builder.table(shape[1:2])
         mean, variance, weight, bias = map(
             self.per_channel, (op.mean, op.variance, op.weight, op.bias)

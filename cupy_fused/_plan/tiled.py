@@ -17,10 +17,9 @@ from .tiling import (
     Windowing,
     reads_channels_last,
     turns_quarters,
-    unbroken_output,
     writes_channels_last,
 )
-from .views import CHANNEL, INNER, SAMPLE, View, optional_arguments, optional_tensor
+from .views import CHANNEL, SAMPLE, View, optional_arguments, optional_tensor
 
 
 class HeldNorm(NamedTuple):
@@ -38,7 +37,7 @@ def launch(
 ) -> None:
     cutting = tiling.cutting
     depth, height, width = one.axes
-    early = list(takewhile(partial(_ignores_position, tiling), one.post))
+    early = list(takewhile(partial(_runs_on_sums, tiling), one.post))
     while early and early[-1].binds:
         early.pop()
     late = one.post[len(early) :]
@@ -105,9 +104,9 @@ def launch(
     builder.launch(kernel, tiling.blocks, arguments, shared_bytes)
 
 
-def _ignores_position(tiling: Tiling, step: Step) -> bool:
+def _runs_on_sums(tiling: Tiling, step: Step) -> bool:
     several_samples = tiling.cutting.spans_samples
-    return not step.varies_along(INNER) and not (several_samples and step.varies_along(SAMPLE))
+    return not step.waits_for_patch and not (several_samples and step.varies_along(SAMPLE))
 
 
 def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
@@ -140,7 +139,7 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         == 0,
         whole_patches=one.out_channels % (16 if turns_quarters(one) else 4) == 0,
         unbroken_input=staging.unbroken,
-        unbroken_output=unbroken_output(one, tiling.cutting),
+        unbroken_output=tiling.cutting.unbroken,
         input_run=run,
         input_channels_last=reads_channels_last(one),
         output_channels_last=writes_channels_last(one),

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from math import gcd, prod
+from math import gcd
 from typing import NamedTuple
 
 from .card import Card
@@ -72,6 +72,8 @@ class Cutting(NamedTuple):
     plane_rows: int
     spans_samples: bool
     panel_positions: int
+    unbroken: bool
+    """Whether the outputs of a tile follow each other in the result."""
 
     @property
     def halo(self) -> int:
@@ -104,6 +106,16 @@ class Staging(NamedTuple):
     unbroken: bool
     """Whether threads take elements in memory order; see conv/sources.cuh."""
 
+    @property
+    def loaded(self) -> int:
+        """Positions that the threads load for one chunk, needed or not."""
+        return self.positions * 128 // self.ways
+
+    @property
+    def capacity(self) -> int:
+        """Unbroken staging needs a spare position."""
+        return min(self.loaded, self.chunk_pitch - self.unbroken)
+
 
 class Tiling(NamedTuple):
     core: str
@@ -124,6 +136,8 @@ class Tiling(NamedTuple):
     transpose_bytes: int
     slot_bytes: int
     slots: int
+    pack_rounds: int
+    """0 when a kernel of its own packs the weights."""
     normalizes: bool = False
     """Whether whole samples are held in the sums of the grid, and normalised there."""
 
@@ -132,12 +146,6 @@ class Tiling(NamedTuple):
         """Of one plane of a channel tile."""
         steps = self.cutting.windows * self.staging.slabs * self.slab_steps
         return steps * 128 * self.seating.channel_blocks
-
-    @property
-    def pack_rounds(self) -> int:
-        """0 when a kernel of its own packs the weights."""
-        rounds = ceil_div(self.weight_chunks, Tiled.threads)
-        return rounds if self.resident_bytes and rounds <= _MOST_PACK_ROUNDS else 0
 
     @property
     def panel_parts(self) -> int:
@@ -157,7 +165,7 @@ def turns_quarters(one: Pass) -> bool:
     return writes_channels_last(one) or one.bundle > 1
 
 
-def _stages_whole_rows(one: Pass, cutting: Cutting) -> bool:
+def _follows_memory(one: Pass, cutting: Cutting, loaded: int) -> bool:
     """Whether each window stages a stretch of a line, or all columns of a contiguous plane."""
     _, height, width = one.axes
     plain = (
@@ -167,6 +175,8 @@ def _stages_whole_rows(one: Pass, cutting: Cutting) -> bool:
     if (
         not plain
         or not small
+        or reads_channels_last(one)
+        or loaded > height.input_size * width.input_size
         or len(one.x.shape) > 4
         or cutting.spans_samples
         or cutting.strips > 1
@@ -176,16 +186,6 @@ def _stages_whole_rows(one: Pass, cutting: Cutting) -> bool:
         cutting.columns.windows == 1 and 0 <= width.padding <= cutting.row_pitch - width.input_size
     )
     return len(one.x.shape) == 3 or (all_columns and height.input_stride == width.input_size)
-
-
-def unbroken_output(one: Pass, cutting: Cutting) -> bool:
-    """Whether the outputs of a tile follow each other in the result."""
-    whole = one.positions == one.out.shape[INNER] and not cutting.spans_samples
-    return (
-        whole
-        and one.bundle == 1
-        and (cutting.strips == 1 or one.positions == one.axes[2].output_size)
-    )
 
 
 def tilings(one: Pass, card: Card, wide: bool) -> Iterator[Tiling]:
@@ -208,42 +208,88 @@ def tilings(one: Pass, card: Card, wide: bool) -> Iterator[Tiling]:
                         yield from _normalizing(one, card, tiling)
 
 
+def refitted(one: Pass, card: Card, model: Tiling) -> Iterator[Tiling]:
+    """The ways to run a pass with the kernel that `model` has for another size of its layer."""
+    rows = _windowing(one.axes[1], model.cutting.rows.most_taps)
+    columns = _windowing(one.axes[2], model.cutting.columns.most_taps)
+    seating, staging = model.seating, model.staging
+    room = staging.capacity - seating.positions
+    widest_strip = (room - columns.reach) // max(1, rows.reach) - columns.reach
+    for strips in _strip_counts(one, rows, max(1, widest_strip)):
+        cutting = _cutting(one, rows, columns, strips, model.cutting.spans_samples)
+        if (
+            cutting.halo > room
+            or cutting.panel_positions > _MOST_PANEL_POSITIONS
+            or model.cutting.unbroken > cutting.unbroken
+            or (staging.unbroken and not _follows_memory(one, cutting, staging.loaded))
+        ):
+            continue
+        cutting = cutting._replace(unbroken=model.cutting.unbroken)
+        for tiling in _fitted(one, card, cutting, seating, staging, model.slabs_per_flush > 0):
+            if bool(tiling.resident_bytes) == bool(model.resident_bytes):
+                tiling = tiling._replace(pack_rounds=model.pack_rounds)
+                yield from _normalizing(one, card, tiling) if model.normalizes else [tiling]
+
+
 def _windowings(axis: Axis) -> Iterator[Windowing]:
+    longest = ceil_div(max(axis.tap_counts), axis.stride // gcd(axis.stride, axis.dilation))
+    for most in sorted({1, *(min(ceil_div(longest, pieces), 64) for pieces in (1, 2, 4))}):
+        yield _windowing(axis, most)
+
+
+def _windowing(axis: Axis, most: int) -> Windowing:
     common = gcd(axis.stride, axis.dilation)
     phases = axis.stride // common
-    longest = ceil_div(axis.taps, phases)
-    for most in sorted({1, *(min(ceil_div(longest, pieces), 64) for pieces in (1, 2, 4))}):
-        lengths = [len(range(phase, axis.taps, phases)) for phase in range(min(phases, axis.taps))]
-        count = sum(ceil_div(length, most) for length in lengths)
-        sizes = {most, *(length % most or most for length in lengths)}
-        yield Windowing(count, phases, most, axis.dilation // common, tuple(sorted(sizes)))
+
+    def lengths(taps: int) -> list[int]:
+        return [len(range(phase, taps, phases)) for phase in range(min(phases, taps))]
+
+    count = sum(ceil_div(length, most) for length in lengths(axis.taps))
+    sizes = {length % most or most for taps in axis.tap_counts for length in lengths(taps)}
+    most_taps = min(most, ceil_div(axis.taps, phases))
+    return Windowing(
+        count, phases, most_taps, axis.dilation // common, tuple(sorted({most, *sizes}))
+    )
 
 
 def _cuttings(one: Pass) -> Iterator[Cutting]:
     depth, height, width = one.axes
     for rows, columns in itertools.product(_windowings(height), _windowings(width)):
-        plane_rows = height.output_size + rows.reach - _shared_zeros(one, height, rows)
-        sample_rows = depth.output_size * plane_rows
-        # Strips only serve to shorten the halo of several rows, or a sample of too many positions.
-        fewest = ceil_div(sample_rows * width.output_size, _MOST_PANEL_POSITIONS // 2)
-        limits = (384, 256, 128, 96, 64, 32) if rows.reach else ()
-        counts = {fewest, *(max(fewest, ceil_div(width.output_size, limit)) for limit in limits)}
-        for count in sorted(counts):
-            strip = ceil_div(width.output_size, count)
-            pitch = (
-                strip + columns.reach - (_shared_zeros(one, width, columns) if count == 1 else 0)
-            )
-            trailing = (plane_rows - height.output_size) * pitch + pitch - strip
-            for spans in (False, True):
-                positions = (one.samples if spans else 1) * sample_rows * pitch - trailing
-                # Spanning costs arithmetic for each position, and pays only in small samples.
-                useless = spans and (one.per_sample or sample_rows * pitch > 4096)
-                if positions <= _MOST_PANEL_POSITIONS and not useless:
-                    windows = depth.taps * rows.windows * columns.windows
-                    strips = ceil_div(width.output_size, strip)
-                    yield Cutting(
-                        rows, columns, windows, strips, strip, pitch, plane_rows, spans, positions
-                    )
+        for strips in _strip_counts(one, rows):
+            cutting = _cutting(one, rows, columns, strips, spans=False)
+            if cutting.panel_positions <= _MOST_PANEL_POSITIONS:
+                yield cutting
+            # Spanning costs arithmetic for each position, and pays only in small samples.
+            small = depth.output_size * cutting.plane_rows * cutting.row_pitch <= 4096
+            if small and not one.per_sample:
+                cutting = _cutting(one, rows, columns, strips, spans=True)
+                if cutting.panel_positions <= _MOST_PANEL_POSITIONS:
+                    yield cutting
+
+
+def _strip_counts(one: Pass, rows: Windowing, *limits: int) -> list[int]:
+    """Strips only serve to shorten the halo of several rows, or a sample of too many positions."""
+    depth, height, width = one.axes
+    positions = depth.output_size * (height.output_size + rows.reach) * width.output_size
+    fewest = ceil_div(positions, _MOST_PANEL_POSITIONS // 2)
+    limits = (384, 256, 128, 96, 64, 32, *limits) if rows.reach else ()
+    return sorted({fewest, *(max(fewest, ceil_div(width.output_size, limit)) for limit in limits)})
+
+
+def _cutting(one: Pass, rows: Windowing, columns: Windowing, count: int, spans: bool) -> Cutting:
+    depth, height, width = one.axes
+    plane_rows = height.output_size + rows.reach - _shared_zeros(one, height, rows)
+    strip = ceil_div(width.output_size, count)
+    strips = ceil_div(width.output_size, strip)
+    pitch = strip + columns.reach - (_shared_zeros(one, width, columns) if count == 1 else 0)
+    trailing = (plane_rows - height.output_size) * pitch + pitch - strip
+    positions = (one.samples if spans else 1) * depth.output_size * plane_rows * pitch - trailing
+    whole = one.positions == one.out.shape[INNER] and one.bundle == 1 and not spans
+    unbroken = whole and (strips == 1 or one.positions == width.output_size)
+    windows = depth.taps * rows.windows * columns.windows
+    return Cutting(
+        rows, columns, windows, strips, strip, pitch, plane_rows, spans, positions, unbroken
+    )
 
 
 def _shared_zeros(one: Pass, axis: Axis, windowing: Windowing) -> int:
@@ -279,7 +325,6 @@ def _stagings(one: Pass, cutting: Cutting, staged: int, wide: bool) -> Iterator[
     budget = _STAGE_REGISTERS * 3 // 4 if wide else _STAGE_REGISTERS
     most_positions = min(_MOST_STAGE_POSITIONS, budget // max(4, chunk_registers))
     channels_last = reads_channels_last(one)
-    whole_rows = _stages_whole_rows(one, cutting) and not channels_last
     for slab_chunks in [1] * (chunks % 2) + [size for size in (2, 4, 8) if size < 2 * chunks]:
         options = [
             (ways, ceil_div(staged, 128 // ways)) for ways in (1, 2, 4) if ways <= slab_chunks
@@ -294,9 +339,9 @@ def _stagings(one: Pass, cutting: Cutting, staged: int, wide: bool) -> Iterator[
         most_turns = min(8, max(1, (budget + 8) // (own * chunk_registers + turn_registers)))
         batch = ceil_div(turns, ceil_div(turns, most_turns))
         pitch = own * 128 // ways
-        unbroken = whole_rows and pitch <= prod(one.x.shape[2:])
+        unbroken = _follows_memory(one, cutting, pitch)
         if unbroken:
-            pitch = round_up(staged + 1, 8)  # With a spare position.
+            pitch = max(pitch, round_up(staged + 1, 8))
         elif channels_last and ways > 1:
             pitch += 8 // ways  # Puts the ways of a quarter warp into different banks.
         yield Staging(slab_chunks, slabs, ways, own, batch, run, pitch, unbroken)
@@ -330,6 +375,7 @@ def _fitted(
         slots = min(_MOST_SLOTS, (room - resident_bytes) // slot_bytes)
         blocks = min(tiles, card.multiprocessors)
         blocks -= blocks % channel_tiles if resident_bytes else 0
+        pack_rounds = ceil_div(resident_bytes // (16 * operands.planes), Tiled.threads)
         if slots >= 2 and blocks and max(tiles, packed_chunks) <= 2**30:
             yield Tiling(
                 card.cores[0],
@@ -348,6 +394,7 @@ def _fitted(
                 transpose_bytes,
                 slot_bytes,
                 slots,
+                pack_rounds if pack_rounds <= _MOST_PACK_ROUNDS else 0,
             )
 
 

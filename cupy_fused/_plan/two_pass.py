@@ -6,11 +6,14 @@ from typing import NamedTuple
 from . import kernels
 from .builder import Builder, cheapest_cuts
 from .chains import Chain, chain_arguments, chain_type, operands_of
-from .launch import Address, Scalar, ceil_div, divisor, power_of_two_from, round_up
+from .launch import Address, Scalar, ceil_div, divisor, round_up
 from .views import CHANNEL, INNER, SAMPLE, View, optional_arguments, optional_tensor
 
 # Threads for each multiprocessor that a pass is cut into: enough for two full waves.
 _THREADS_TO_FILL = 4096
+
+# Up to this length a line does not take a whole warp.
+_SHORT_LINE = 128
 
 # An operand above this size that every sample shares would not stay in L2 from one to the next.
 _LARGE_OPERAND_BYTES = 1 << 20
@@ -30,12 +33,14 @@ def measure(builder: Builder, x: View, pre: Chain, pooled: bool, centred: bool =
     sets, line_length = (1, samples * inner) if pooled else (samples, inner)
     axis = x.fast_axis()
     across_channels = axis == CHANNEL
-    run = x.longest_run(axis, x.shape[axis], most=4 if across_channels else 8)
+    run = x.longest_run(axis, channels, most=4) if across_channels else x.common_run(axis, inner)
+    short_lines = not across_channels and line_length <= _SHORT_LINE
+    run = 1 if short_lines else run
     runs = min(16, 128 // builder.real_bytes // run)
     if across_channels:
         lanes, channel_runs, stretch = 1, channels // run, runs
     else:
-        lanes = min(32, power_of_two_from(ceil_div(line_length, run * runs)))
+        lanes = 8 if short_lines else 32
         channel_runs, stretch = channels, lanes * run * runs
 
     # A part is at least 128 elements, which keeps its moments small beside it.
@@ -161,7 +166,7 @@ def apply(builder: Builder, source: View, chain: Chain, target: View) -> None:
     x = builder.fold(source, cuts)
     chain = builder.fold_chain(chain, cuts)
     axis = out.fast_axis()
-    run = out.longest_run(axis, out.shape[axis])
+    run = (out.longest_run if axis == CHANNEL else out.common_run)(axis, out.shape[axis])
     runs = 8 if run < 4 else 4
     middle = out.shape[CHANNEL]
     if axis == CHANNEL:
@@ -170,6 +175,7 @@ def apply(builder: Builder, source: View, chain: Chain, target: View) -> None:
     block_length = kernels.Apply.threads * runs * run
     # The last piece of a line is partly empty, which matters less from a few pieces on.
     long_lines = axis == INNER and out.shape[INNER] >= 3 * block_length
+    long_lines &= run * out.item_size != 8 or run == 1  # Too rare to be worth compiling.
     kernel = kernels.Apply(
         input=x.tensor(axis, run),
         output=out.tensor(axis, run),

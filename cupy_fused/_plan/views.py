@@ -42,6 +42,8 @@ class View(NamedTuple):
     strides: Shape
     dtype: str
     alignment: int = 16
+    batched: bool = False
+    """Whether it is known to follow the samples, even in a batch of one."""
 
     @property
     def item_size(self) -> int:
@@ -92,10 +94,16 @@ class View(NamedTuple):
             run //= 2
         return run
 
+    def common_run(self, axis: int, length: int, most: int = 8) -> int:
+        """As `longest_run`, but pairs move singly, which leaves fewer kernels to compile."""
+        run = self.longest_run(axis, length, most)
+        return run if run > 2 or self.item_size == 8 else 1
+
     def tensor(self, axis: int = INNER, run: int = 1) -> str:
         """The `Tensor` type of a folded view that is accessed in runs along `axis`."""
         kinds = [{0: "kZero", 1: "kOne"}.get(stride, "kAny") for stride in self.strides]
-        if self.shape[SAMPLE] == 1 and self.strides[INNER] and self.strides[CHANNEL]:
+        whole = self.strides[INNER] and self.strides[CHANNEL]
+        if self.shape[SAMPLE] == 1 and (whole or self.batched):
             kinds[SAMPLE] = "kAny"  # A batch of one shares the kernels of larger batches.
         if self.packs(axis, run):
             access = "kPacked"

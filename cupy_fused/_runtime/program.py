@@ -42,7 +42,7 @@ def _fill(fill: Fill) -> Queue:
 
 
 def _launch(launch: Launch, scalars: Sequence[float], function: Any) -> Queue:
-    pack, grid, block = launch.packer(scalars), (launch.blocks,), (launch.kernel.threads,)
+    pack, grid, block = launch.packer(scalars), (launch.blocks,), (launch.threads,)
 
     def queue(pointers: Sequence[int], stream: Any) -> None:
         function(grid, block, (pack(pointers),), shared_mem=launch.shared_bytes, stream=stream)

@@ -64,7 +64,7 @@ def _launch(launch, arguments, ranges, card):
     assert library.argument_bytes() == arguments.nbytes <= 4096, kernel
     assert launch.shared_bytes <= card.shared_bytes
     assert launch.blocks <= card.multiprocessors or not kernel.cooperative
-    geometry = launch.blocks, kernel.threads, launch.shared_bytes, kernel.cooperative
+    geometry = launch.blocks, launch.threads, launch.shared_bytes, kernel.cooperative
     failure = machine.emulate(library.enter, arguments.ctypes, *geometry, ranges)
     assert failure is None, f"{failure.decode()} in {kernel}"
 

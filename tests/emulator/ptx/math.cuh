@@ -15,6 +15,11 @@ DEVICE T reciprocal(T value) {
 }
 
 template <class T>
+DEVICE T reciprocal_root(T value) {
+  return 1 / sqrt(value);
+}
+
+template <class T>
 DEVICE T saturate(T value) {
   return fmin(fmax(value, T(0)), T(1));
 }
