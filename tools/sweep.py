@@ -1,4 +1,4 @@
-"""Checks the cost model: times the tilings that it ranks highest against the one it chooses.
+"""Checks the planner: times its choice beside the kernels that the cost model ranks highest.
 
 Run from the checkout, on a GPU: `python -m tools.sweep [row ...]`.
 """
@@ -7,47 +7,49 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 from unittest import mock
 
 from cupy_fused._call import remembered
 from cupy_fused._cli import measuring
 from cupy_fused._cli.workloads import Workload, workload_sets
-from cupy_fused._plan import convolution, cost, plan_for
-from cupy_fused._plan.builder import Builder
+from cupy_fused._plan import cost, menu, plan_for
 from cupy_fused._plan.passes import Pass
-from cupy_fused._plan.tiling import Tiling, tilings
+from cupy_fused._plan.tiling import Tiling
 
-CANDIDATES = 12
-PER_SEATING = 3
+CANDIDATES = 8
+PER_KIND = 3
+
+Chooser = Callable[[menu.Target, Pass], cost.Choice]
 
 
-def shortlist(builder: Builder, one: Pass) -> list[Tiling]:
-    """In the model's order, but with room for the seatings that it does not favour."""
-    options = tilings(one, builder.card, wide=builder.index != "int")
+def ranked(rank: int, target: menu.Target, one: Pass) -> cost.Choice:
+    """In the model's order, but with room for the kernels and seatings that it does not favour."""
     seen: Counter[object] = Counter()
     kept = []
-    for tiling in sorted(options, key=lambda tiling: cost.tiled_cycles(one, tiling, builder.card)):
-        seen[tiling.seating, tiling.normalizes] += 1
-        if seen[tiling.seating, tiling.normalizes] <= PER_SEATING:
-            kept.append(tiling)
-    return kept[:CANDIDATES]
+    for option in sorted(menu.candidates(target, one), key=partial(cost.cycles, one, target.card)):
+        kind = (option.seating, option.normalizes) if isinstance(option, Tiling) else type(option)
+        seen[kind] += 1
+        if seen[kind] <= PER_KIND:
+            kept.append(option)
+    return kept[min(rank, len(kept) - 1)]
 
 
-def with_rank(rank: int, action: Callable[[], Any]) -> Any:
-    def choose(builder: Builder, one: Pass) -> Tiling:
-        options = shortlist(builder, one)
-        return options[min(rank, len(options) - 1)]
-
-    plan_for.cache_clear()
-    remembered.cache_clear()
-    with mock.patch.object(convolution, "choose", choose):
-        return action()
+def milliseconds(call: Callable[[], object], choose: Chooser) -> float:
+    try:
+        with mock.patch.object(menu, "choose", choose):
+            return measuring.milliseconds(call)
+    finally:
+        plan_for.cache_clear()
+        remembered.cache_clear()
 
 
 def sweep(workload: Workload) -> list[float]:
-    call = partial(workload.call, workload.arrays(measuring.normal))
-    return [with_rank(rank, partial(measuring.milliseconds, call)) for rank in range(CANDIDATES)]
+    """The planner's own choice comes first."""
+    arrays = workload.arrays(
+        lambda shape: measuring.converted(measuring.normal(shape), workload.dtype)
+    )
+    choosers: list[Chooser] = [menu.choose, *(partial(ranked, rank) for rank in range(CANDIDATES))]
+    return [milliseconds(partial(workload.call, arrays), choose) for choose in choosers]
 
 
 if __name__ == "__main__":
