@@ -56,6 +56,9 @@ _L2_TILE_BYTES = 130_000
 # The time to store when no products compete for the multiprocessor, as a share of the usual.
 _STORING_TOGETHER = 0.78
 
+# One team stores in bursts, between which memory has less to do than it could.
+_BURSTS = 1.06
+
 # The higher, the less a resource is slowed by another that is nearly as busy.
 _OVERLAP = 3.9
 
@@ -254,7 +257,7 @@ def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> float:
             * one.out.item_size
         )
         results += min(1, tile_bytes / _L2_TILE_BYTES) if again else 1
-    return _memory(one, card, results)
+    return _memory(one, card, results) * (_BURSTS if seating.teams == 1 else 1)
 
 
 def _memory(one: Pass, card: Card, results: float = 1) -> float:
