@@ -68,6 +68,14 @@ def test_weights_stream_when_they_do_not_fit():
     assert not kernels_of(plan)[-1].resident_weights
 
 
+@pytest.mark.parametrize("shape", [(4, 40, 3000), (4, 300, 300), (40, 3000), (900, 900)])
+def test_wide_planes_get_full_tiles(shape):
+    convolve = cf.conv3d if len(shape) == 3 else cf.conv2d
+    x, weight = torch.empty(8, 4, *shape), torch.empty(64, 4, *[3] * (len(shape) - 2), 5, 5)
+    plan = plan_of(lambda: convolve(x, weight, precision="tf32"))
+    assert kernels_of(plan)[-1].width == 256
+
+
 def test_scalars_compile_nothing():
     x = torch.empty(4, 100)
     first, second = (

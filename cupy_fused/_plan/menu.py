@@ -78,7 +78,7 @@ def _references(card: Card, one: Pass) -> list[Size]:
     if rank == 1:
         return [Size(900, 2**15), Size(196), Size(196, 2**17), Size(900, 0, True), Size(90_000)]
     if rank == 3:
-        return [Size(30, 2**21), Size(8, 2**13), Size(14, 0, True), Size(124), Size(156)]
+        return [Size(30, 2**21), Size(8, 2**13), Size(14, 0, True), Size(124), Size(250, 0, True)]
     if one.may_normalize:
         held = _largest_held_plane(card, one)
         large = [Size(held + 4, 2**21), Size(held, 2**21), Size(1000)]
