@@ -8,6 +8,7 @@ from typing import NamedTuple
 from .card import Card
 from .launch import ceil_div, power_of_two_from, round_up
 from .passes import Axis, Pass
+from .tiling import reads_channels_last, writes_channels_last
 from .views import CHANNEL, INNER, View
 
 COLUMNS = 4
@@ -162,7 +163,7 @@ def _moves(one: Pass) -> tuple[Move, Move]:
     packs_input = one.op.padding_mode == "zeros" and width.output_step == 1
     loads = _move(one.x, width.input_size if packs_input else 1, depth.taps)
     stores = _move(one.out, width.output_size if width.output_step == 1 else 1, depth.taps)
-    if packs_input and 1 not in (one.x.strides[CHANNEL], one.out.strides[CHANNEL]):
+    if packs_input and not reads_channels_last(one) and not writes_channels_last(one):
         # Of the nine pairs of runs that a layer's sizes can allow, this leaves five.
         stores = _move(one.out, min(stores.columns, loads.columns), depth.taps)
         loads = _move(one.x, min(loads.columns, 2 * stores.columns), depth.taps)

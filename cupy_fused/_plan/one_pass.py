@@ -119,8 +119,13 @@ def normalize(
     length = row.channels * x.shape[INNER]
     sample_rows = x.shape[CHANNEL] // row.channels
     rows = x.shape[SAMPLE] * sample_rows
-    threads = sharing.row_threads if sharing.row_threads > 32 else 128
-    threads = _BLOCK_THREADS if sharing.warps else threads
+    if sharing.warps:
+        threads, blocks = _BLOCK_THREADS, rows
+    elif sharing.teams:
+        threads, blocks = _BLOCK_THREADS, sharing.teams * sharing.team_blocks
+    else:
+        threads = sharing.row_threads if sharing.row_threads > 32 else 128
+        blocks = ceil_div(rows * sharing.row_threads, threads)
 
     remembered_run_bytes = 2 * threads * run * builder.real_bytes
     affine = [view for view in (weight, bias) if view is not None]
@@ -169,8 +174,5 @@ def normalize(
         "teams": sharing.teams,
         "mailboxes": builder.allocate(mailbox_bytes, fill=0xFF) if sharing.teams else 0,
     }
-    blocks = sharing.teams * sharing.team_blocks or ceil_div(rows * sharing.row_threads, threads)
     shared_bytes = builder.merge_bytes + remembered_runs * remembered_run_bytes
-    builder.launch(
-        kernel, rows if sharing.warps else blocks, arguments, shared_bytes, 32 * sharing.warps
-    )
+    builder.launch(kernel, blocks, arguments, shared_bytes, threads=32 * sharing.warps)

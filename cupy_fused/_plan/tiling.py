@@ -199,7 +199,7 @@ def tilings(one: Pass, card: Card, wide: bool) -> Iterator[Tiling]:
     # A flushed sum takes twice the registers, and only Hopper can shift them between warps.
     flushes = one.in_channels * one.taps > OPERANDS[one.op.precision].unflushed_terms
     widest = (256 if core == "wgmma" else 128) // (2 if flushes else 1)
-    for cutting in _cuttings(one):
+    for cutting in filter(_addressable, _cuttings(one)):
         for seating in _seatings(one, cutting, widest):
             for staging in _stagings(one, cutting, seating.positions + cutting.halo, wide):
                 for tiling in _fitted(one, card, cutting, seating, staging, flushes):
@@ -219,7 +219,7 @@ def refitted(one: Pass, card: Card, model: Tiling) -> Iterator[Tiling]:
         cutting = _cutting(one, rows, columns, strips, model.cutting.spans_samples)
         if (
             cutting.halo > room
-            or cutting.panel_positions > _MOST_PANEL_POSITIONS
+            or not _addressable(cutting)
             or model.cutting.unbroken > cutting.unbroken
             or (staging.unbroken and not _follows_memory(one, cutting, staging.loaded))
         ):
@@ -257,14 +257,15 @@ def _cuttings(one: Pass) -> Iterator[Cutting]:
     for rows, columns in itertools.product(_windowings(height), _windowings(width)):
         for strips in _strip_counts(one, rows):
             cutting = _cutting(one, rows, columns, strips, spans=False)
-            if cutting.panel_positions <= _MOST_PANEL_POSITIONS:
-                yield cutting
+            yield cutting
             # Spanning costs arithmetic for each position, and pays only in small samples.
             small = depth.output_size * cutting.plane_rows * cutting.row_pitch <= 4096
             if small and not one.per_sample:
-                cutting = _cutting(one, rows, columns, strips, spans=True)
-                if cutting.panel_positions <= _MOST_PANEL_POSITIONS:
-                    yield cutting
+                yield _cutting(one, rows, columns, strips, spans=True)
+
+
+def _addressable(cutting: Cutting) -> bool:
+    return cutting.panel_positions <= _MOST_PANEL_POSITIONS
 
 
 def _strip_counts(one: Pass, rows: Windowing, *limits: int) -> list[int]:
