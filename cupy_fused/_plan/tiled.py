@@ -100,8 +100,7 @@ def launch(
         },
         "sink": one.sink(partials),
     }
-    shared_bytes = zeros + (16 * tiling.seating.width if tiling.staging.slab_chunks == 1 else 0)
-    builder.launch(kernel, tiling.blocks, arguments, shared_bytes)
+    builder.launch(kernel, tiling.blocks, arguments, tiling.shared_bytes)
 
 
 def _runs_on_sums(tiling: Tiling, step: Step) -> bool:

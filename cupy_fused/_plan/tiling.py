@@ -22,6 +22,9 @@ _MOST_STAGE_POSITIONS = 16
 # Up to this many chunks for each thread, packing in every block is quicker than another launch.
 _MOST_PACK_ROUNDS = 4
 
+# L1 gets what shared memory leaves, in steps. This is the last of them.
+_CACHE_STEP_BYTES = 32 * 1024
+
 # Positions within a panel are 32-bit.
 _MOST_PANEL_POSITIONS = 2**30
 
@@ -148,6 +151,12 @@ class Tiling(NamedTuple):
         return steps * 128 * self.seating.channel_blocks
 
     @property
+    def shared_bytes(self) -> int:
+        ring = self.slots * self.slot_bytes
+        zeros = 16 * self.seating.width if self.staging.slab_chunks == 1 else 0
+        return BARRIER_BYTES + 8 * self.transpose_bytes + self.resident_bytes + ring + zeros
+
+    @property
     def panel_parts(self) -> int:
         return self.panel_tiles * self.cutting.strips * self.seating.position_blocks
 
@@ -202,8 +211,8 @@ def tilings(one: Pass, card: Card, wide: bool) -> Iterator[Tiling]:
     for cutting in filter(_addressable, _cuttings(one)):
         for seating in _seatings(one, cutting, widest):
             for staging in _stagings(one, cutting, seating.positions + cutting.halo, wide):
-                for tiling in _fitted(one, card, cutting, seating, staging, flushes):
-                    yield tiling
+                for fitted in _fitted(one, card, cutting, seating, staging, flushes):
+                    yield (tiling := _sparing_cache(one, card, fitted))
                     if one.may_normalize:
                         yield from _normalizing(one, card, tiling)
 
@@ -397,6 +406,21 @@ def _fitted(
                 slots,
                 pack_rounds if pack_rounds <= _MOST_PACK_ROUNDS else 0,
             )
+
+
+def _sparing_cache(one: Pass, card: Card, tiling: Tiling) -> Tiling:
+    """Gives up room for wider planes than this one, where that room would cost half of L1."""
+    staging = tiling.staging
+    excess = tiling.shared_bytes - (card.shared_bytes - _CACHE_STEP_BYTES)
+    position_bytes = 16 * OPERANDS[one.op.precision].planes * staging.slab_chunks
+    cut = round_up(ceil_div(excess, tiling.slots * position_bytes), 8)
+    spare = staging.chunk_pitch - (tiling.seating.positions + tiling.cutting.halo + 1)
+    if not staging.unbroken or not 0 < cut <= spare:
+        return tiling
+    return tiling._replace(
+        staging=staging._replace(chunk_pitch=staging.chunk_pitch - cut),
+        slot_bytes=tiling.slot_bytes - cut * position_bytes,
+    )
 
 
 def _normalizing(one: Pass, card: Card, tiling: Tiling) -> Iterator[Tiling]:
