@@ -1,1 +1,32 @@
-"""PyTorch support: the only subpackage that imports torch. It loads when a tensor first arrives."""
+"""PyTorch modules and `fuse(model)`. This is the only subpackage that imports torch."""
+
+from ._blocks import BatchNormReLUConv1dResidual, Conv2dReLUHardswish, ConvTranspose2dGELUGroupNorm
+from ._drop_ins import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+    GroupNorm,
+    LayerNorm,
+    RMSNorm,
+)
+from ._fusion import fuse, fusion_report
+
+__all__ = [
+    "BatchNormReLUConv1dResidual",
+    "Conv1d",
+    "Conv2d",
+    "Conv2dReLUHardswish",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose2dGELUGroupNorm",
+    "ConvTranspose3d",
+    "GroupNorm",
+    "LayerNorm",
+    "RMSNorm",
+    "fuse",
+    "fusion_report",
+]

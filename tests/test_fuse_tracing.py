@@ -1,0 +1,384 @@
+"""Forwards that torch.fx alone would get wrong, or cannot trace."""
+
+import random
+from collections import OrderedDict, namedtuple
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
+from twins import (  # noqa: F401
+    Net,
+    Residual,
+    _numpy_unless_asked,
+    assert_same,
+    calls,
+    compare,
+    compare_training,
+    data,
+    randomized,
+    twins,
+)
+
+from cupy_fused.torch import fuse, fusion_report
+
+# ruff: noqa: F811
+
+IMAGES = (2, 4, 5, 6)
+BLOCK = "Conv2d BatchNorm Add relu"
+SCALE = 2
+SEEN = []
+Pair = namedtuple("Pair", "first second")
+
+
+class Settings:
+    scale = 2
+    seen = []  # noqa: RUF012
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Nothing(nn.Module):
+    def forward(self, x):
+        return None if x.sum() < np.inf else x
+
+
+class Keeper(nn.Module):
+    kept = None
+
+    def forward(self, x, into=None):
+        self.kept = x.mean().item()
+        if into is not None:
+            into.append(x)
+        return x
+
+
+def data_dependent(self, x):
+    return self.block(x) if x.mean() > 0 else -self.block(x)
+
+
+def counts(self, x):
+    self.count += 1
+    return self.block(x) * self.count
+
+
+def keeps_a_list(self, x):
+    self.history.append(x)
+    return self.block(x) * len(self.history)
+
+
+def keeps_a_dict(self, x):
+    self.cache[len(self.cache)] = x
+    return self.block(x) * len(self.cache)
+
+
+def draws_in_python(self, x):
+    return self.block(x) * random.random()
+
+
+def draws_in_numpy(self, x):
+    return self.block(x) * np.random.rand()
+
+
+def draws_in_torch(self, x):
+    return self.block(x) * torch.rand(()).item()
+
+
+def asks_for_a_type(self, x):
+    return self.block(x) * (2 if isinstance(x.shape, tuple) else 3)
+
+
+def asks_for_an_attribute(self, x):
+    return self.block(x) * (2 if hasattr(x, "logits") else 3)
+
+
+def asks_for_the_mode(self, x):
+    return self.block(x) * (2 if torch.is_grad_enabled() else 3)
+
+
+def compares_identity(self, x):
+    return self.block(x) * (2 if x.dtype is torch.float64 else 3)
+
+
+def compares_text(self, x):
+    return self.block(x) * (2 if f"{x.device}" == "cpu" else 3)
+
+
+def catches(self, x):
+    try:
+        scale = float(x.sum())
+    except TypeError:
+        scale = 1
+    return self.block(x) * scale
+
+
+def compares_with_none(self, x):
+    extra = self.nothing(x)
+    return self.block(x) if extra is None else extra
+
+
+def reads_what_a_child_wrote(self, x):
+    return self.block(self.keeper(x)) * (self.keeper.kept or 1)
+
+
+def lends_a_list(self, x):
+    found = []
+    return self.block(self.keeper(x, found)) * len(found)
+
+
+def stops_gradients(self, x):
+    with torch.no_grad():
+        gate = self.conv(x)
+    return self.block(x) * gate
+
+
+def reverses_gradients(self, x):
+    return self.block(Reversed.apply(x))
+
+
+def recomputes(self, x):
+    return checkpoint(self.block, x, use_reentrant=False)
+
+
+def untraceable(function):
+    members = {"count": 0, "history": [], "cache": {}, "nothing": Nothing(), "keeper": Keeper()}
+    return Net(function, block=Residual(), **members)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        data_dependent,
+        counts,
+        keeps_a_list,
+        keeps_a_dict,
+        draws_in_python,
+        draws_in_numpy,
+        draws_in_torch,
+        asks_for_a_type,
+        asks_for_an_attribute,
+        asks_for_the_mode,
+        compares_identity,
+        compares_text,
+        catches,
+        compares_with_none,
+        reads_what_a_child_wrote,
+        lends_a_list,
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_parts_below_an_untraceable_forward_are_fused(calls, function, nested):
+    model = untraceable(function)
+    ours, plain = twins(nn.Sequential(model, nn.Conv2d(4, 4, 1), nn.ReLU()) if nested else model)
+    assert (model.count, model.history, model.cache) == (0, [], {})
+    for seed, sign in enumerate((1, -1)):
+        x, results = data(*IMAGES) + sign, []
+        for each in (ours, plain):
+            random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+            with torch.no_grad():
+                results.append(each(x))
+        assert_same(*results)
+    assert calls == [BLOCK, *["Conv2d relu"] * nested] * 2
+    assert f"left   {'0' if nested else 'Net'}: " in fusion_report(ours)
+
+
+@pytest.mark.parametrize("function", [stops_gradients, reverses_gradients, recomputes])
+def test_training_keeps_what_forward_tells_autograd(function):
+    compare_training(*twins(untraceable(function)), data(*IMAGES))
+
+
+def test_lists_outside_the_model_get_tensors_only():
+    local = []
+    functions = (
+        lambda self, x: SEEN.append(x) or self.conv(x),
+        lambda self, x: Settings.seen.append(x) or self.conv(x),
+        lambda self, x: local.append(x) or self.conv(x),
+    )
+    for function, seen in zip(functions, (SEEN, Settings.seen, local), strict=True):
+        x = torch.randn(IMAGES)
+        with torch.no_grad():
+            fuse(Net(function))(x)
+        assert seen.pop() is x
+        assert not seen
+
+
+def test_globals_are_followed(monkeypatch, calls):
+    ours, plain = twins(Net(lambda self, x: self.conv(x) * SCALE + Settings.scale))
+    compare(ours, plain, data(*IMAGES))
+    monkeypatch.setitem(globals(), "SCALE", 3)
+    compare(ours, plain, data(*IMAGES))
+    monkeypatch.setattr(Settings, "scale", 5)
+    compare(ours, plain, data(*IMAGES))
+    assert calls == ["Conv2d Mul Add"] * 3
+
+
+def test_forward_may_depend_on_the_mode(calls):
+    def function(self, x):
+        y = F.dropout(self.conv(x), 0.5, self.training).relu()
+        return Pair(y, [self.other(y)]) if self.training else OrderedDict(y=y)
+
+    ours, plain = twins(Net(function))
+    for training in (False, True, False):
+        compare(ours.train(training), plain.train(training), data(*IMAGES))
+    assert calls == ["Conv2d relu", "Conv2d", "Conv2d", "Conv2d relu"]
+
+
+class Conditioned(nn.Module):
+    """As in a diffusion model."""
+
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.ModuleDict({"before": nn.GroupNorm(2, 4), "after": nn.GroupNorm(1, 4)})
+        self.convs = nn.ModuleList(nn.Conv2d(4, 4, 3, padding=1) for _ in range(2))
+        self.time = nn.Linear(3, 4)
+        self.gain = nn.Parameter(torch.randn(4, 1, 1))
+
+    def forward(self, x, time=None, *, scale=1.0, residual=True):
+        y = self.convs[0](F.silu(self.norms["before"](x)))
+        if isinstance(time, torch.Tensor):
+            y = y + self.time(time)[:, :, None, None]
+        elif time is not None:
+            y = y + sum(time)
+        y = self.convs[-1].forward(F.silu(self.norms["after"](y))) * self.gain
+        return (x + y if residual else y) * scale / np.sqrt(2)
+
+
+def test_optional_and_keyword_arguments(calls):
+    ours, plain = twins(Conditioned())
+    x, time = data(*IMAGES), data(2, 3)
+    compare(ours, plain, x)
+    compare(ours, plain, x, time)
+    assert calls == [
+        "GroupNorm silu Conv2d GroupNorm silu",
+        "GroupNorm silu Conv2d Add GroupNorm silu",
+    ]
+    compare(ours, plain, time=time, x=x, scale=0.5)
+    compare(ours, plain, time=time, x=x, scale=0.25)
+    compare(ours, plain, x, None, residual=False)
+    compare(ours, plain, x, [1, 2])
+    with pytest.raises(TypeError, match="unknown"):
+        ours(x, unknown=1)
+
+
+def test_a_subclass_with_its_own_forward_is_left_alone(calls):
+    class NormAct(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    class Standardized(nn.Conv2d):
+        def _conv_forward(self, x, weight, bias):
+            return super()._conv_forward(x, weight - weight.mean(), bias)
+
+    class Renamed(nn.Conv2d):
+        pass
+
+    layers = Standardized(4, 4, 1), nn.ReLU(), Renamed(4, 4, 1), NormAct(4)
+    ours, plain = twins(nn.Sequential(*layers))
+    compare(ours, plain, data(*IMAGES))
+    assert calls == ["relu Renamed"]
+    assert "left   3: NormAct is a subclass with its own forward" in fusion_report(ours)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("wrap", "expected"),
+    [
+        (parametrizations.weight_norm, ["ParametrizedConv1d relu"]),
+        (parametrizations.spectral_norm, ["ParametrizedConv1d relu"]),
+        (nn.utils.weight_norm, ["Conv1d"]),
+        (nn.utils.spectral_norm, ["Conv1d"]),
+    ],
+)
+def test_computed_weights(calls, wrap, expected):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(wrap(nn.Conv1d(4, 4, 3, dtype=torch.float64)), nn.ReLU())
+
+    ours, plain = fuse(build()), build()
+    for _ in range(2):
+        compare(ours, plain, data(2, 4, 9))
+    assert calls == expected * 2
+
+
+@pytest.mark.parametrize("path", ["", "0", "0.conv", "0.bn", "0.relu"])
+@pytest.mark.parametrize("late", [False, True])
+def test_hooks_see_and_change_what_they_would(path, late):
+    model = nn.Sequential(Residual(), Residual())
+    ours, plain = twins(model)
+    seen = [], []
+    for each, record in zip((ours if late else model, plain), seen, strict=True):
+        module = each.get_submodule(path)
+        module.register_forward_pre_hook(lambda _, args: args[0] * 2)
+        module.register_forward_hook(lambda _, __, y, to=record: to.append(y.clone()) or y - 1)
+    compare(ours if late else fuse(model), plain, data(*IMAGES))
+    assert len(seen[0]) == 1
+    assert_same(*seen)
+
+
+def test_global_hooks_see_every_module():
+    ours, seen = fuse(Residual()), []
+    hook = nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m))
+    with hook, torch.no_grad():
+        ours(torch.randn(IMAGES))
+    assert seen == [ours.conv, ours.bn, ours.relu, ours]
+
+
+def test_hooks_and_lambdas_refer_to_the_fused_model():
+    class Tapped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block, self.drop, self.tap = Residual(), nn.Dropout(), None
+            self.block.bn.register_forward_hook(
+                lambda _, __, y: setattr(self, "tap", y.sum().item())
+            )
+            self.stages = [self.block, lambda x: self.drop(x)]
+
+        def forward(self, x):
+            for stage in self.stages:
+                x = stage(x)
+            return x * self.tap
+
+    model, x = randomized(Tapped()), data(*IMAGES)
+    with torch.no_grad():
+        result = fuse(model).eval()(x)
+        assert model.tap is None
+        assert_same(result, model.eval()(x))
+
+
+def test_a_replaced_forward_is_kept():
+    ours, plain = twins(nn.Sequential(Residual()))
+    for each in (ours, plain):
+        each[0].bn.forward = torch.sin
+    compare(ours, plain, data(*IMAGES))
+    compare(fuse(ours), plain, data(*IMAGES))
+
+
+def test_lazy_modules_are_fused_once_they_have_run(calls):
+    model = nn.Sequential(nn.LazyConv2d(4, 3), nn.LazyBatchNorm2d(), nn.ReLU()).double()
+    ours, x = fuse(model), data(*IMAGES)
+    with torch.no_grad():
+        assert_same(ours(x), model(x))
+        calls.clear()
+        assert_same(ours(x), model(x))
+    assert calls == ["Conv2d BatchNorm relu"]
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_a_transformer(calls, norm_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, norm_first=norm_first)
+    ours, plain = twins(nn.TransformerEncoder(layer, 2, nn.LayerNorm(8), False))
+    mask = nn.Transformer.generate_square_subsequent_mask(5, dtype=torch.float64)
+    for training in (True, False):
+        compare(ours.train(training), plain.train(training), data(5, 2, 8), mask=mask)
+    assert len(calls) == 10
