@@ -1,7 +1,10 @@
 """Forwards that torch.fx alone would get wrong, or cannot trace."""
 
+import gc
 import random
+import weakref
 from collections import OrderedDict, namedtuple
+from functools import partial
 
 import numpy as np
 import pytest
@@ -362,6 +365,43 @@ def test_a_replaced_forward_is_kept():
         each[0].bn.forward = torch.sin
     compare(ours, plain, data(*IMAGES))
     compare(fuse(ours), plain, data(*IMAGES))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("wrap", [torch.jit.script, partial(torch.compile, backend="eager")])
+def test_scripted_and_compiled_parts_are_left_alone(calls, wrap):
+    ours, plain = twins(nn.Sequential(wrap(nn.Conv2d(4, 4, 1).double()), Residual()))
+    compare(ours, plain, data(*IMAGES))
+    assert calls == [BLOCK]
+    assert "left   0: it is scripted, compiled" in fusion_report(ours)
+
+
+def test_a_graph_module_is_fused_and_its_hooks_run_only_in_calls(calls):
+    ours, plain = twins(nn.Sequential(torch.fx.symbolic_trace(Residual())))
+    seen = []
+    ours[0].register_forward_pre_hook(lambda _, args: seen.append(type(args[0])))
+    compare(fuse(ours), plain, data(*IMAGES))
+    assert (calls, seen) == ([BLOCK], [torch.Tensor])
+
+
+def test_garbage_collection_does_not_disturb_tracing():
+    def leave_garbage(*_):
+        if len(references) < 10_000 and collecting:
+            garbage = Settings()
+            garbage.cycle = garbage
+            references.append(weakref.ref(garbage, leave_garbage))
+
+    references, collecting, thresholds = [], True, gc.get_threshold()
+    model = nn.Sequential(*(Residual() for _ in range(4)))
+    leave_garbage()
+    gc.set_threshold(1)
+    try:
+        report = fusion_report(fuse(model))
+    finally:
+        collecting = False
+        gc.set_threshold(*thresholds)
+    assert len(references) > 1
+    assert "left" not in report
 
 
 def test_lazy_modules_are_fused_once_they_have_run(calls):

@@ -45,7 +45,7 @@ class Guard(NamedTuple):
                 return None
             if module is None:
                 continue
-            if tuple(module._modules) != children:
+            if tuple(module._modules.keys()) != children:
                 return None
             if parent >= 0 and is_intercepted(module) != intercepted:
                 return None

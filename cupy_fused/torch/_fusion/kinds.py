@@ -84,6 +84,8 @@ def why_closed(module: nn.Module) -> str | None:
         return "it is lazy, and has not run yet"
     if is_intercepted(module):
         return "it has hooks"
+    if isinstance(module, nn.SyncBatchNorm):
+        return "its statistics span processes"
     if type(module) in BLOCKS:
         return "it is one call already"
     return None

@@ -90,7 +90,7 @@ def _guard(traced: Trace, paths: set[str]) -> tuple[Guard, dict[str, int]]:
                 path.rpartition(".")[2],
                 type(module),
                 module is not None and is_intercepted(module),
-                tuple(children),
+                tuple(children.keys()),  # A scripted module's table cannot be iterated.
                 first,
                 constants=tuple((name, value) for name, value in read if not is_routine(value)),
                 objects=tuple((n, v) for n, v in read if is_routine(v) and v is not Tensor),

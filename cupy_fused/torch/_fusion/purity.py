@@ -19,7 +19,7 @@ _SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.E
 _ROUTINES = (types.FunctionType, type, functools.partial, np.ufunc)
 
 # Code that only hands its arguments to the tracer, or whose effect does not reach the result.
-_TRUSTED_MODULES = (__package__, "torch.fx.", "torch.nn.functional", "torch.functional")
+_TRUSTED_MODULES = (__package__, "torch.fx.proxy", "torch.nn.functional", "torch.functional")
 _TRUSTED_FUNCTIONS = {
     ("torch", "_assert"),
     ("torch._jit_internal", "fn"),
@@ -86,7 +86,10 @@ class Watch:
         trusted, self.trusted = self.trusted, None
         sys.setprofile(self._observe)
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if sys.getprofile() is None:
+                raise Untraceable("it runs a finalizer")  # Which swallowed the refusal.
+            return result
         finally:
             self.trusted, self.question, self._nodes_before = trusted, None, None
             # Python removes a profile function that raises.

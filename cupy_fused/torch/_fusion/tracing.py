@@ -4,6 +4,7 @@ A module is a `call_module` node whose target is its path. Its tensors are `get_
 anew in each run. Its other attributes are fixed in the graph, and remembered for the guard.
 """
 
+import gc
 import inspect
 import operator
 import sys
@@ -53,7 +54,7 @@ def trace(root: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tra
     """Each `Variable` among the arguments becomes an input of the graph."""
     tracer = _Tracer(root)
     # A new thread has none of the caller's profiler, torch modes and compiler.
-    with _patching, _patched_modules(tracer), ThreadPoolExecutor(1) as thread:
+    with _patching, _no_collection(), _patched_modules(tracer), ThreadPoolExecutor(1) as thread:
         refusal = thread.submit(tracer.trace_root, args, kwargs).result()
     variables = tuple(tracer.watch.variables.values())
     return Trace(tracer.graph, refusal, tracer.modules, tracer.closed, tracer.attributes, variables)
@@ -267,6 +268,18 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         if id(module) not in self.paths:
             raise Untraceable(f"it uses a {type(module).__name__} that is not a submodule")
         return self.paths[id(module)]
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The finalizers of unrelated objects would be taken for the model's code."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextmanager
