@@ -1,5 +1,6 @@
 """Fused convolution and normalisation for CuPy, NumPy, PyTorch and JAX arrays."""
 
+from . import grad
 from .blocks import (
     batch_norm_relu_conv1d_residual,
     conv2d_relu_hardswish,
@@ -30,6 +31,7 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose2d_gelu_group_norm",
     "conv_transpose3d",
+    "grad",
     "group_norm",
     "instance_norm",
     "layer_norm",

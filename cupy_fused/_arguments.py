@@ -4,6 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ._problem.gradients import Gradients
 from ._problem.layout import FLOAT_TYPES, Layout, Shape
 from ._problem.ops import Parameter, Problem
 from ._runtime import Array, Job, overlap
@@ -33,9 +34,10 @@ class Use(NamedTuple):
 
 
 class Arguments:
-    """Gives each distinct view of memory one slot, however often and as what it was passed."""
+    """Gives each array one slot, which with `merges_views` all equal views of its memory share."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, merges_views: bool) -> None:
+        self._merges_views = merges_views
         self.arrays: list[Array] = []
         self.hazards: list[overlap.Hazard] = []
         """What depends on addresses, and so is left for each call to check."""
@@ -46,13 +48,17 @@ class Arguments:
     def add(self, name: str, source: object, role: Role) -> Parameter:
         index = self._signature.index_of(name, source)
         array = self._signature.arrays[index]
-        slot = self._slots.setdefault(array.identity(), len(self.arrays))
+        key = array.identity() if self._merges_views else index
+        slot = self._slots.setdefault(key, len(self.arrays))
         if slot == len(self.arrays):
             self.arrays.append(array)
         self._uses.append(Use(name, role, slot, index, array))
         if role in _WRITTEN:
             _check_writable(name, array)
         return Parameter(name, slot, array.shape)
+
+    def slot_of(self, source: object) -> int:
+        return next(use.slot for use in self._uses if use.array.source is source)
 
     def add_out(self, out: object, shape: Shape, dtype: str, convolves: bool) -> int:
         slot = self.add("out", out, Role.OUT).slot
@@ -83,17 +89,31 @@ class Arguments:
         if len(devices) > 1:
             places = " and ".join(f"{name} is on device {each}" for each, name in devices.items())
             raise ValueError(f"device arrays must be on one device, but {places}")
-        tracked = next((use.name for use in self._uses if use.array.tracked), None)
-        if tracked is None:
-            return
-        if any(use.role is Role.OUT for use in self._uses):
-            raise ValueError(f"out= cannot be used while autograd is recording {tracked}")
-        raise NotImplementedError(
-            f"{tracked} requires gradients, and cupy_fused does not compute them for autograd; "
-            "call under torch.no_grad() or torch.inference_mode(), or pass detached tensors"
-        )
 
-    def job(self, problem: Problem, scalars: Sequence[float], result: Layout | None) -> Job:
+    def tracked_slots(self) -> set[int]:
+        """Of the arrays that autograd follows, if it can follow them through this call."""
+        tracked = [use for use in self._uses if use.array.tracked]
+        if not tracked:
+            return set()
+        name, roles = tracked[0].name, {use.role for use in self._uses}
+        if Role.OUT in roles:
+            raise ValueError(f"out= cannot be used while autograd is recording {name}")
+        if tracked[0].array.library is not self.arrays[0].library:
+            raise TypeError(
+                f"{name} requires gradients, which only reach it if x is a tensor too; pass a "
+                "tensor, or call under torch.no_grad()"
+            )
+        updated = {use.slot for use in self._uses if use.role is Role.UPDATED}
+        for use in self._uses:
+            if use.role in (Role.STATISTIC, Role.UPDATED) and use.array.tracked:
+                raise ValueError(f"{use.name} requires gradients, but running statistics have none")
+            if use.role is Role.STATISTIC and use.slot in updated:
+                raise ValueError(f"{use.name} is needed for gradients, but another step updates it")
+        return {use.slot for use in tracked}
+
+    def job(
+        self, problem: Problem | Gradients, scalars: Sequence[float], result: Layout | None
+    ) -> Job:
         firsts = {use.slot: use.index_given for use in reversed(self._uses)}
         on_device = [use.array for use in self._uses if use.array.device is not None]
         return Job(
@@ -101,7 +121,7 @@ class Arguments:
             scalars,
             slots=[firsts[slot] for slot in range(len(self.arrays))],
             read={use.slot for use in self._uses if use.role is not Role.OUT},
-            written={problem.out, *(use.slot for use in self._uses if use.role in _WRITTEN)},
+            written={*problem.results, *(use.slot for use in self._uses if use.role in _WRITTEN)},
             result=result,
             device=on_device[0].device if on_device else None,
             foreign={array.library for array in on_device} - {self.arrays[0].library},

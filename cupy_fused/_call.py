@@ -1,6 +1,7 @@
 """One public call. The next with the same signature skips its checks and its planning."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -8,28 +9,68 @@ from . import _runtime
 from ._checks import Checked, Checker
 from ._signature import Signature
 
+Describe = Callable[..., None]
+"""Lists a call's operations, given a Checker and the arguments. Those start with pre and post."""
 
-def call(describe: Callable[..., None], x: Any, out: Any, *arguments: Any) -> Any:
-    """Computes the operations that `describe(checker, *arguments)` lists."""
+
+def call(describe: Describe, x: Any, out: Any, *arguments: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_compiling():
+        from .torch._operator import traced
+
+        return traced(describe, x, out, arguments)
+    return compute(describe, x, out, arguments)
+
+
+def compute(describe: Describe, x: Any, out: Any, arguments: Sequence[Any]) -> Any:
     signature = Signature((x, out, *arguments))
     arrays = signature.arrays
-    known = (
-        remembered((describe, arrays[0].library.habits(), *signature.key))
-        if signature.complete and arrays
-        else []
-    )
+    known = _known(signature, describe)
     if not known:
         checker = Checker(signature, x)
         describe(checker, *arguments)
         known.append(checker.finish(out))
 
-    job, hazards, written = known[0]
+    job, hazards, written, recorded = known[0]
     for hazard in hazards:
         hazard.check(arrays)
+    if recorded:
+        return arrays[0].library.record(describe, x, arguments)
     result = _runtime.compute(job, arrays)
     for index in written:
         arrays[index].library.mark_written(arrays[index].source)
     return arrays[0].library.finish(arrays[0], result) if out is None else out
+
+
+def compute_gradients(
+    describe: Describe, x: Any, arguments: Sequence[Any], upstream: Any, pairs: Sequence[Any]
+) -> None:
+    """Fills the dense second array of each pair with the gradient of the first, an argument.
+
+    No object may be given twice, so that each gradient belongs to one use.
+    """
+    signature = Signature((x, upstream, pairs, *arguments))
+    known = _known(signature, (compute_gradients, describe))
+    if not known:
+        checker = Checker(signature, x, merges_views=False)
+        describe(checker, *arguments)
+        known.append(checker.finish_gradients(upstream, pairs))
+    _runtime.compute(known[0].job, signature.arrays)
+
+
+def compute_weight_gradient(check: Callable[..., Checked], x: Any, *arguments: Any) -> Any:
+    signature = Signature((x, *arguments))
+    known = _known(signature, check)
+    if not known:
+        known.append(check(Checker(signature, x, merges_views=False), *arguments))
+    first = signature.arrays[0]
+    return first.library.finish(first, _runtime.compute(known[0].job, signature.arrays))
+
+
+def _known(signature: Signature, kind: object) -> list[Checked]:
+    if not signature.complete or not signature.arrays:
+        return []
+    return remembered((kind, signature.arrays[0].library.habits(), *signature.key))
 
 
 @lru_cache(maxsize=1024)

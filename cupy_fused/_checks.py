@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ._arguments import Arguments, Role
 from ._problem import conv, norm, ops, scalars
 from ._problem import steps as step_rules
+from ._problem.gradients import Gradients, check_differentiable
 from ._problem.layout import Layout, Shape, axis_order, dense_strides, float_type, is_channels_last
 from ._runtime import Job
 from ._runtime.overlap import Hazard
@@ -22,13 +23,15 @@ class Checked(NamedTuple):
     job: Job
     hazards: list[Hazard]
     written: list[int]
+    recorded: bool = False
+    """Whether autograd has to make the call."""
 
 
 class Checker:
     """Collects operations in order."""
 
-    def __init__(self, signature: Signature, x: object) -> None:
-        self.arguments = Arguments(signature)
+    def __init__(self, signature: Signature, x: object, merges_views: bool = True) -> None:
+        self.arguments = Arguments(signature, merges_views)
         self.arguments.add("x", x, Role.INPUT)
         self.x = self.arguments.arrays[0]
         self.convolves = False
@@ -48,14 +51,7 @@ class Checker:
     def convolve(
         self, weight: object, bias: object, precision: object, settings: conv.Settings
     ) -> None:
-        conv.check_precision(precision)
-        operands = float_type(self.x.dtype)
-        if operands == "float32" and (precision or self.x.library.precision()) == "tf32":
-            operands = "tf32"
-        filters = self.arguments.add("weight", weight, Role.PARAMETER)
-        convolution = conv.convolution(self.shape, filters, operands, settings)
-        self.ops.append(convolution)
-        self.shape = convolution.result_shape
+        self._convolution(self.arguments.add("weight", weight, Role.PARAMETER), precision, settings)
         slot = self._per_channel("bias", bias)
         if slot is not None:
             self.ops.append(ops.Combine("add_scalar", slot, first_axis=1, promotes=False))
@@ -101,21 +97,67 @@ class Checker:
             ops.ChannelNorm("batch" if pooled else "instance", channels, weight, bias, eps, update)
         )
 
-    def finish(self, out: object) -> Checked:
-        arguments = self.arguments
-        dtype = self._settle_types()
+    def result_layout(self) -> Layout:
         unbatched = len(self.shape) - len(self.x.shape)
-        shape = self.shape[unbatched:]
-        if out is None:
-            channels_last = is_channels_last(self.input_shape, (0,) * unbatched + self.x.strides)
-            strides = dense_strides(self.shape, axis_order(len(self.shape), channels_last))
-            target, result = len(arguments.arrays), Layout(shape, strides[unbatched:], dtype)
-        else:
-            target, result = arguments.add_out(out, shape, dtype, self.convolves), None
+        channels_last = is_channels_last(self.input_shape, (0,) * unbatched + self.x.strides)
+        strides = dense_strides(self.shape, axis_order(len(self.shape), channels_last))
+        return Layout(self.shape[unbatched:], strides[unbatched:], self._settle_types())
+
+    def finish(self, out: object) -> Checked:
+        arguments, layout = self.arguments, self.result_layout()
+        target = len(arguments.arrays)
+        if out is not None:
+            target = arguments.add_out(out, layout.shape, layout.dtype, self.convolves)
         arguments.check()
-        problem = ops.Problem(self.input_shape, tuple(self.ops), dtype, target)
-        job = arguments.job(problem, self.scalars, result)
-        return Checked(job, arguments.hazards, arguments.written())
+        problem = ops.Problem(self.input_shape, tuple(self.ops), layout.dtype, target)
+        tracked = arguments.tracked_slots()
+        check_differentiable(problem, tracked)
+        job = arguments.job(problem, self.scalars, layout if out is None else None)
+        return Checked(job, arguments.hazards, arguments.written(), bool(tracked))
+
+    def finish_gradients(self, upstream: object, pairs: Sequence[tuple[object, object]]) -> Checked:
+        arguments = self.arguments
+        slot = arguments.add("the result's gradient", upstream, Role.OPERAND).slot
+        targets = tuple(
+            (arguments.slot_of(source), arguments.add("a gradient", target, Role.OUT).slot)
+            for source, target in pairs
+        )
+        problem = ops.Problem(self.input_shape, tuple(self.ops), self._settle_types(), slot)
+        check_differentiable(problem, dict(targets))
+        return Checked(arguments.job(Gradients(problem, targets), self.scalars, None), [], [])
+
+    def finish_weight_gradient(
+        self, size: object, upstream: object, precision: object, settings: conv.Settings
+    ) -> Checked:
+        """The new array stands in for the weight too, whose values do not matter."""
+        arguments = self.arguments
+        gradient = arguments.add("grad_output", upstream, Role.OPERAND)
+        shape = scalars.sizes("weight_size", size)
+        weight = ops.Parameter("weight_size", len(arguments.arrays), shape)
+        self._convolution(weight, precision, settings)
+        expected, _, dtype, _ = self.result_layout()
+        norm.check_shape(gradient, expected, "that of the convolution's result")
+        arguments.check()
+        if arguments.tracked_slots():
+            raise NotImplementedError(
+                "the functions of cupy_fused.grad have no gradients of their own; call under "
+                "torch.no_grad(), or pass detached tensors"
+            )
+        problem = ops.Problem(self.input_shape, tuple(self.ops), dtype, gradient.slot)
+        task = Gradients(problem, ((weight.slot, weight.slot),))
+        result = Layout(shape, dense_strides(shape), dtype)
+        return Checked(arguments.job(task, self.scalars, result), [], [])
+
+    def _convolution(
+        self, weight: ops.Parameter, precision: object, settings: conv.Settings
+    ) -> None:
+        conv.check_precision(precision)
+        operands = float_type(self.x.dtype)
+        if operands == "float32" and (precision or self.x.library.precision()) == "tf32":
+            operands = "tf32"
+        convolution = conv.convolution(self.shape, weight, operands, settings)
+        self.ops.append(convolution)
+        self.shape = convolution.result_shape
 
     def _settle_types(self) -> str:
         """The result's type. Under autocast, also lowers the convolution's precision."""

@@ -30,7 +30,7 @@ def conv1d(
 ) -> Any:
     """As `conv2d`, for `x` of shape `(batch, in_channels, length)`."""
     settings = stride, padding, dilation, groups, padding_mode
-    return call(_convolve, x, out, 1, weight, bias, pre, post, precision, *settings)
+    return call(_convolve, x, out, pre, post, 1, weight, bias, precision, *settings)
 
 
 def conv2d(
@@ -70,7 +70,7 @@ def conv2d(
         `y = cf.conv2d(x, w, b, padding=1, post=["relu", cf.Add(x)])`
     """
     settings = stride, padding, dilation, groups, padding_mode
-    return call(_convolve, x, out, 2, weight, bias, pre, post, precision, *settings)
+    return call(_convolve, x, out, pre, post, 2, weight, bias, precision, *settings)
 
 
 def conv3d(
@@ -91,7 +91,7 @@ def conv3d(
 ) -> Any:
     """As `conv2d`, for `x` of shape `(batch, in_channels, depth, height, width)`."""
     settings = stride, padding, dilation, groups, padding_mode
-    return call(_convolve, x, out, 3, weight, bias, pre, post, precision, *settings)
+    return call(_convolve, x, out, pre, post, 3, weight, bias, precision, *settings)
 
 
 def conv_transpose1d(
@@ -112,7 +112,7 @@ def conv_transpose1d(
 ) -> Any:
     """As `conv_transpose2d`, for `x` of shape `(batch, in_channels, length)`."""
     settings = stride, padding, dilation, groups, "zeros", True, output_padding
-    return call(_convolve, x, out, 1, weight, bias, pre, post, precision, *settings)
+    return call(_convolve, x, out, pre, post, 1, weight, bias, precision, *settings)
 
 
 def conv_transpose2d(
@@ -140,7 +140,7 @@ def conv_transpose2d(
         `y = cf.conv_transpose2d(x, w, b, stride=2, padding=1, post="gelu")`
     """
     settings = stride, padding, dilation, groups, "zeros", True, output_padding
-    return call(_convolve, x, out, 2, weight, bias, pre, post, precision, *settings)
+    return call(_convolve, x, out, pre, post, 2, weight, bias, precision, *settings)
 
 
 def conv_transpose3d(
@@ -161,16 +161,16 @@ def conv_transpose3d(
 ) -> Any:
     """As `conv_transpose2d`, for `x` of shape `(batch, in_channels, depth, height, width)`."""
     settings = stride, padding, dilation, groups, "zeros", True, output_padding
-    return call(_convolve, x, out, 3, weight, bias, pre, post, precision, *settings)
+    return call(_convolve, x, out, pre, post, 3, weight, bias, precision, *settings)
 
 
 def _convolve(
     checker: Checker,
+    pre: Steps,
+    post: Steps,
     rank: int,
     weight: Any,
     bias: Any,
-    pre: Steps,
-    post: Steps,
     precision: str | None,
     *settings: Any,
 ) -> None:

@@ -112,6 +112,11 @@ def public_path(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)
 
 
+@pytest.fixture(params=_params(Path("gpu")))
+def gpu_path(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
 @pytest.fixture
 def choose(monkeypatch):
     """Replaces the cost model by a function of the list of candidates."""

@@ -57,10 +57,25 @@ class Oracle:
         self.rounding = BOUNDS[_name(self.dtype)]
         self.bound = self.rounding
         self.precision = precision
-        self.value = _double(x)
+        self.copies = {}
+        self.value = self.double(x)
         self.slack = torch.zeros_like(self.value)
         self.statistics = {}
         self.measured = 0
+
+    def double(self, tensor):
+        """A leaf that requires gradients gets one copy, which is a leaf too."""
+        if tensor is None:
+            return None
+        copy = tensor.to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
+        if tensor.is_leaf and tensor.requires_grad and copy.requires_grad:
+            own = any(tensor is each for each in self.copies.values())
+            return (
+                tensor
+                if own
+                else self.copies.setdefault(id(tensor), copy.detach().requires_grad_())
+            )
+        return copy
 
     def call(self, name, given):
         unbatched = "conv" in name and self.value.ndim < given["weight"].ndim
@@ -107,7 +122,7 @@ class Oracle:
             case cf.InstanceNorm():
                 self.step(cf.GroupNorm(x.shape[1], step.weight, step.bias, eps=step.eps))
             case cf.GroupNorm():
-                weight, bias = _double(step.weight), _double(step.bias)
+                weight, bias = self.double(step.weight), self.double(step.bias)
                 result = torch.group_norm(x, step.num_groups, weight, bias, step.eps)
                 variance = x.reshape(len(x), step.num_groups, -1).var(2, correction=0)
                 variance = variance.repeat_interleave(x.shape[1] // step.num_groups, 1)
@@ -117,7 +132,7 @@ class Oracle:
 
     def expression(self, step):
         """The tests' expressions are also Python."""
-        x = self.value.clone().requires_grad_()
+        x = self.value.detach().clone().requires_grad_()
         names = {name: self.operand(value, None) for name, value in step.operands.items()}
         result = eval(step.expression, {"sin": torch.sin, "tanh": torch.tanh, "x": x, **names})
         (slope,) = torch.autograd.grad(result.sum(), x)
@@ -127,10 +142,10 @@ class Oracle:
         mean, variance = (
             None
             if given is None
-            else self.statistics.setdefault(id(given), (given, _double(given)))[1]
+            else self.statistics.setdefault(id(given), (given, self.double(given)))[1]
             for given in (step.running_mean, step.running_var)
         )
-        x, weight, bias = self.value, _double(step.weight), _double(step.bias)
+        x, weight, bias = self.value, self.double(step.weight), self.double(step.bias)
         result = function(x, mean, variance, weight, bias, step.training, step.momentum, step.eps)
         axes = [0] * (function is F.batch_norm) + list(range(2, x.ndim))
         used = (
@@ -139,12 +154,12 @@ class Oracle:
         self.normalized(result, used + step.eps, self.operand(weight, 1), step.training)
 
     def row_norm(self, name, given):
-        x, weight = self.value, _double(given["weight"])
+        x, weight = self.value, self.double(given["weight"])
         shape = tuple(np.atleast_1d(given["normalized_shape"]).tolist())
         axes = list(range(-len(shape), 0))
         eps = given["eps"]
         if name == "layer_norm":
-            result = F.layer_norm(x, shape, weight, _double(given["bias"]), eps)
+            result = F.layer_norm(x, shape, weight, self.double(given["bias"]), eps)
             variance = x.var(axes, correction=0, keepdim=True)
         else:
             if eps is None:
@@ -156,7 +171,7 @@ class Oracle:
     def convolve(self, name, given):
         if self.dtype == torch.float32 and self.precision != "float32":
             self.bound = BOUNDS["tf32"]
-        weight, bias = _double(given["weight"]), _double(given["bias"])
+        weight, bias = self.double(given["weight"]), self.double(given["bias"])
         magnitude = _convolve(name, given, self.value.abs(), weight.abs(), None)
         magnitude += 0 if bias is None else bias.abs().reshape(-1, *[1] * (weight.ndim - 2))
         self.slack = (
@@ -177,7 +192,9 @@ class Oracle:
         self.value = result
 
     def operand(self, value, axis):
-        value = _double(torch.as_tensor(1 if value is None else value, dtype=torch.float64))
+        if not isinstance(value, torch.Tensor):
+            value = torch.tensor(1 if value is None else value, dtype=torch.float64)
+        value = self.double(value)
         if axis is None or value.ndim == 0:
             return value
         return value.reshape(
@@ -203,14 +220,10 @@ def _convolve(name, given, x, weight, bias):
         sizes = zip(pairs, full.shape[2:], strict=True)
         return full[..., *(slice(before, size - after) for (before, after), size in sizes)]
     mode = NUMPY_MODES.get(given["padding_mode"], given["padding_mode"])
-    padded = torch.from_numpy(np.pad(x.numpy(), [(0, 0), (0, 0), *pairs], mode))
+    # Each padded position's element, counted from 1 so that 0 can stand for zero.
+    numbers = np.pad(np.arange(1, x.shape[2:].numel() + 1).reshape(x.shape[2:]), pairs, mode)
+    padded = F.pad(x.flatten(2), (1, 0))[:, :, torch.from_numpy(numbers)]
     return getattr(F, name)(padded, weight, bias, **settings)
-
-
-def _double(tensor):
-    if tensor is None:
-        return None
-    return tensor.to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
 
 
 def _name(dtype):

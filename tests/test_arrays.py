@@ -199,11 +199,12 @@ def test_hand_over_copies_nothing_and_leaks_nothing():
     assert cupy.get_default_memory_pool().total_bytes() == pool
 
 
-def test_autograd_is_refused_not_detached(public_path):
+def test_results_are_never_silently_detached(public_path):
     conv, x, weight, bias = layer(public_path, (2, 4, 9), 4, (3,))
     weight = torch.nn.Parameter(weight)
-    with pytest.raises(NotImplementedError, match=r"weight requires gradients.*no_grad"):
-        conv(x, weight, bias)
+    assert conv(x, weight, bias).requires_grad
+    with pytest.raises(TypeError, match=r"weight requires gradients.*no_grad"):
+        conv(x.cpu().numpy(), weight, bias)
     with pytest.raises(ValueError, match="out= cannot be used while autograd"):
         conv(x, weight, bias, out=x.new_empty(2, 4, 7))
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):

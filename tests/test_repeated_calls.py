@@ -63,8 +63,7 @@ def test_switches_are_read_at_every_call(public_path):
         assert conv(x, weight.requires_grad_(), bias).dtype == torch.float32
         with torch.autocast(public_path.device, torch.bfloat16):
             assert conv(x, weight, bias).dtype == torch.bfloat16
-    with pytest.raises(NotImplementedError):
-        conv(x, weight, bias)
+    assert conv(x, weight, bias).requires_grad
 
 
 def test_a_list_of_steps_may_change(public_path):

@@ -69,13 +69,15 @@ DEVICE Real gelu_tanh(Real x, Real, Real) {
   return x * sigmoid(twice_u, 0, 0);
 }
 
-// x Phi(x) = max(x, 0) - |x| Phi(-|x|). In float32, log2 Phi(-t) is a minimax polynomial that gives
-// Phi to 9e-8, as close as erff does, in half the instructions. From t = 14 the tail is zero.
-DEVICE Real gelu(Real x, Real, Real) {
+// From here Phi(-t) is zero in Real.
+constexpr Real kNoTail = sizeof(Real) == 8 ? 40 : 14;
+
+// Phi(-t), for t from 0 to kNoTail. In float32 its logarithm is a minimax polynomial that gives Phi
+// to 9e-8, as close as erff does, in half the instructions.
+DEVICE Real normal_tail(Real t) {
   if constexpr (sizeof(Real) == 8) {
-    return x * Real(0.5) * erfc(x * Real(-0.7071067811865476));
+    return Real(0.5) * erfc(t * Real(0.7071067811865476));
   } else {
-    const float t = fminf(fabsf(x), 14.0f);
     float exponent = -5.10003304e-07f;
     exponent = exponent * t + 1.13441265e-05f;
     exponent = exponent * t - 5.3621352e-05f;
@@ -85,6 +87,13 @@ DEVICE Real gelu(Real x, Real, Real) {
     exponent = exponent * t - 0.459134102f;
     exponent = exponent * t - 1.1511122f;
     exponent = exponent * t - 1.0f;
-    return relu(x, 0, 0) - t * ptx::power_of_two(exponent);
+    return ptx::power_of_two(exponent);
   }
+}
+
+// x Phi(x) = max(x, 0) - |x| Phi(-|x|).
+DEVICE Real gelu(Real x, Real, Real) {
+  const Real t = fmin(fabs(x), kNoTail);
+  const Real tail = normal_tail(t);
+  return relu(x, 0, 0) - t * tail;
 }

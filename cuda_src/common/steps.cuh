@@ -15,6 +15,7 @@ struct StepArgs {
 // define the halves that it uses.
 template <int kOperandCount>
 struct Step {
+  static constexpr int kArguments = 1;
   static constexpr int kOperands = kOperandCount;
 
   template <int kCount>
@@ -131,20 +132,22 @@ struct Chain {
     Real operands[(Steps::kOperands + ... + 1)][kCount];
   };
 
-  StepArgs steps[sizeof...(Steps) > 0 ? sizeof...(Steps) : 1];
+  StepArgs steps[(Steps::kArguments + ... + kEmpty)];
 
   template <int kCount>
   DEVICE void fetch([[maybe_unused]] Site site, Fetched<kCount>& fetched) const {
     [[maybe_unused]] const StepArgs* args = steps;
     [[maybe_unused]] auto* operands = fetched.operands;
-    ((Steps::fetch(*args++, site, operands), operands += Steps::kOperands), ...);
+    ((Steps::fetch(*args, site, operands), args += Steps::kArguments, operands += Steps::kOperands),
+     ...);
   }
 
   template <int kCount>
   DEVICE void finish(const Fetched<kCount>& fetched, Real (&run)[kCount]) const {
     [[maybe_unused]] const StepArgs* args = steps;
     [[maybe_unused]] const auto* operands = fetched.operands;
-    ((Steps::apply(*args++, operands, run), operands += Steps::kOperands), ...);
+    ((Steps::apply(*args, operands, run), args += Steps::kArguments, operands += Steps::kOperands),
+     ...);
   }
 
   template <int kCount>

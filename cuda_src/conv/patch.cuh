@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/moments.cuh"
-#include "common/steps.cuh"
+#include "common/tape.cuh"
 
 // Moments go to row first_part + panel * panel_parts + part of a [row][channel] array.
 struct Partials {

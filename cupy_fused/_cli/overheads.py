@@ -35,7 +35,8 @@ def first_call_seconds() -> dict[str, float]:
     """Of the same block at full size, in two processes that share a cache that starts empty."""
     command = [sys.executable, "-c", f"import {__name__} as own; print(own.time_first_call())"]
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"CUPY_CACHE_DIR": cache}
+        # NVRTC keeps a cache of its own.
+        environment = os.environ | {"CUPY_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache}
         beside_package = Path(__file__).parents[2]
         return {
             name: float(subprocess.check_output(command, env=environment, cwd=beside_package))

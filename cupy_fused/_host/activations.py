@@ -14,9 +14,9 @@ def _hardsigmoid(x: np.ndarray) -> np.ndarray:
     return np.clip(x + 3, 0, 6) / 6
 
 
-def _gelu(x: np.ndarray) -> np.ndarray:
+def normal_below(x: np.ndarray) -> np.ndarray:
     tails = np.fromiter(map(math.erfc, (x * -math.sqrt(0.5)).flat), np.float64, x.size)
-    return 0.5 * x * tails.reshape(x.shape)
+    return 0.5 * tails.reshape(x.shape)
 
 
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
@@ -32,5 +32,5 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "hardswish": lambda x: x * _hardsigmoid(x),
     "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
     "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
-    "gelu": _gelu,
+    "gelu": lambda x: x * normal_below(x),
 }

@@ -9,11 +9,15 @@ from math import prod
 from typing import NamedTuple
 
 from .._problem import ops
+from .._problem.gradients import adjoint
 from .._problem.layout import Layout
 from .launch import ceil_div
 
 # The margin covers threads that start past an array's end.
 LARGEST_INT_OFFSET = 2**31 - 2**26
+
+# In a longer launch the blocks drift apart, and neighbouring tiles stop meeting in L2.
+_LONGEST_CONVOLUTION = 9 * 2**26
 
 
 class Piece(NamedTuple):
@@ -22,11 +26,30 @@ class Piece(NamedTuple):
 
 
 def index_and_pieces(problem: ops.Problem, layouts: Sequence[Layout]) -> tuple[str, list[Piece]]:
-    whole = [Piece(problem, 0)]
-    if max(_extents(problem, layouts), default=0) <= LARGEST_INT_OFFSET:
-        return "int", whole
+    convolves = any(isinstance(op, ops.Convolution) for op in problem.ops)
+    limits = [_LONGEST_CONVOLUTION] * convolves + [LARGEST_INT_OFFSET]
+    for limit in limits:
+        if pieces := _pieces(problem, layouts, min(limit, LARGEST_INT_OFFSET)):
+            return "int", pieces
+    return "long long", [Piece(problem, 0)]
+
+
+def gradient_index(problem: ops.Problem, layouts: Sequence[Layout]) -> str:
+    """Gradients sum over the batch, and so run whole."""
+    padded = (
+        prod(adjoint(op, problem.shape).result_shape)
+        for op in problem.ops
+        if isinstance(op, ops.Convolution)
+    )
+    fits = max(*_extents(problem, layouts), *padded) <= LARGEST_INT_OFFSET
+    return "int" if fits else "long long"
+
+
+def _pieces(problem: ops.Problem, layouts: Sequence[Layout], limit: int) -> list[Piece]:
+    if max(_extents(problem, layouts), default=0) <= limit:
+        return [Piece(problem, 0)]
     if not _samples_are_independent(problem):
-        return "long long", whole
+        return []
 
     batch, count = problem.shape[0], 1
     sliced = _sliced_slots(problem, layouts)
@@ -37,12 +60,12 @@ def index_and_pieces(problem: ops.Problem, layouts: Sequence[Layout]) -> tuple[s
             layout._replace(shape=(size, *layout.shape[1:])) if slot in sliced else layout
             for slot, layout in enumerate(layouts)
         ]
-        if max(_extents(problem, smaller)) <= LARGEST_INT_OFFSET:
-            return "int", [
+        if max(_extents(problem, smaller)) <= limit:
+            return [
                 Piece(_with_batch(problem, min(size, batch - first)), first)
                 for first in range(0, batch, size)
             ]
-    return "long long", whole
+    return []
 
 
 def _extents(problem: ops.Problem, layouts: Sequence[Layout]) -> Iterator[int]:

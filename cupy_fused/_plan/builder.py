@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from .._problem.layout import Shape, dense_strides
@@ -19,6 +20,7 @@ class Builder:
         self.index = index
         self.real = real
         self.real_bytes = 8 if real == "double" else 4
+        self.real_type = f"float{8 * self.real_bytes}"
         self.moments_bytes = 4 * self.real_bytes
         self.merge_bytes = 64 * self.moments_bytes  # kMergeBytes of norm/block_moments.cuh.
         self.expressions = Expressions()
@@ -49,8 +51,11 @@ class Builder:
         self._scratch_used += round_up(size, 256)
         self._scratch_bytes = max(self._scratch_bytes, self._scratch_used)
         if fill is not None:
-            self._stages.append(Fill(address, size, fill))
+            self.fill(address, size, fill)
         return address
+
+    def fill(self, address: Address, size: int, byte: int) -> None:
+        self._stages.append(Fill(address, size, byte))
 
     def reuse_scratch(self) -> None:
         """Later stages need nothing that earlier ones left in scratch memory."""
@@ -97,12 +102,12 @@ class Builder:
 
 def cheapest_cuts(candidates: Iterable[Cuts], views: Sequence[View]) -> Cuts:
     """The first of the foldings that need the fewest bytes copied."""
+    return min(candidates, key=partial(copied_bytes, views))
 
-    def copied_bytes(cuts: Cuts) -> int:
-        unfoldable = (view for view in views if view.fold(cuts) is None)
-        return sum(prod(_unrepeated_shape(view, cuts)) * view.item_size for view in unfoldable)
 
-    return min(candidates, key=copied_bytes)
+def copied_bytes(views: Sequence[View], cuts: Cuts) -> int:
+    unfoldable = (view for view in views if view.fold(cuts) is None)
+    return sum(prod(_unrepeated_shape(view, cuts)) * view.item_size for view in unfoldable)
 
 
 def _unrepeated_shape(view: View, cuts: Cuts) -> Shape:

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from .launch import Arguments, Scalar
 from .views import INNER, View, optional_arguments
 
+# Longer chains take a pass of their own, which bounds code size and the 4 KB of kernel arguments.
+MOST_FUSED_STEPS = 16
+
 
 class Step(NamedTuple):
     template: str
@@ -14,6 +17,8 @@ class Step(NamedTuple):
     scalars: tuple[int, ...] = ()
     calls: int = 0
     """In a user's expression, of functions that branch."""
+    rewinds: int | None = None
+    """If set, the operand is a gradient that is taken back through this many steps before it."""
 
     @property
     def binds(self) -> bool:
@@ -32,11 +37,24 @@ class Step(NamedTuple):
 Chain = Sequence[Step]
 
 
+def rewound(chain: Chain, gradient: View) -> Chain:
+    """Turns the chain's input into its gradient, given that of the chain's result."""
+    return [*chain, Step("{}", gradient, rewinds=len(chain))]
+
+
+def step_types(chain: Chain, axis: int = INNER, run: int = 1) -> list[str]:
+    types: list[str] = []
+    for step in chain:
+        own = step.template.format(step.operand and step.operand.tensor(axis, run))
+        if step.rewinds is not None:
+            start = len(types) - step.rewinds
+            types, own = types[:start], f"Tape<{', '.join([own, *types[start:]])}>"
+        types.append(own)
+    return types
+
+
 def chain_type(chain: Chain, axis: int = INNER, run: int = 1) -> str:
-    steps = (
-        step.template.format(step.operand and step.operand.tensor(axis, run)) for step in chain
-    )
-    return f"Chain<{', '.join(steps)}>"
+    return f"Chain<{', '.join(step_types(chain, axis, run))}>"
 
 
 def chain_arguments(chain: Chain) -> list[Arguments]:

@@ -117,14 +117,14 @@ def sliding_cycles(one: Pass, boxing: Boxing, card: Card) -> float:
         boxing.resident_blocks, (card.shared_bytes + 1024) // (boxing.shared_bytes + 1024)
     )
     each = ceil_div(boxing.blocks, card.multiprocessors)
-    on_chip = _overlapped(1.25 * each * issue, max(1, each / resident) * alone)
+    on_chip = overlapped(1.25 * each * issue, max(1, each / resident) * alone)
     edges = 1 + (boxing.tiles[3] > 1) * 8 / outputs.columns
-    return _overlapped(on_chip, _memory(one, card, edges)) + _LAUNCH + _second_pass(one, card)
+    return overlapped(on_chip, _memory(one, card, edges)) + _LAUNCH + _second_pass(one, card)
 
 
 def _move(box: Box, chain: Chain) -> float:
     move = box.move
-    run = 9 + move.channels * 2 + move.run * _instructions(chain)
+    run = 9 + move.channels * 2 + move.run * instructions_of(chain)
     return 20 + 18 * move.positions + 18 * move.lines + move.lines * move.positions * run
 
 
@@ -144,28 +144,28 @@ def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> float:
         compute += min(stage, slabs * _STARVED_SLAB)
 
     waves = ceil_div(tiling.tiles, tiling.blocks)
-    on_chip = waves * _overlapped(compute, stage, *_traffic(one, tiling))
+    on_chip = waves * overlapped(compute, stage, *_traffic(one, tiling))
     start = stage / slabs + tiling.resident_bytes / _L2_RATE + store / 2
     launches = _LAUNCH if tiling.pack_rounds else 2 * _LAUNCH
     second_pass = 0 if tiling.normalizes else _second_pass(one, card)
-    return _overlapped(on_chip, _tiled_memory(one, tiling, card)) + start + launches + second_pass
+    return overlapped(on_chip, _tiled_memory(one, tiling, card)) + start + launches + second_pass
 
 
 def direct_cycles(one: Pass, blocking: Blocking, card: Card) -> float:
     term = (
-        blocking.positions * (5 + _instructions(one.pre) + blocking.channels)
+        blocking.positions * (5 + instructions_of(one.pre) + blocking.channels)
         + 4 * blocking.channels
     )
     warp = one.taps * (14 * blocking.positions + 30 + one.in_channels * term) + 200
     issue = _DIRECT_INSTRUCTION * blocking.warps * warp / (4 * card.multiprocessors)
     alone = warp + one.taps * one.in_channels * 100
-    return _overlapped(issue, alone, _memory(one, card)) + _LAUNCH + _second_pass(one, card)
+    return overlapped(issue, alone, _memory(one, card)) + _LAUNCH + _second_pass(one, card)
 
 
 def pre_pass_cycles(one: Pass, card: Card) -> float:
     values = prod(one.x.shape) / card.multiprocessors
     memory = values * (one.x.item_size + one.out.item_size) / _MEMORY_RATE
-    return _overlapped(memory, values * (8 + _instructions(one.pre)) / 128) + _LAUNCH
+    return overlapped(memory, values * (8 + instructions_of(one.pre)) / 128) + _LAUNCH
 
 
 def _steps(one: Pass, tiling: Tiling) -> float:
@@ -201,7 +201,7 @@ def _stage(one: Pass, tiling: Tiling) -> float:
     if (phases := tiling.cutting.columns.phases) > 1:
         window_bytes = phases * tiling.seating.positions * one.in_channels * one.x.item_size
         loads *= 1 + _EVICTED * min(1, max(0, window_bytes / _L2_TILE_BYTES - 1))
-    instructions: float = 1 + _instructions(one.pre, _UNROLLED_CALL) + 7 * (operands.planes - 1)
+    instructions: float = 1 + instructions_of(one.pre, _UNROLLED_CALL) + 7 * (operands.planes - 1)
     latency = _BATCH_LATENCY
     if reads_channels_last(one):
         # Nothing is prefetched, and a chunk's operands are all in registers at once.
@@ -221,7 +221,7 @@ def _stage(one: Pass, tiling: Tiling) -> float:
 def _store(one: Pass, tiling: Tiling) -> float:
     """From the last product to the last store."""
     per_value: float = _UNBROKEN_STORE if tiling.cutting.unbroken else _SCATTERED_STORE
-    per_value += (_instructions(one.post) + 6 * one.measures) * _STORE_INSTRUCTION
+    per_value += (instructions_of(one.post) + 6 * one.measures) * _STORE_INSTRUCTION
     cycles: float = _TILE + tiling.seating.width / 2 * per_value
     cycles += _OPERAND_LATENCY * any(step.varies_along(INNER) for step in one.post)
     if tiling.normalizes:
@@ -273,12 +273,12 @@ def _second_pass(one: Pass, card: Card) -> float:
     return one.may_normalize * (moved / (_MEMORY_RATE * card.multiprocessors) + 2 * _LAUNCH)
 
 
-def _overlapped(*times: float) -> float:
+def overlapped(*times: float) -> float:
     """Resources work at once, but one that is nearly as busy as the busiest gets in its way."""
     return float(sum(time**_OVERLAP for time in times) ** (1 / _OVERLAP))
 
 
-def _instructions(chain: Chain, call: int = _CALL) -> int:
+def instructions_of(chain: Chain, call: int = _CALL) -> int:
     return sum(
         next((count for name, count in _STEP_INSTRUCTIONS.items() if name in step.template), 2)
         + step.calls * call

@@ -12,6 +12,7 @@ from . import sources
 FLOATS = "Tensor<float, kAny, kAny, kOne, kPacked>"
 PER_CHANNEL = "Tensor<float, kZero, kOne, kZero, kPacked>"
 NO_STEPS = "Chain<>"
+FLOAT_FACTOR = "Factor<float, Chain<>, 2, kZeros, 1>"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,16 +79,22 @@ class Copy(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Statistics(Kernel):
-    file = "norm/statistics.cu"
+class Summing(Kernel):
+    """What the kernels that follow norm/lines.cuh share."""
+
     input: str = FLOATS
-    pre: str = NO_STEPS
-    centred: bool = True
     pooled: bool = True
     across_channels: bool = False
     lanes: int = 32
     run: int = 4
     runs: int = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statistics(Summing):
+    file = "norm/statistics.cu"
+    pre: str = NO_STEPS
+    centred: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,6 +252,57 @@ class Tiled(Convolving):
         return self.normalizes
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sums(Summing):
+    file = "grad/sums.cu"
+    steps: str = f"Tape<{FLOATS}>"
+    gradient_point: int = 0
+    value_point: int = 0
+    sum: str = "float"
+    product: str = "float"
+    stores_sums: bool = True
+    stores_products: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Correction(Kernel):
+    file = "grad/correction.cu"
+    weight: str = PER_CHANNEL
+    centred: bool = True
+    group_threads: int = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unpad(Kernel):
+    file = "grad/unpad.cu"
+    input: str = FLOATS
+    output: str = FLOATS
+    padding: str = "kReflect"
+    across_channels: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightDirect(Kernel):
+    file = "grad/weight_direct.cu"
+    threads: int = 128
+    dense: str = FLOAT_FACTOR
+    shifted: str = FLOAT_FACTOR
+    lanes: int = 32
+    taps: int = 9
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightTiled(Kernel):
+    file = "grad/weight_tiled.cu"
+    dense: str = FLOAT_FACTOR
+    shifted: str = FLOAT_FACTOR
+    operands: str = "Tf32Operands"
+    row_units: int = 2
+    line_units: int = 1
+    dense_batch: int = 4
+    shifted_batch: int = 4
+
+
 FAMILIES: tuple[type[Kernel], ...] = (
     Copy,
     Statistics,
@@ -257,4 +315,9 @@ FAMILIES: tuple[type[Kernel], ...] = (
     Sliding,
     Pack,
     Tiled,
+    Sums,
+    Correction,
+    Unpad,
+    WeightDirect,
+    WeightTiled,
 )

@@ -5,50 +5,33 @@ it. A measured norm becomes a table of coefficients, and is then pointwise like 
 """
 
 from collections import deque
-from functools import lru_cache
 from itertools import takewhile
 
 from .._problem import ops
-from .._problem.layout import Layout, axis_order, is_channels_last
+from .._problem.layout import axis_order, is_channels_last
 from . import one_pass, two_pass
-from .batches import index_and_pieces
-from .builder import Builder, cheapest_cuts
-from .card import Card
-from .chains import Step, operands_of
+from .builder import Builder
+from .chains import MOST_FUSED_STEPS, Step, operands_of
 from .convolution import Convolver
-from .launch import Address, Plan
+from .slots import Slots
 from .tiled import HeldNorm
 from .two_pass import Partials
 from .views import CHANNELS_SECOND, View
 
-# Longer chains take a pass of their own, which bounds code size and the 4 KB of kernel arguments.
-MOST_FUSED_STEPS = 16
 
-
-@lru_cache(maxsize=1024)
-def plan_for(problem: ops.Problem, layouts: tuple[Layout, ...], card: Card) -> Plan:
-    index, pieces = index_and_pieces(problem, layouts)
-    builder = Builder(card, index, "double" if problem.dtype == "float64" else "float")
-    views = [View(Address(slot), *layout) for slot, layout in enumerate(layouts)]
-    for piece in pieces:
-        builder.reuse_scratch()
-        _Planner(builder, views, *piece).add_stages()
-    return builder.plan()
+def add_stages(builder: Builder, slots: Slots, problem: ops.Problem) -> None:
+    _Planner(builder, slots, problem).add_stages()
 
 
 class _Planner:
-    def __init__(
-        self, builder: Builder, views: list[View], problem: ops.Problem, first_sample: int
-    ) -> None:
+    def __init__(self, builder: Builder, slots: Slots, problem: ops.Problem) -> None:
         self.builder = builder
-        self.views = views
+        self.slots = slots
         self.problem = problem
-        self.first_sample = first_sample
         self.ops = deque(problem.ops)
-        self.value = self.view(0, problem.shape)
+        self.value = self.slots.view(0, problem.shape)
         self.pending: list[Step] = []
-        shapes = (op.result_shape for op in self.ops if isinstance(op, ops.Convolution))
-        self.out = self.view(problem.out, next(shapes, problem.shape))
+        self.out = self.slots.view(problem.out, problem.result_shape)
 
     def add_stages(self) -> None:
         while self.ops:
@@ -73,7 +56,7 @@ class _Planner:
         post = self.following_steps(op.result_shape, few_channels=op.groups == 1)
         result = self.destination(op.result_shape, CHANNELS_SECOND)
         norm = self.ops[0] if self.ops and isinstance(self.ops[0], ops.ChannelNorm) else None
-        weight = self.views[op.weight]
+        weight = self.slots.views[op.weight]
         convolver = Convolver(
             self.builder, op, self.value, weight, self.pending, post, result, norm
         )
@@ -83,7 +66,7 @@ class _Planner:
             return
         self.ops.popleft()
         if convolver.normalizes:
-            affine = self.per_channel(norm.weight), self.per_channel(norm.bias)
+            affine = self.slots.per_channel(norm.weight), self.slots.per_channel(norm.bias)
             after = self.following_steps(op.result_shape)
             convolver.launch_normalizing(HeldNorm(norm.groups, *affine, norm.eps, after))
         else:
@@ -104,13 +87,10 @@ class _Planner:
             for function, slot in (("mul_scalar", op.weight), ("add_scalar", op.bias))
             if slot is not None
         ]
-        # One cut is where rows start. The other goes wherever it lets most of the arrays fold.
         later = [step for step in (*affine, *self.ops) if isinstance(step, ops.Combine)]
         views = [self.value, self.out, *operands_of(self.pending)]
-        views += [self.view(step.operand, shape, step.first_axis) for step in later]
-        candidates = [(cut, first) for cut in range(first, -1, -1)]
-        candidates += [(first, cut) for cut in range(first + 1, len(shape))]
-        cuts = cheapest_cuts(candidates, views)
+        views += [self.slots.view(step.operand, shape, step.first_axis) for step in later]
+        cuts = two_pass.row_cuts(first, views)
 
         x = self.builder.fold(self.value, cuts)
         row = one_pass.Row(cuts, 1 if cuts[1] == first else x.shape[1], op.centred, op.eps)
@@ -131,7 +111,7 @@ class _Planner:
             return False
         shape = self.value.shape
         weight, bias = (
-            None if slot is None else self.view(slot, shape, first_axis)
+            None if slot is None else self.slots.view(slot, shape, first_axis)
             for slot in (op.weight, op.bias)
         )
         post = self.following_steps(shape)
@@ -144,7 +124,7 @@ class _Planner:
         table = self.builder.table((partials.sets, partials.channels))._replace(
             batched=not op.pooled
         )
-        weight, bias = self.per_channel(op.weight), self.per_channel(op.bias)
+        weight, bias = self.slots.per_channel(op.weight), self.slots.per_channel(op.bias)
         totals = (
             self.builder.allocate(partials.sets * op.groups * self.builder.moments_bytes)
             if op.update
@@ -152,7 +132,10 @@ class _Planner:
         )
         two_pass.finalize(self.builder, partials, op.groups, table, op.eps, weight, bias, totals)
         if op.update and totals:
-            mean, variance = self.per_channel(op.update.mean), self.per_channel(op.update.variance)
+            mean, variance = (
+                self.slots.per_channel(op.update.mean),
+                self.slots.per_channel(op.update.variance),
+            )
             assert mean and variance
             two_pass.update(self.builder, totals, partials.sets, mean, variance, op.update.momentum)
         self.pending.append(Step("Normalize<{}>", table.broadcast(self.value.shape, 0)))
@@ -180,7 +163,7 @@ class _Planner:
             ("add_scalar", op.bias, ()),
         )
         return [
-            Step(f"Combine<{function}, {{}}>", self.view(slot, shape, 1), scalars)
+            Step(f"Combine<{function}, {{}}>", self.slots.view(slot, shape, 1), scalars)
             for function, slot, scalars in parts
             if slot is not None
         ]
@@ -193,17 +176,11 @@ class _Planner:
         return len(chain) + len(list(operands)) < MOST_FUSED_STEPS
 
     def step(self, op: ops.Pointwise, shape: tuple[int, ...]) -> Step:
-        if isinstance(op, ops.Map):
-            template = "BindScalar" if op.function == ops.BIND else f"Map<{op.function}>"
-            return Step(template, scalars=op.scalars)
-        if isinstance(op, ops.Combine):
-            template = "Bind<{}>" if op.function == ops.BIND else f"Combine<{op.function}, {{}}>"
-            return Step(template, self.view(op.operand, shape, op.first_axis))
-        if isinstance(op, ops.Expression):
-            return self.builder.expressions.step(op)
+        if not isinstance(op, ops.StoredNorm):
+            return self.slots.step(self.builder, op, shape)
         table = self.builder.table(shape[1:2])
         mean, variance, weight, bias = map(
-            self.per_channel, (op.mean, op.variance, op.weight, op.bias)
+            self.slots.per_channel, (op.mean, op.variance, op.weight, op.bias)
         )
         assert mean and variance
         two_pass.recall(self.builder, table, mean, variance, weight, bias, op.eps)
@@ -222,12 +199,3 @@ class _Planner:
             self.out.shape, self.out.strides
         )
         return self.builder.dense(shape, self.problem.dtype, axis_order(len(shape), channels_last))
-
-    def view(self, slot: int, shape: tuple[int, ...], first_axis: int | None = None) -> View:
-        view = self.views[slot]
-        if first_axis is None:
-            first_axis = len(shape) - len(view.shape)
-        return view.broadcast(shape, first_axis).from_sample(self.first_sample)
-
-    def per_channel(self, slot: int | None) -> View | None:
-        return None if slot is None else self.view(slot, (1, self.views[slot].shape[0], 1), 1)

@@ -37,7 +37,8 @@ def launch(
 ) -> None:
     cutting = tiling.cutting
     depth, height, width = one.axes
-    early = list(takewhile(partial(_runs_on_sums, tiling), one.post))
+    taped = sum(step.rewinds + 1 for step in one.post if step.rewinds is not None)
+    early = list(takewhile(partial(_runs_on_sums, tiling), one.post[: len(one.post) - taped]))
     while early and early[-1].binds:
         early.pop()
     late = one.post[len(early) :]

@@ -23,7 +23,7 @@ _MOST_STAGE_POSITIONS = 16
 _MOST_PACK_ROUNDS = 4
 
 # L1 gets what shared memory leaves, in steps. This is the last of them.
-_CACHE_STEP_BYTES = 32 * 1024
+CACHE_STEP_BYTES = 32 * 1024
 
 # Positions within a panel are 32-bit.
 _MOST_PANEL_POSITIONS = 2**30
@@ -411,7 +411,7 @@ def _fitted(
 def _sparing_cache(one: Pass, card: Card, tiling: Tiling) -> Tiling:
     """Gives up room for wider planes than this one, where that room would cost half of L1."""
     staging = tiling.staging
-    excess = tiling.shared_bytes - (card.shared_bytes - _CACHE_STEP_BYTES)
+    excess = tiling.shared_bytes - (card.shared_bytes - CACHE_STEP_BYTES)
     position_bytes = 16 * OPERANDS[one.op.precision].planes * staging.slab_chunks
     cut = round_up(ceil_div(excess, tiling.slots * position_bytes), 8)
     spare = staging.chunk_pitch - (tiling.seating.positions + tiling.cutting.halo + 1)

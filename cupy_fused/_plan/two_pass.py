@@ -1,19 +1,15 @@
 """The stages of a norm that reads its input twice: measure, finalize, update and apply."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
 from . import kernels
 from .builder import Builder, cheapest_cuts
 from .chains import Chain, chain_arguments, chain_type, operands_of
-from .launch import Address, Scalar, ceil_div, divisor, round_up
-from .views import CHANNEL, INNER, SAMPLE, View, optional_arguments, optional_tensor
-
-# Threads for each multiprocessor that a pass is cut into: enough for two full waves.
-_THREADS_TO_FILL = 4096
-
-# Up to this length a line does not take a whole warp.
-_SHORT_LINE = 128
+from .launch import Address, Scalar, ceil_div, divisor
+from .lines import lines_of
+from .views import CHANNEL, INNER, SAMPLE, Cuts, View, optional_arguments, optional_tensor
 
 # An operand above this size that every sample shares would not stay in L2 from one to the next.
 _LARGE_OPERAND_BYTES = 1 << 20
@@ -28,51 +24,27 @@ class Partials(NamedTuple):
     channels: int
 
 
-def measure(builder: Builder, x: View, pre: Chain, pooled: bool, centred: bool = True) -> Partials:
-    samples, channels, inner = x.shape
-    sets, line_length = (1, samples * inner) if pooled else (samples, inner)
-    axis = x.fast_axis()
-    across_channels = axis == CHANNEL
-    run = x.longest_run(axis, channels, most=4) if across_channels else x.common_run(axis, inner)
-    short_lines = not across_channels and line_length <= _SHORT_LINE
-    run = 1 if short_lines else run
-    runs = min(16, 128 // builder.real_bytes // run)
-    if across_channels:
-        lanes, channel_runs, stretch = 1, channels // run, runs
-    else:
-        lanes = 8 if short_lines else 32
-        channel_runs, stretch = channels, lanes * run * runs
+def row_cuts(first: int, views: Sequence[View]) -> Cuts:
+    """One cut is where rows start. The other goes wherever it lets most of the arrays fold."""
+    candidates = [(cut, first) for cut in range(first, -1, -1)]
+    candidates += [(first, cut) for cut in range(first + 1, len(views[0].shape))]
+    return cheapest_cuts(candidates, views)
 
-    # A part is at least 128 elements, which keeps its moments small beside it.
-    wanted = ceil_div(builder.card.multiprocessors * _THREADS_TO_FILL, sets * channel_runs * lanes)
-    part_length = round_up(min(line_length, max(128, ceil_div(line_length, wanted))), stretch)
-    parts = ceil_div(line_length, part_length)
-    address = builder.allocate(sets * parts * channels * builder.moments_bytes)
+
+def measure(builder: Builder, x: View, pre: Chain, pooled: bool, centred: bool = True) -> Partials:
+    lines, channels = lines_of(builder, x, pooled, thread_bytes=128), x.shape[CHANNEL]
+    address = builder.allocate(lines.sets * lines.parts * channels * builder.moments_bytes)
     kernel = kernels.Statistics(
-        input=x.tensor(axis, run),
-        pre=chain_type(pre, axis, run),
-        centred=centred,
-        pooled=pooled,
-        across_channels=across_channels,
-        lanes=lanes,
-        run=run,
-        runs=runs,
-        resident_blocks=3,
+        **lines.configuration, pre=chain_type(pre, lines.axis, lines.run), centred=centred
     )
     arguments = {
         "x": x.arguments(),
         "pre": chain_arguments(pre),
         "partials": address,
-        "sets": sets,
-        "channels": channels,
-        "line_length": line_length,
-        "part_length": part_length,
-        "parts": divisor(parts),
-        "channel_runs": divisor(channel_runs),
-        "inner": divisor(inner),
+        "lines": lines.arguments,
     }
-    builder.launch(kernel, ceil_div(sets * parts * channel_runs * lanes, kernel.threads), arguments)
-    return Partials(address, sets, parts, channels)
+    builder.launch(kernel, lines.blocks, arguments)
+    return Partials(address, lines.sets, lines.parts, channels)
 
 
 def finalize(

@@ -3,8 +3,8 @@
 from math import gcd, prod
 from typing import NamedTuple
 
-from .._problem.layout import ITEM_SIZES, Shape
-from .launch import Address, Arguments
+from .._problem.layout import ITEM_SIZES, Shape, dense_strides
+from .launch import SCRATCH, Address, Arguments
 
 SAMPLE, CHANNEL, INNER = range(3)
 
@@ -63,6 +63,23 @@ class View(NamedTuple):
         for axis, (size, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
             strides[first_axis + axis] = stride if size > 1 else 0
         return self._replace(shape=shape, strides=tuple(strides))
+
+    @property
+    def in_scratch(self) -> bool:
+        return self.address.slot == SCRATCH
+
+    def axes_in_memory(self) -> Shape:
+        """From slowest to fastest, without those of size 1."""
+        axes = (axis for axis, size in enumerate(self.shape) if size > 1)
+        return tuple(sorted(axes, key=lambda axis: -abs(self.strides[axis])))
+
+    def permuted(self, axes: Shape) -> "View":
+        """An axis that is left out stays at index 0."""
+        shape, strides = (tuple(of[axis] for axis in axes) for of in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    def as_dense(self, shape: Shape) -> "View":
+        return self._replace(shape=shape, strides=dense_strides(shape))
 
     def from_sample(self, sample: int) -> "View":
         skipped = sample * self.strides[0] * self.item_size

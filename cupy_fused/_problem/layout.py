@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
 Shape = tuple[int, ...]
@@ -69,4 +70,5 @@ def is_channels_last(shape: Shape, strides: Shape) -> bool:
         return False
     steps = [abs(strides[axis]) for axis in axis_order(len(shape), True) if shape[axis] > 1]
     moving = [step for step in steps if step]
-    return steps[-1] > 0 and any(strides[2:]) and moving == sorted(set(moving), reverse=True)
+    falling = all(slower > faster for slower, faster in pairwise(moving))
+    return steps[-1] > 0 and any(strides[2:]) and falling

@@ -108,8 +108,17 @@ class Convolution:
     result_shape: Shape
 
 
+Norm = StoredNorm | ChannelNorm | RowNorm
 Pointwise = Map | Combine | Expression | StoredNorm
 Op = Pointwise | ChannelNorm | RowNorm | Convolution
+
+
+def differentiable_slots(op: Op) -> list[int]:
+    if isinstance(op, Norm):
+        return [slot for slot in (op.weight, op.bias) if slot is not None]
+    if isinstance(op, Convolution):
+        return [op.weight]
+    return [op.operand] if isinstance(op, Combine) else []
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,3 +130,12 @@ class Problem:
     dtype: str
     out: int
     """The result's slot, which an argument shares when `out=` is exactly that argument."""
+
+    @property
+    def results(self) -> Shape:
+        return (self.out,)
+
+    @property
+    def result_shape(self) -> Shape:
+        shapes = (op.result_shape for op in self.ops if isinstance(op, Convolution))
+        return next(shapes, self.shape)

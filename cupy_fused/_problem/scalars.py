@@ -20,6 +20,12 @@ def integer(name: str, value: object, least: int | None = None) -> int:
     return int(value)
 
 
+def sizes(name: str, value: object) -> tuple[int, ...]:
+    if not isinstance(value, Sequence) or not is_sequence(value):
+        raise TypeError(f"{name} must be a sequence of ints, got {value!r}")
+    return tuple(integer(name, size, least=0) for size in value)
+
+
 def real(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a real number, got {value!r}")

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -103,6 +103,10 @@ class Library(ABC):
     def autocast(self, operations: Sequence[Op], arrays: Sequence[Array]) -> tuple[str, str] | None:
         """The types of the convolution's operands and of the result, if autocast is on."""
         return None
+
+    def record(self, describe: Callable[..., None], x: Any, arguments: Sequence[Any]) -> Any:
+        """Makes a call on tracked arrays."""
+        raise NotImplementedError
 
     def mark_written(self, source: Any) -> None:
         """Tells the library that an array changed behind its back."""

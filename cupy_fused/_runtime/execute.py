@@ -15,6 +15,7 @@ from typing import Any
 
 from .. import _host
 from .._plan import plan_for
+from .._problem.gradients import Gradients
 from .._problem.layout import Layout
 from .._problem.ops import Problem
 from .arrays import Array, Library
@@ -29,7 +30,7 @@ _host_forced = ContextVar("host_forced", default=False)
 class Job:
     """A checked call, without its arrays."""
 
-    problem: Problem
+    problem: Problem | Gradients
     scalars: Sequence[float]
     slots: Sequence[int]
     """Which of the given arrays is in each of the problem's slots."""
@@ -76,7 +77,7 @@ def compute(job: Job, given: Sequence[Array]) -> Any:
         with cupy.cuda.Device(device):
             if _add_result(job, arrays):
                 _run(job, arrays, device)
-    return arrays[job.problem.out].source
+    return arrays[-1].source
 
 
 def _device_for_host_arrays() -> int | None:
@@ -96,7 +97,7 @@ def _add_result(job: Job, arrays: list[Array]) -> bool:
     """Returns whether there is anything to compute."""
     if job.result is not None:
         arrays.append(arrays[0].library.empty(arrays[0], job.result))
-    return 0 not in arrays[job.problem.out].shape
+    return any(0 not in arrays[slot].shape for slot in job.problem.results)
 
 
 def _run(job: Job, arrays: list[Array], device: int) -> None:

@@ -1,6 +1,6 @@
 """The adapter for tensors. Work goes on torch's current stream, into torch's memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from .._problem import ops
 from .._problem.layout import Layout, float_type, in_bytes
 from .._runtime import dlpack
 from .._runtime.arrays import Array, Library
+from . import _autograd
 
 
 class _Torch(Library):
@@ -23,14 +24,15 @@ class _Torch(Library):
             )
         if not source.is_cuda and not source.is_cpu:
             raise ValueError(f"{name} is on {source.device}; expected a CUDA device or the CPU")
+        if forward_ad.unpack_dual(source).tangent is not None:
+            raise NotImplementedError("cupy_fused has no forward-mode derivatives; use backward()")
         # DLPack would drop a lazy sign, and refuses a lazy conjugate before we can say why.
         lazy = source.is_neg() or source.is_conj()
         plain = source.detach().resolve_conj().resolve_neg() if lazy else source
         array = dlpack.read(to_dlpack(plain), source, self, b"dltensor")
         frozen = source.is_inference() and not torch.is_inference_mode_enabled()
         array.writable = not lazy and not frozen
-        recorded = source.requires_grad and torch.is_grad_enabled()
-        array.tracked = recorded or forward_ad.unpack_dual(source).tangent is not None
+        array.tracked = source.requires_grad and torch.is_grad_enabled()
         return array
 
     def empty(self, like: Array, layout: Layout) -> Array:
@@ -71,7 +73,10 @@ class _Torch(Library):
                 dtype = torch.promote_types(dtype, getattr(torch, arrays[op.operand].dtype))
             elif place == "cuda" and _runs_in_float32(op):
                 dtype = torch.float32
-        return _name(dtype if dtype == torch.float64 else operands), _name(dtype)
+        return type_name(dtype if dtype == torch.float64 else operands), type_name(dtype)
+
+    def record(self, describe: Callable[..., None], x: Any, arguments: Sequence[Any]) -> Any:
+        return _autograd.record(describe, x, arguments)
 
     def mark_written(self, source: Any) -> None:
         torch.autograd.graph.increment_version(source)
@@ -83,7 +88,7 @@ def _runs_in_float32(op: ops.Op) -> bool:
     return isinstance(op, ops.RowNorm) and op.centred
 
 
-def _name(dtype: torch.dtype) -> str:
+def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 

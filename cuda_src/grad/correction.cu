@@ -1,0 +1,47 @@
+// The table of a ThroughMoments step. With h the gradient at a normalised value n, what flows back
+// through the group's statistics is -mean(h) - n mean(h n).
+#include "common/steps.cuh"
+
+template <class Config>
+struct Args {
+  ARG const Real* sums;  // [set][part][channel], of the gradient after the norm's weight
+  ARG const Real* products;
+  ARG Coefficients* table;  // [set][channel]
+  View weight;
+  ARG long long count;  // Of one group's elements.
+  ARG Index total_groups;
+  ARG Index channels;
+  ARG long long parts;
+  Divisor groups;
+  Divisor group_channels;
+};
+
+template <class Config>
+DEVICE void run(const Args<Config>& args) {
+  constexpr int kTeam = Config::kGroupThreads;  // At most a warp.
+  const int member = ptx::thread_index() % kTeam;
+  const Index own =
+      Index(ptx::block_index()) * (Config::kThreads / kTeam) + ptx::thread_index() / kTeam;
+  const auto [set, group] = args.groups.split(lesser(own, args.total_groups - 1));
+  const Index group_channels = args.group_channels.value;
+  const Index first_channel = group * group_channels;
+
+  Real sum = 0;
+  Real product = 0;
+#pragma unroll 8
+  for (long long i = member; i < args.parts * group_channels; i += kTeam) {
+    const auto [part, in_group] = args.group_channels.split(i);
+    const Index channel = first_channel + in_group;
+    const long long place = (set * args.parts + part) * args.channels + channel;
+    const Real weight = Config::Weight::load_one(args.weight, {0, channel, 0});
+    sum += weight * args.sums[place];
+    product += weight * args.products[place];
+  }
+  sum_pair<kTeam>(sum, product);
+
+  const Coefficients correction = {0, -product / args.count,
+                                   Config::kCentred ? -sum / args.count : 0, 0};
+  for (Index i = member; i < group_channels && own < args.total_groups; i += kTeam) {
+    args.table[set * args.channels + first_channel + i] = correction;
+  }
+}

@@ -1,0 +1,74 @@
+// A weight's gradient is a sum over samples and positions of two factors. The dense one is read at
+// each position: it is the result's gradient, or the input of a transposed convolution. The other,
+// the shifted one, is read where a tap reaches from there.
+//
+// Both kernels leave partial sums as [part][dense channel][tap][shifted channel of the group].
+#pragma once
+
+#include "common/steps.cuh"
+#include "conv/geometry.cuh"
+
+template <class Input, class Pre, int kSpatialRank, Padding kPaddingMode, int kChannelRun>
+struct Factor {
+  static constexpr int kRank = kSpatialRank;
+  static constexpr Padding kPadding = kPaddingMode;
+  static constexpr int kRun = kChannelRun;
+  using Raw = Bits<kRun * sizeof(Input)>;
+
+  Geometry geometry;  // The dense factor's has one tap.
+  Source source;
+  Pre pre;
+
+  DEVICE InputPlace locate(Point point) const {
+    InputPlace place = locate_input<Factor>(geometry, point);
+    place.offset = place.inside ? place.offset : 0;
+    return place;
+  }
+
+  DEVICE Raw load(Index sample, Index channel, const InputPlace& place) const {
+    const Input* line = static_cast<const Input*>(source.data) + channel * source.channel_stride;
+    return ptx::load_operand<sizeof(Raw)>(line + (sample * source.sample_stride + place.offset));
+  }
+
+  // Padding becomes zero after `pre`.
+  DEVICE void finish(const Raw& raw, Index sample, Index channel, const InputPlace& place,
+                     Real (&run)[kRun]) const {
+    unpack<Input>(raw, run);
+    pre.apply({sample, channel, place.inner}, run);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      run[i] = place.inside ? run[i] : 0;
+    }
+  }
+};
+
+// The input coordinate that an output and a tap meet.
+DEVICE Index reach(const Axis& axis, Index output, Index tap) {
+  return output * axis.stride + (tap * axis.dilation - axis.padding);
+}
+
+DEVICE Point reach(const Geometry& geometry, Point output, Point tap) {
+  return {reach(geometry.depth, output.z, tap.z), reach(geometry.height, output.y, tap.y),
+          reach(geometry.width, output.x, tap.x)};
+}
+
+// Numbers the points of a box, columns first. Axes above kRank have size 1.
+struct Numbering {
+  Divisor planes;
+  Divisor rows;
+  Divisor columns;
+
+  // Leaves in `number` how many whole boxes come before.
+  template <int kRank, class Number>
+  DEVICE Point take(Number& number) const {
+    const auto next = [&](const Divisor& size) {
+      const auto [outer, index] = size.split(number);
+      number = outer;
+      return Index(index);
+    };
+    const Index x = next(columns);
+    const Index y = kRank >= 2 ? next(rows) : 0;
+    const Index z = kRank >= 3 ? next(planes) : 0;
+    return {z, y, x};
+  }
+};

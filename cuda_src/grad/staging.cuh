@@ -1,0 +1,110 @@
+// Staging a box of one factor of a weight's gradient in shared memory, as [plane][chunk][position].
+//
+// A chunk is four channels. In half types each word holds the same element of two samples, so that
+// a tap's shift never splits a word.
+#pragma once
+
+#include "conv/operands.cuh"
+#include "grad/factors.cuh"
+
+// Staged coordinate u is `step` * (u % stretch) + dilation * (u / stretch) from the box's corner.
+// Taps share one stretch, or, where that would stage more, each has its own.
+struct BoxAxis {
+  Divisor stretch;
+  ARG Index step;
+
+  DEVICE Index distance(Index staged, const Axis& axis) const {
+    const auto [tap, along] = stretch.split(int(staged));
+    return along * step + tap * axis.dilation;
+  }
+};
+
+struct Box {
+  Numbering extents;
+  BoxAxis axes[3];
+  Divisor rounds;  // Of a warp, to cover the positions.
+  ARG int positions;
+  ARG int chunks;
+  ARG int start;  // This and the next two count bytes.
+  ARG int chunk_pitch;
+  ARG int plane_pitch;
+};
+
+struct Corner {
+  Index sample;
+  Index sample_end;
+  Index channel;
+  Index channel_end;
+  Point point;
+};
+
+// A warp takes 32 positions of kBatch chunks at a time. Channels past the end repeat the last ones.
+template <class Config, Side kSide, int kBatch, class Factor>
+DEVICE void stage_box(const Factor& factor, const Box& box, const Corner& corner, int first_item) {
+  using Operands = typename Config::Operands;
+  constexpr int kSamples = Operands::kChannels / 4;
+  constexpr int kRun = Factor::kRun;
+  const Geometry& geometry = factor.geometry;
+  const int items = box.rounds.value * (box.chunks / kBatch);
+  for (int item = first_item; item < items; item += Config::kThreads / 32) {
+    const auto [batch, round] = box.rounds.split(item);
+    const int position = 32 * round + ptx::lane_index();
+    int in_box = position;
+    const Point staged = box.extents.take<Factor::kRank>(in_box);
+    Point point = corner.point;
+    point.x += box.axes[2].distance(staged.x, geometry.width);
+    point.y += Factor::kRank >= 2 ? box.axes[1].distance(staged.y, geometry.height) : 0;
+    point.z += Factor::kRank >= 3 ? box.axes[0].distance(staged.z, geometry.depth) : 0;
+    const InputPlace place = factor.locate(point);
+
+    Index samples[kSamples];
+    InputPlace places[kSamples];
+#pragma unroll
+    for (int s = 0; s < kSamples; ++s) {
+      const Index sample = corner.sample + in_box * kSamples + s;
+      samples[s] = lesser(sample, corner.sample_end - 1);
+      places[s] = {place.inside && sample < corner.sample_end, place.offset, place.inner};
+    }
+    const auto channel = [&, batch = batch](int chunk, int first) {
+      return lesser(corner.channel + (batch * kBatch + chunk) * 4 + first,
+                    corner.channel_end - kRun);
+    };
+
+    typename Factor::Raw raw[kBatch][4 / kRun][kSamples];
+#pragma unroll
+    for (int i = 0; i < kBatch * 4 * kSamples; i += kRun * kSamples) {
+      const int chunk = i / (4 * kSamples);
+      const int first = i / kSamples % 4;
+#pragma unroll
+      for (int s = 0; s < kSamples; ++s) {
+        raw[chunk][first / kRun][s] = factor.load(samples[s], channel(chunk, first), places[s]);
+      }
+    }
+#pragma unroll
+    for (int chunk = 0; chunk < kBatch; ++chunk) {
+      float values[Operands::kChannels];
+#pragma unroll
+      for (int first = 0; first < 4; first += kRun) {
+#pragma unroll
+        for (int s = 0; s < kSamples; ++s) {
+          float run[kRun];
+          factor.finish(raw[chunk][first / kRun][s], samples[s], channel(chunk, first), places[s],
+                        run);
+#pragma unroll
+          for (int i = 0; i < kRun; ++i) {
+            values[(first + i) * kSamples + s] = run[i];
+          }
+        }
+      }
+      Chunk planes[Operands::kPlanes];
+      Operands::template encode<kSide>(values, planes);
+      // Surplus lanes write the spare position that ends each chunk.
+      const int target = box.start + (batch * kBatch + chunk) * box.chunk_pitch +
+                         lesser(position, box.positions) * int(sizeof(Chunk));
+#pragma unroll
+      for (int plane = 0; plane < Operands::kPlanes; ++plane) {
+        shared_at<Chunk>(target + plane * box.plane_pitch) = planes[plane];
+      }
+    }
+  }
+}

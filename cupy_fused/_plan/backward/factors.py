@@ -1,0 +1,108 @@
+"""A weight's gradient as a sum of products of two factors; see grad/factors.cuh."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+from ..._problem.layout import Shape
+from ..._problem.ops import Convolution
+from ..chains import Chain, chain_arguments, chain_type
+from ..launch import Arguments, divisor
+from ..passes import Axis
+from ..views import CHANNEL, SAMPLE, View
+
+
+@dataclass(frozen=True)
+class Factor:
+    x: View
+    pre: Chain
+    """With folded operands."""
+    axes: tuple[Axis, ...]
+    channels: int
+    """Of one group."""
+    padding_mode: str = "zeros"
+
+    @property
+    def channels_last(self) -> bool:
+        return self.x.strides[CHANNEL] == 1
+
+    @cached_property
+    def longest_run(self) -> int:
+        return self.x.longest_run(CHANNEL, self.channels, most=4)
+
+    def type(self, run: int) -> str:
+        pre, rank = chain_type(self.pre, CHANNEL, run), len(self.x.shape) - 2
+        return f"Factor<{self.x.element}, {pre}, {rank}, k{self.padding_mode.title()}, {run}>"
+
+    def arguments(self) -> Arguments:
+        return {
+            "axes": [axis[:8] for axis in self.axes],
+            "samples_and_channels": (self.x.shape[SAMPLE], self.channels, 0, 0),
+            "source": (self.x.address, *self.x.strides[:2]),
+            "pre": chain_arguments(self.pre),
+        }
+
+
+@dataclass(frozen=True)
+class Factors:
+    dense: Factor
+    shifted: Factor
+    groups: int
+    precision: str
+    samples: int
+
+    @classmethod
+    def of(cls, op: Convolution, x: View, pre: Chain, gradient: View, taps: Shape) -> "Factors":
+        dense, shifted = (x, gradient) if op.transposed else (gradient, x)
+        unused = (Axis(),) * (3 - len(taps))
+        plain = tuple(
+            Axis(size, size, input_stride=stride)
+            for size, stride in zip(dense.shape[2:], dense.strides[2:], strict=True)
+        )
+        reaching = tuple(
+            Axis(size, dense.shape[2 + i], taps[i], op.stride[i], op.dilation[i], before, stride)
+            for i, (size, stride, (before, _)) in enumerate(
+                zip(shifted.shape[2:], shifted.strides[2:], op.padding, strict=True)
+            )
+        )
+        return cls(
+            Factor(
+                dense, pre if op.transposed else (), unused + plain, dense.shape[1] // op.groups
+            ),
+            Factor(
+                shifted,
+                () if op.transposed else pre,
+                unused + reaching,
+                shifted.shape[1] // op.groups,
+                op.padding_mode,
+            ),
+            op.groups,
+            op.precision,
+            x.shape[SAMPLE],
+        )
+
+    @cached_property
+    def taps(self) -> Shape:
+        return tuple(axis.taps for axis in self.shifted.axes)
+
+    @cached_property
+    def sizes(self) -> Shape:
+        return tuple(axis.output_size for axis in self.shifted.axes)
+
+    @cached_property
+    def positions(self) -> int:
+        """Of the whole batch."""
+        return self.samples * prod(self.sizes)
+
+    def typical(self) -> "Factors":
+        """The layer at a fixed size. Kernels are chosen there, so that all sizes share them."""
+        rank = len(self.dense.x.shape) - 2
+        extent = (4096, 56, 32)[rank - 1]
+        axes = self.shifted.axes
+        resized = (*axes[:-rank], *(axis._replace(output_size=extent) for axis in axes[-rank:]))
+        shifted = replace(self.shifted, axes=resized)
+        return replace(self, shifted=shifted, samples=2**19 // extent**rank)
+
+
+def numbering(sizes: Shape) -> list[Arguments]:
+    return [divisor(size) for size in sizes]

@@ -1,0 +1,67 @@
+"""How a kernel that sums over each channel divides its work; see norm/lines.cuh."""
+
+from typing import Any, NamedTuple
+
+from .builder import Builder
+from .kernels import Summing
+from .launch import Arguments, ceil_div, divisor, round_up
+from .views import CHANNEL, View
+
+# Threads for each multiprocessor that a pass is cut into: enough for two full waves.
+_THREADS_TO_FILL = 4096
+
+# Up to this length a line does not take a whole warp.
+_SHORT_LINE = 128
+
+
+class Lines(NamedTuple):
+    axis: int
+    run: int
+    sets: int
+    parts: int
+    blocks: int
+    configuration: dict[str, Any]
+    """The fields of `kernels.Summing`."""
+    arguments: Arguments
+
+
+def lines_of(builder: Builder, x: View, pooled: bool, thread_bytes: int) -> Lines:
+    """`x` is folded, and a thread loads `thread_bytes` of its values at a time."""
+    samples, channels, inner = x.shape
+    sets, line_length = (1, samples * inner) if pooled else (samples, inner)
+    axis = x.fast_axis()
+    across_channels = axis == CHANNEL
+    run = x.longest_run(axis, channels, most=4) if across_channels else x.common_run(axis, inner)
+    short_lines = not across_channels and line_length <= _SHORT_LINE
+    run = 1 if short_lines else run
+    runs = min(thread_bytes // 8, max(1, thread_bytes // builder.real_bytes // run))
+    if across_channels:
+        lanes, channel_runs, stretch = 1, channels // run, runs
+    else:
+        lanes = 8 if short_lines else 32
+        channel_runs, stretch = channels, lanes * run * runs
+
+    # A part is at least 128 elements, which keeps its sums small beside it.
+    wanted = ceil_div(builder.card.multiprocessors * _THREADS_TO_FILL, sets * channel_runs * lanes)
+    part_length = round_up(min(line_length, max(128, ceil_div(line_length, wanted))), stretch)
+    parts = ceil_div(line_length, part_length)
+    configuration = {
+        "input": x.tensor(axis, run),
+        "pooled": pooled,
+        "across_channels": across_channels,
+        "lanes": lanes,
+        "run": run,
+        "runs": runs,
+        "resident_blocks": 3,
+    }
+    arguments = {
+        "sets": sets,
+        "channels": channels,
+        "line_length": line_length,
+        "part_length": part_length,
+        "parts": divisor(parts),
+        "channel_runs": divisor(channel_runs),
+        "inner": divisor(inner),
+    }
+    blocks = ceil_div(sets * parts * channel_runs * lanes, Summing.threads)
+    return Lines(axis, run, sets, parts, blocks, configuration, arguments)

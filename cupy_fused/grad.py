@@ -1,0 +1,81 @@
+"""Gradients of a convolution's weight, as in `torch.nn.grad`, for arrays of any library."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ._call import compute_weight_gradient
+from ._checks import Checked, Checker
+from ._problem.conv import Settings
+from .conv import Padding, Sizes
+
+__all__ = ["conv1d_weight", "conv2d_weight", "conv3d_weight"]
+
+
+def conv1d_weight(
+    input: Any,
+    weight_size: Sequence[int],
+    grad_output: Any,
+    stride: Sizes = 1,
+    padding: Padding | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    precision: str | None = None,
+) -> Any:
+    """As `conv2d_weight`, for `conv1d`."""
+    settings = stride, padding, dilation, groups
+    return compute_weight_gradient(_check, input, 1, weight_size, grad_output, precision, *settings)
+
+
+def conv2d_weight(
+    input: Any,
+    weight_size: Sequence[int],
+    grad_output: Any,
+    stride: Sizes = 1,
+    padding: Padding | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    precision: str | None = None,
+) -> Any:
+    """The gradient of `conv2d`'s weight, given that of its result.
+
+    Args:
+        input: `(batch, in_channels, height, width)`, or the same without the batch.
+        weight_size: `(out_channels, in_channels / groups, filter height, filter width)`.
+        grad_output: Of the shape of the convolution's result.
+
+    Returns:
+        A contiguous array of `weight_size`, of the library and type of `input`.
+
+    Example:
+        `dw = cf.grad.conv2d_weight(x, w.shape, dy, padding=1)`
+    """
+    settings = stride, padding, dilation, groups
+    return compute_weight_gradient(_check, input, 2, weight_size, grad_output, precision, *settings)
+
+
+def conv3d_weight(
+    input: Any,
+    weight_size: Sequence[int],
+    grad_output: Any,
+    stride: Sizes = 1,
+    padding: Padding | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    precision: str | None = None,
+) -> Any:
+    """As `conv2d_weight`, for `conv3d`."""
+    settings = stride, padding, dilation, groups
+    return compute_weight_gradient(_check, input, 3, weight_size, grad_output, precision, *settings)
+
+
+def _check(
+    checker: Checker, rank: int, size: Any, upstream: Any, precision: str | None, *settings: Any
+) -> Checked:
+    checker.expect_convolution(rank)
+    stride, padding, dilation, groups = settings
+    return checker.finish_weight_gradient(
+        size, upstream, precision, Settings(stride, padding, dilation, groups, "zeros")
+    )
