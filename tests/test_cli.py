@@ -1,13 +1,15 @@
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+import vision
 
 from cupy_fused._cli import bench, main, report
 from cupy_fused._cli.workloads import Workload, workload_sets
 from cupy_fused._runtime.gpu import why_no_gpu
-from cupy_fused.torch import _peers
+from cupy_fused.torch import _contests
 
 SMALL = Workload(
     "small",
@@ -79,7 +81,20 @@ def test_peers_compute_what_we_do(row, monkeypatch):
     result = row.call(arrays)
     assert result.shape == row.result_shape
     assert result.stride(1) == 1 or not row.channels_last
-    assert _peers.error_of(result, row, arrays) < 1e-6
+    assert _contests.contest(row, arrays).error < 1e-6
+
+
+@pytest.mark.parametrize(
+    "row", workload_sets()["training"] + workload_sets()["networks"][:1], ids=lambda row: row.name
+)
+def test_peers_train_and_infer_as_we_do(row, monkeypatch):
+    monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")
+    if row.network:
+        vision.package("torchvision")
+    row = replace(row, x=(2, row.x[1], *(min(size, 12) for size in row.x[2:])))
+    contest = _contests.contest(row, row.arrays(partial(torch.randn, dtype=torch.float64)))
+    assert contest.error < 1e-10
+    torch.testing.assert_close(contest.peer(None, row.op != "layer_norm")(), contest.ours())
 
 
 def test_report(tmp_path):

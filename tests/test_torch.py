@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from gradient_oracle import assert_close
 from layers import affine, channels_last, layer, running
 from oracle import BOUNDS
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import cupy_fused as cf
@@ -58,11 +57,10 @@ def test_eager(public_path):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiles_as_one_graph(public_path, dynamic):
-    backend = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(block, fullgraph=True, dynamic=dynamic, backend=backend)
-    for sizes in [(5, 20), (6, 36)] if dynamic else [(3, 20)] * 2:
-        check_block(compiled, arguments_of(public_path, *sizes))
-    assert backend.frame_count == 1
+    compiled = torch.compile(block, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    check_block(compiled, arguments_of(public_path, 5, 20))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_block(compiled, arguments_of(public_path, *((6, 36) if dynamic else (5, 20))))
 
 
 def test_compiles_with_inductor(gpu_path):

@@ -94,6 +94,5 @@ DEVICE Real normal_tail(Real t) {
 // x Phi(x) = max(x, 0) - |x| Phi(-|x|).
 DEVICE Real gelu(Real x, Real, Real) {
   const Real t = fmin(fabs(x), kNoTail);
-  const Real tail = normal_tail(t);
-  return relu(x, 0, 0) - t * tail;
+  return relu(x, 0, 0) - t * normal_tail(t);
 }

@@ -5,6 +5,7 @@ import importlib.util
 import json
 from dataclasses import asdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,10 @@ def run(options: argparse.Namespace) -> int:
         raise SystemExit(f"bench needs a GPU, but {reason}")
 
     peers = _load_peers()
+    if not peers and (needy := next((w for w in workloads if w.backward or w.network), None)):
+        raise SystemExit(f"{needy.name} needs PyTorch with CUDA")
+    if any(w.network for w in workloads) and not importlib.util.find_spec("torchvision"):
+        raise SystemExit("the networks need torchvision: pip install torchvision")
     machine: dict[str, Any] = info.facts()
     machine["copy_bytes_per_second"] = measuring.copy_bytes_per_second()
     if peers:
@@ -125,21 +130,26 @@ def _measure(workload: Workload, machine: dict[str, Any], peers: Any, choice: st
         workload.bytes_moved(arrays) / machine["copy_bytes_per_second"],
         workload.operations / machine["operations_per_second"][workload.dtype] if peers else 0,
     )
-    ours = partial(workload.call, arrays)
-    error = peers.error_of(ours(), workload, arrays) if peers else _own_error(workload, arrays)
-    row = Row(workload.name, error, workload.error_bound, floor_ms=1000 * seconds)
-    if not error <= workload.error_bound:
+    floor_ms = None if workload.network else 1000 * seconds
+    if not peers:
+        row = Row(workload.name, _own_error(workload, arrays), workload.error_bound, floor_ms)
+        if row.error <= row.error_bound:
+            row.ms = measuring.milliseconds(partial(workload.call, arrays))
         return row
-    row.ms = measuring.milliseconds(ours)
-    if peers:
-        row.peak_bytes = peers.peak_bytes(ours)
-        for name, mode in _PEERS[choice].items():
-            calls = peers.calls(workload, arrays, mode, turn=choice == "all")
-            row.peers_ms |= {
-                name + layout: measuring.milliseconds(call) for layout, call in calls.items()
-            }
-            if mode is None:
-                row.eager_peak_bytes = peers.peak_bytes(calls[""])
+
+    from ..torch._contests import contest
+
+    ours, error, bound, peer = contest(workload, arrays)
+    row = Row(workload.name, error, bound, floor_ms)
+    if error <= bound:
+        row.ms, row.peak_bytes = measuring.milliseconds(ours), peers.peak_bytes(ours)
+        turns = choice == "all" and (workload.kernel or workload.network)
+        layouts = ["", " CL"] if turns and not workload.channels_last else [""]
+        for (name, mode), layout in product(_PEERS[choice].items(), layouts):
+            call = peer(mode, bool(layout))
+            row.peers_ms[name + layout] = measuring.milliseconds(call)
+            if mode is None and not layout:
+                row.eager_peak_bytes = peers.peak_bytes(call)
     return row
 
 

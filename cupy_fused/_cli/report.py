@@ -12,7 +12,8 @@ class Row:
     name: str
     error: float
     error_bound: float
-    floor_ms: float
+    floor_ms: float | None
+    """None for a whole network."""
     ms: float | None = None
     """None for a wrong result."""
     peers_ms: dict[str, float] = field(default_factory=dict)
@@ -58,8 +59,7 @@ def _cells(row: Row, peers: Sequence[str]) -> list[str]:
         f"{row.ms:.3f}",
         *(f"{row.peers_ms[name]:.3f}" if name in row.peers_ms else "" for name in peers),
         f"{row.speed_up:.2f}x" if row.speed_up else "",
-        f"{row.floor_ms:.3f}",
-        f"{row.floor_ms / row.ms:.0%}",
+        *((f"{row.floor_ms:.3f}", f"{row.floor_ms / row.ms:.0%}") if row.floor_ms else ("", "")),
         *(f"{peak / 1e6:.0f}" if peak else "" for peak in (row.peak_bytes, row.eager_peak_bytes)),
     ]
 
@@ -67,6 +67,7 @@ def _cells(row: Row, peers: Sequence[str]) -> list[str]:
 def draw(rows: Sequence[Row], machine: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
+    rows = [row for row in rows if row.floor_ms]
     figure = Figure(figsize=(8, 1.4 + 0.42 * len(rows)), layout="constrained")
     axes = figure.subplots()
     series = {
@@ -75,7 +76,9 @@ def draw(rows: Sequence[Row], machine: dict[str, Any], path: Path) -> None:
         "PyTorch eager": ([row.peers_ms.get("eager") for row in rows], "#b8b8b8"),
     }
     for index, (label, (times, colour)) in enumerate(series.items()):
-        shares = [100 * row.floor_ms / ms if ms else 0 for row, ms in zip(rows, times, strict=True)]
+        shares = [
+            100 * (row.floor_ms or 0) / ms if ms else 0 for row, ms in zip(rows, times, strict=True)
+        ]
         places = [place + 0.28 * (index - 1) for place in range(len(rows))]
         bars = axes.barh(places, shares, 0.28, label=label, color=colour)
         axes.bar_label(bars, [f"{ms:.3g} ms" if ms else "" for ms in times], padding=2, fontsize=7)

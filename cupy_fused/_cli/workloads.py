@@ -40,10 +40,14 @@ class Workload:
     precision: str = "tf32"
     dtype: str = "float32"
     channels_last: bool = False
+    backward: bool = False
+    """Whether the gradients of `x` and of all parameters are computed too."""
+    network: bool = False
+    """Whether `op` names a model of torchvision."""
 
     @property
     def error_bound(self) -> float:
-        rounds = self.kernel and self.dtype == "float32"
+        rounds = (self.kernel or self.network) and self.dtype == "float32"
         return ERROR_BOUNDS[self.precision if rounds else self.dtype]
 
     @property
@@ -66,11 +70,12 @@ class Workload:
     @property
     def operations(self) -> int:
         positions = self.x[0] * prod((self.x if self.transposed else self.result_shape)[2:])
-        return 2 * positions * self.out_channels * self._fan_in
+        return 2 * positions * self.out_channels * self._fan_in * (3 if self.backward else 1)
 
     def bytes_moved(self, arrays: Arrays) -> int:
-        """Each argument read once, and the result written once."""
-        elements = sum(prod(array.shape) for array in arrays.values()) + prod(self.result_shape)
+        """Arguments are read and the result written. Backward reads as much, and writes more."""
+        given, result = sum(prod(a.shape) for a in arrays.values()), prod(self.result_shape)
+        elements = 3 * given + 2 * result if self.backward else given + result
         return ITEM_SIZES[self.dtype] * elements
 
     def arrays(self, normal: Callable[[Shape], Any]) -> Arrays:

@@ -11,7 +11,6 @@ from .._problem import ops
 from .._problem.layout import Layout, float_type, in_bytes
 from .._runtime import dlpack
 from .._runtime.arrays import Array, Library
-from . import _autograd
 
 
 class _Torch(Library):
@@ -76,7 +75,9 @@ class _Torch(Library):
         return type_name(dtype if dtype == torch.float64 else operands), type_name(dtype)
 
     def record(self, describe: Callable[..., None], x: Any, arguments: Sequence[Any]) -> Any:
-        return _autograd.record(describe, x, arguments)
+        from ._autograd import record  # It brings SymPy, which would double a first call's time.
+
+        return record(describe, x, arguments)
 
     def mark_written(self, source: Any) -> None:
         torch.autograd.graph.increment_version(source)

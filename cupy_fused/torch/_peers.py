@@ -1,4 +1,4 @@
-"""The benchmark's workloads in plain PyTorch: the peers that are timed, and the float64 check."""
+"""The benchmark's workloads in plain PyTorch, and what else it needs of torch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,7 +31,7 @@ def release_memory() -> None:
 
 def large_product(dtype: str) -> tuple[Callable[[], object], int]:
     """A matrix product that fills the card, in TF32 for float32, and its operations."""
-    _allow_tf32(True)
+    allow_tf32(True)
     left, right = torch.randn(2, 8192, 8192, dtype=getattr(torch, dtype), device="cuda")
     return partial(torch.mm, left, right.T), 2 * 8192**3
 
@@ -54,33 +54,6 @@ def conv2d_relu_hardswish(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
 ) -> torch.Tensor:
     return F.hardswish(F.relu(F.conv2d(x, weight, bias)))
-
-
-def error_of(result: torch.Tensor, workload: "Workload", arrays: Tensors) -> float:
-    torch.backends.cudnn.benchmark = False
-    expected = unfused(workload, {name: array.double() for name, array in arrays.items()})
-    size = expected.norm()
-    return float(expected.sub_(result).norm() / size)
-
-
-def calls(
-    workload: "Workload", arrays: Tensors, mode: str | None, turn: bool
-) -> dict[str, Callable[[], object]]:
-    """Eager, or compiled in a mode. With `turn` also on input turned channels-last beforehand."""
-    torch.backends.cudnn.benchmark = True
-    _allow_tf32(workload.precision == "tf32")
-    function: Callable[..., object] = unfused
-    if mode is not None:
-        torch.compiler.reset()
-        function = torch.compile(unfused, mode=mode, dynamic=False)
-    layouts = {"": arrays}
-    if turn and workload.kernel and not workload.channels_last:
-        turned = {
-            name: arrays[name].movedim(1, -1).contiguous().movedim(-1, 1)
-            for name in ("x", "weight")
-        }
-        layouts[" CL"] = arrays | turned
-    return {name: partial(function, workload, given) for name, given in layouts.items()}
 
 
 def peak_bytes(call: Callable[[], object]) -> int:
@@ -107,7 +80,7 @@ def _step(text: str, x: torch.Tensor, arrays: Tensors) -> torch.Tensor:
     return getattr(F, name)(x)
 
 
-def _allow_tf32(allowed: bool) -> None:
+def allow_tf32(allowed: bool) -> None:
     # torch.compile reads these older switches, which raise once the newer ones have been set.
     torch.backends.cudnn.allow_tf32 = allowed
     torch.backends.cuda.matmul.allow_tf32 = allowed
