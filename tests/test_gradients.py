@@ -48,6 +48,16 @@ def test_padding_that_repeats_the_input(path, mode):
     check_gradients(conv, x, weight, bias, pre="tanh", precision="float32", **settings)
 
 
+@pytest.mark.parametrize(
+    ("taps", "mode"), [((3, 2, 9), "zeros"), ((3, 3), "reflect"), ((5, 7), "circular")], ids=str
+)
+def test_few_input_channels_keep_taps_apart(path, taps, mode):
+    conv, x, weight, _ = layer(path, (2, 2, *[11] * len(taps)), 24, taps)
+    settings = {"padding": ((2, 1), *[3] * (len(taps) - 1)), "stride": 2, "padding_mode": mode}
+    dilation = (3, *[1] * (len(taps) - 1))
+    check_gradients(conv, x, weight, dilation=dilation, precision="float32", only=[x], **settings)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("step", [*ACTIVATIONS, cf.LeakyReLU(-0.3), cf.Clamp(-1, 2)], ids=str)
 def test_activations(path, step, dtype):

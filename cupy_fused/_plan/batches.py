@@ -9,7 +9,6 @@ from math import prod
 from typing import NamedTuple
 
 from .._problem import ops
-from .._problem.gradients import adjoint
 from .._problem.layout import Layout
 from .launch import ceil_div
 
@@ -36,12 +35,7 @@ def index_and_pieces(problem: ops.Problem, layouts: Sequence[Layout]) -> tuple[s
 
 def gradient_index(problem: ops.Problem, layouts: Sequence[Layout]) -> str:
     """Gradients sum over the batch, and so run whole."""
-    padded = (
-        prod(adjoint(op, problem.shape).result_shape)
-        for op in problem.ops
-        if isinstance(op, ops.Convolution)
-    )
-    fits = max(*_extents(problem, layouts), *padded) <= LARGEST_INT_OFFSET
+    fits = max(_extents(problem, layouts)) <= LARGEST_INT_OFFSET
     return "int" if fits else "long long"
 
 

@@ -273,8 +273,8 @@ class Correction(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Unpad(Kernel):
-    file = "grad/unpad.cu"
+class Gather(Kernel):
+    file = "grad/gather.cu"
     input: str = FLOATS
     output: str = FLOATS
     padding: str = "kReflect"
@@ -317,7 +317,7 @@ FAMILIES: tuple[type[Kernel], ...] = (
     Tiled,
     Sums,
     Correction,
-    Unpad,
+    Gather,
     WeightDirect,
     WeightTiled,
 )

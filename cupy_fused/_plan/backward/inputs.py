@@ -1,15 +1,23 @@
 """The gradient of a convolution's input: the transposed problem, on the forward kernels."""
 
+from dataclasses import replace
 from math import prod
 
 from ..._problem.gradients import adjoint
-from ..._problem.layout import axis_order
+from ..._problem.layout import Shape, axis_order
 from ..._problem.ops import Convolution
 from .. import kernels
+from ..batches import LARGEST_INT_OFFSET
 from ..builder import Builder
 from ..convolution import Convolver
-from ..launch import ceil_div, divisor
+from ..launch import Arguments, ceil_div, divisor
+from ..tiling import OPERANDS
 from ..views import CHANNEL, CHANNELS_SECOND, View
+
+_TILE_CHANNELS = 64
+
+# With fewer taps kept apart, writing and gathering them takes as long as the products they save.
+_FEWEST_TAPS_APART = 5
 
 
 def input_gradient(
@@ -17,28 +25,83 @@ def input_gradient(
 ) -> None:
     """`target` must fold."""
     transposed = adjoint(op, target.shape)
-    if transposed.result_shape == target.shape:
+    apart = _axes_apart(builder, op, weight.shape)
+    if not apart and transposed.result_shape == target.shape:
         Convolver(builder, transposed, gradient, weight, [], [], target, None).launch()
         return
-    out = builder.fold(target, CHANNELS_SECOND)
-    across_channels = out.fast_axis() == CHANNEL
-    order = axis_order(len(target.shape), across_channels)
-    padded = builder.dense(transposed.result_shape, builder.real_type, order)
-    Convolver(builder, transposed, gradient, weight, [], [], padded, None).launch()
 
-    padded = builder.fold(padded, CHANNELS_SECOND)
-    kernel = kernels.Unpad(
-        input=padded.tensor(),
+    taps = (*weight.shape[2 : 2 + apart], *[1] * (len(op.stride) - apart))
+    sources = (*gradient.shape[2 : 2 + apart], *transposed.result_shape[2 + apart :])
+    ones = (1,) * apart
+    transposed = replace(
+        transposed,
+        stride=ones + op.stride[apart:],
+        dilation=ones + op.dilation[apart:],
+        padding=((0, 0),) * apart + transposed.padding[apart:],
+        result_shape=(target.shape[0], target.shape[1] * prod(taps), *sources),
+    )
+    if prod(transposed.result_shape) > LARGEST_INT_OFFSET:
+        builder.index = "long long"  # From here on.
+    if apart:
+        dense = builder.dense(weight.shape, weight.dtype)
+        builder.copy(weight, dense)
+        leading = weight.shape[0], weight.shape[1] * prod(taps)
+        weight = dense.as_dense((*leading, *ones, *weight.shape[2 + apart :]))
+    out = builder.fold(target, CHANNELS_SECOND)
+    across_channels = out.fast_axis() == CHANNEL and not apart
+    order = axis_order(len(target.shape), across_channels)
+    terms = builder.dense(transposed.result_shape, builder.real_type, order)
+    Convolver(builder, transposed, gradient, weight, [], [], terms, None).launch()
+
+    terms = builder.fold(terms, CHANNELS_SECOND)
+    kernel = kernels.Gather(
+        input=terms.tensor(),
         output=out.tensor(),
         padding=f"k{op.padding_mode.title()}",
         across_channels=across_channels,
     )
-    axes = [(1, (0, 0))] * (3 - len(op.padding)) + [*zip(target.shape[2:], op.padding, strict=True)]
+    axes = [_axis()] * (3 - len(taps))
+    for i, size in enumerate(target.shape[2:]):
+        pair = op.padding[i] if i < apart or op.padding_mode != "zeros" else (0, 0)
+        steps = (op.stride[i], op.dilation[i]) if i < apart else (1, 1)
+        axes.append(_axis(size, pair, sources[i], taps[i], *steps))
     arguments = {
-        "padded": padded.arguments(),
+        "terms": terms.arguments(),
         "out": out.arguments(),
-        "axes": [[divisor(size), *pair] for size, pair in axes],
+        "axes": axes,
         "channels": divisor(target.shape[CHANNEL]),
         "count": prod(target.shape),
     }
     builder.launch(kernel, ceil_div(prod(target.shape), kernel.threads), arguments)
+
+
+def _axes_apart(builder: Builder, op: Convolution, filters: Shape) -> int:
+    """How many leading axes' taps become channels, to fill a tile that few channels would not.
+
+    Their terms take about as much memory as the result's gradient, or less.
+    """
+    if op.transposed or op.groups > 1 or op.precision not in OPERANDS:
+        return 0
+    if builder.card.cores[0] not in ("wgmma", "mma"):
+        return 0
+    room = min(_TILE_CHANNELS, filters[0])
+    count = max(n for n in range(len(filters) - 1) if not n or prod(filters[1 : 2 + n]) <= room)
+    return count if prod(filters[2 : 2 + count]) >= _FEWEST_TAPS_APART else 0
+
+
+def _axis(
+    size: int = 1,
+    padding: tuple[int, int] = (0, 0),
+    sources: int = 1,
+    taps: int = 1,
+    stride: int = 1,
+    dilation: int = 1,
+) -> Arguments:
+    return {
+        "size": divisor(size),
+        "padding": padding,
+        "sources": sources,
+        "taps": taps,
+        "stride": divisor(stride),
+        "dilation": dilation,
+    }
