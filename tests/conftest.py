@@ -68,7 +68,8 @@ def _enter(path, monkeypatch):
         return
     if path.core not in gpu.card_of(0).cores and "wgmma" not in gpu.card_of(0).cores:
         pytest.skip(f"this card has no {path.core} core")
-    with gpu.force_core(path.core):
+    # Autograd's own thread would not see the forced core.
+    with gpu.force_core(path.core), torch.autograd.set_multithreading_enabled(False):
         yield path
 
 

@@ -4,26 +4,21 @@ cuda_src/ is compiled by the host's C++ compiler, with the ptx/ folder here in p
 """
 
 import ctypes
-import hashlib
-import os
-import subprocess
-import tempfile
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
 from cupy_fused._plan import Card, Fill, plan_for, sources
 from cupy_fused._problem.layout import Layout
 
-HERE = Path(__file__).parent
-CACHE = Path(tempfile.gettempdir()) / f"cupy_fused_emulator_{os.getuid()}"
-COMPILER = [
-    *("g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-w"),
-    # Kernels share their symbols' names, and fibers jump between stacks.
-    *("-fno-gnu-unique", "-Wl,-Bsymbolic", "-U_FORTIFY_SOURCE"),
-    *(f"-I{HERE}", f"-I{sources.ROOT}", "-include", "machine.h"),
-]
+from . import compiler
+
+# NaN in every float type, yet not the all-ones word that marks an empty mailbox.
+POISON = 0x7FFF
+
+# AddressSanitizer has bands of its own, which also notice loads.
+_BAND = 0 if compiler.SANITIZING else 512
+
 ENTRY = """
 extern "C" void enter(const void* args) {{ {name}(*static_cast<const Args<Config>*>(args)); }}
 extern "C" int argument_bytes() {{ return sizeof(Args<Config>); }}
@@ -35,21 +30,30 @@ def card_with(core):
     return Card("emulated", 90, 3, 232_448 if core == "wgmma" else 101_376, (core,))
 
 
+def plan(card, problem, arrays, dtypes, _=None):
+    return plan_for(problem, tuple(map(_layout, arrays, dtypes)), card)
+
+
 def compute(card, problem, arrays, dtypes, scalars):
     """Stands in for the NumPy implementation."""
-    layouts = tuple(map(_layout, arrays, dtypes))
-    plan = plan_for(problem, layouts, card)
-    memory = np.full(plan.scratch_bytes + 256, 0xFF, np.uint8)
-    scratch = memory[-memory.ctypes.data % 256 :][: plan.scratch_bytes]
+    planned = plan(card, problem, arrays, dtypes)
+    scratch, band = np.split(_poisoned(planned.scratch_bytes + _BAND), [planned.scratch_bytes // 2])
     buffers = [*arrays, scratch]
     pointers = [buffer.ctypes.data for buffer in buffers]
     bounds = [end for buffer in buffers for end in np.lib.array_utils.byte_bounds(buffer)]
     ranges = (ctypes.c_void_p * (len(bounds) + 1))(*bounds)
-    for stage in plan.stages:
+    for stage in planned.stages:
         if isinstance(stage, Fill):
             ctypes.memset(stage.address.resolve(pointers), stage.byte, stage.size)
         else:
             _launch(stage, stage.packer(scalars)(pointers), ranges, card)
+    assert (band == POISON).all(), "a store past the end of scratch memory"
+
+
+def _poisoned(size):
+    memory = np.full(size // 2, POISON, np.uint16)
+    assert memory.ctypes.data % 16 == 0
+    return memory
 
 
 def _layout(array, dtype):
@@ -71,7 +75,7 @@ def _launch(launch, arguments, ranges, card):
 
 @cache
 def _machine():
-    library = ctypes.CDLL(_build((HERE / "machine.cpp").read_text()), ctypes.RTLD_GLOBAL)
+    library = ctypes.CDLL(compiler.build_machine(), ctypes.RTLD_GLOBAL)
     library.emulate.restype = ctypes.c_char_p
     return library
 
@@ -79,16 +83,4 @@ def _machine():
 @cache
 def _kernel_library(kernel):
     source = kernel.around(f'#include "{kernel.file}"') + ENTRY.format(name=kernel.name)
-    return ctypes.CDLL(_build(source, sources.text_of(kernel.file)))
-
-
-def _build(source, included=""):
-    headers = [path.read_text() for path in (HERE / "machine.h", *sorted(HERE.glob("ptx/*")))]
-    key = hashlib.sha256(repr((source, included, headers, COMPILER)).encode()).hexdigest()
-    path = CACHE / f"{key}.so"
-    if not path.exists():
-        CACHE.mkdir(mode=0o700, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        subprocess.run([*COMPILER, "-xc++", "-", "-o", partial], input=source.encode(), check=True)
-        partial.replace(path)
-    return str(path)
+    return ctypes.CDLL(compiler.build_kernel(source, sources.text_of(kernel.file)))

@@ -1,13 +1,24 @@
 #include "machine.h"
 
+#include <algorithm>
 #include <deque>
 #include <memory>
 #include <vector>
 
+extern "C" [[gnu::weak]] void __asan_init();
+
 namespace machine {
 namespace {
 
-constexpr int kStackBytes = 64 * 1024;
+constexpr int kStackBytes = 256 * 1024;  // Red zones make frames several times as large.
+
+// The compiler's own jumps, because AddressSanitizer intercepts the C library's and takes every
+// stack for the thread's. One may not be in the same function as its `__builtin_setjmp`.
+using Place = void* [5];
+
+[[noreturn, gnu::noinline]] void jump_to(Place place) {
+  __builtin_longjmp(place, 1);
+}
 
 struct Barrier {
   int arrived = 0;
@@ -31,15 +42,38 @@ struct Warp {
   char offers[2][32 * kOfferBytes];
 };
 
-struct alignas(128) Line {
-  char bytes[128];
+// Of its exact size under AddressSanitizer. Otherwise a band after it shows stray stores.
+class SharedMemory {
+ public:
+  void allocate(int size) {
+    void* memory;
+    posix_memalign(&memory, 128, size + band_bytes());
+    bytes.reset(static_cast<char*>(memset(memory, 0xff, size + band_bytes())));
+    band = start() + size;
+  }
+
+  char* start() const {
+    return bytes.get();
+  }
+
+  bool intact() const {
+    return std::all_of(band, band + band_bytes(), [](char byte) { return byte == char(0xff); });
+  }
+
+ private:
+  static int band_bytes() {
+    return __asan_init ? 0 : 1024;
+  }
+
+  std::unique_ptr<char, void (*)(void*)> bytes{nullptr, free};
+  char* band;
 };
 
 struct Block {
   int index;
   Barrier barrier;
   std::vector<Warp> warps;
-  std::vector<Line> shared;
+  SharedMemory shared;
 };
 
 struct Fiber {
@@ -47,7 +81,7 @@ struct Fiber {
   int thread;
   bool done;
   bool started = false;
-  jmp_buf resume;
+  Place resume;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   std::deque<Deferred> deferred;  // One without work closes a group.
   int groups;
@@ -66,7 +100,7 @@ struct Launch {
 Launch launch;
 std::deque<Fiber> fibers;
 Fiber* current;
-jmp_buf scheduler;
+Place scheduler;
 long long steps;
 const char* failure;
 bool turn_over;
@@ -82,13 +116,13 @@ void fiber_main() {
   }
 }
 
-void resume(Fiber& fiber) {
+[[gnu::noinline]] void resume(Fiber& fiber) {
   current = &fiber;
-  if (_setjmp(scheduler)) {
+  if (__builtin_setjmp(scheduler)) {
     return;
   }
   if (fiber.started) {
-    _longjmp(fiber.resume, 1);
+    jump_to(fiber.resume);
   }
   static ucontext_t context;
   fiber.started = true;
@@ -108,8 +142,7 @@ void run_together(int first_block, int count) {
     if (i % launch.threads == 0) {
       block.index = first_block + i / launch.threads;
       block.warps.resize(launch.threads / 32);
-      block.shared.resize(launch.shared_bytes / sizeof(Line) + 1);
-      memset(block.shared.data(), 0xff, launch.shared_bytes);
+      block.shared.allocate(launch.shared_bytes);
     }
     fibers[i].block = &block;
     fibers[i].thread = i % launch.threads;
@@ -133,6 +166,9 @@ void run_together(int first_block, int count) {
       failure = "deadlock";
     }
   }
+  for (const Block& block : blocks) {
+    failure = block.shared.intact() ? failure : "a store past the end of shared memory";
+  }
 }
 
 }  // namespace
@@ -150,12 +186,12 @@ int block_count() {
 }
 
 char* shared_memory() {
-  return current->block->shared.data()->bytes;
+  return current->block->shared.start();
 }
 
 void yield() {
-  if (!_setjmp(current->resume)) {
-    _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(current->resume)) {
+    jump_to(scheduler);
   }
 }
 
@@ -165,7 +201,7 @@ void progress() {
 
 void fail(const char* reason) {
   failure = reason;
-  _longjmp(scheduler, 1);
+  jump_to(scheduler);
 }
 
 void poll_missed() {

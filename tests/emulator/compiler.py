@@ -1,0 +1,74 @@
+"""Builds shared libraries with g++, with the sanitizers if this process runs under them."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from cupy_fused._plan import sources
+
+HERE = Path(__file__).parent
+CACHE = Path(tempfile.gettempdir()) / f"cupy_fused_emulator_{os.getuid()}"
+SANITIZING = hasattr(ctypes.CDLL(None), "__asan_init")
+COMPILER = [
+    *("g++", "-std=c++17", "-O1", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-w"),
+    # Kernels share their symbols' names, and fibers jump between stacks.
+    *("-fno-gnu-unique", "-U_FORTIFY_SOURCE"),
+]
+SANITIZERS = ["-fsanitize=address,alignment", "-fno-sanitize-recover=all", "-g1"]
+
+
+def sanitizing_environment():
+    """For a new Python process. Only a preloaded AddressSanitizer sees NumPy's allocations."""
+    runtimes = (
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    )
+    # It cannot follow a frame that moves off a fiber's stack.
+    options = "detect_leaks=0:detect_stack_use_after_return=0"
+    return os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options}
+
+
+def build_machine():
+    """Never instrumented: before each jump the sanitizer would forget the fiber's red zones."""
+    return _build((HERE / "machine.cpp").read_text(), "", COMPILER)
+
+
+def build_kernel(source, included):
+    return _build(source, included, COMPILER + SANITIZERS * SANITIZING)
+
+
+def _build(source, included, compiler):
+    headers = [path.read_text() for path in (HERE / "machine.h", *sorted(HERE.glob("ptx/*")))]
+    path = _place((source, included, headers, compiler), ".so")
+    if not path.exists():
+        includes = f"-I{HERE}", f"-I{sources.ROOT}", "-include", _prelude(*compiler)
+        linking = "-shared", "-Wl,-Bsymbolic"
+        _compile(
+            [*compiler, *includes, "-include", "machine.h", *linking, "-xc++", "-"], path, source
+        )
+    return str(path)
+
+
+@cache
+def _prelude(*compiler):
+    """Precompiled, since reading math.h takes longer than compiling a small kernel."""
+    path = _place((compiler, subprocess.check_output(["g++", "--version"])), ".h.gch")
+    if not path.exists():
+        _compile([*compiler, "-xc++-header", "-include", "math.h", os.devnull], path)
+    return path.with_suffix("")
+
+
+def _place(contents, suffix):
+    CACHE.mkdir(mode=0o700, exist_ok=True)
+    return CACHE / (hashlib.sha256(repr(contents).encode()).hexdigest() + suffix)
+
+
+def _compile(command, path, source=""):
+    partial = path.with_suffix(f".{os.getpid()}")
+    plain = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    subprocess.run([*command, "-o", partial], input=source.encode(), env=plain, check=True)
+    partial.replace(path)
