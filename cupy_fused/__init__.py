@@ -1,6 +1,7 @@
 """Fused convolution and normalisation for CuPy, NumPy, PyTorch and JAX arrays."""
 
 from . import grad
+from ._explain import explain
 from .blocks import (
     batch_norm_relu_conv1d_residual,
     conv2d_relu_hardswish,
@@ -31,6 +32,7 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose2d_gelu_group_norm",
     "conv_transpose3d",
+    "explain",
     "grad",
     "group_norm",
     "instance_norm",

@@ -1,8 +1,9 @@
 """One public call. The next with the same signature skips its checks and its planning."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from . import _runtime
@@ -11,6 +12,13 @@ from ._signature import Signature
 
 Describe = Callable[..., None]
 """Lists a call's operations, given a Checker and the arguments. Those start with pre and post."""
+
+
+class Diversion(ABC):
+    """Given as `x`, takes a call over. It is no array, so such a call is never a known one."""
+
+    @abstractmethod
+    def take(self, check: Callable[[Checker], Checked]) -> Any: ...
 
 
 def call(describe: Describe, x: Any, out: Any, *arguments: Any) -> Any:
@@ -27,9 +35,10 @@ def compute(describe: Describe, x: Any, out: Any, arguments: Sequence[Any]) -> A
     arrays = signature.arrays
     known = _known(signature, describe)
     if not known:
-        checker = Checker(signature, x)
-        describe(checker, *arguments)
-        known.append(checker.finish(out))
+        check = partial(_check, describe, out, arguments)
+        if isinstance(x, Diversion):
+            return x.take(check)
+        known.append(check(Checker(signature, x)))
 
     job, hazards, written, recorded = known[0]
     for hazard in hazards:
@@ -65,6 +74,11 @@ def compute_weight_gradient(check: Callable[..., Checked], x: Any, *arguments: A
         known.append(check(Checker(signature, x, merges_views=False), *arguments))
     first = signature.arrays[0]
     return first.library.finish(first, _runtime.compute(known[0].job, signature.arrays))
+
+
+def _check(describe: Describe, out: Any, arguments: Sequence[Any], checker: Checker) -> Checked:
+    describe(checker, *arguments)
+    return checker.finish(out)
 
 
 def _known(signature: Signature, kind: object) -> list[Checked]:

@@ -4,16 +4,38 @@ A step holds references to its arrays, so it can be built once and reused. Activ
 parameters are plain names, such as `"relu"`.
 """
 
+import numbers
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from typing import Any
 
 from ._problem import scalars
 from ._problem.steps import check_expression
 
 
-@dataclass(frozen=True, eq=False)
-class LeakyReLU:
+class _Readable:
+    """Prints as the call that made it, without defaults, and with arrays by type and shape."""
+
+    def __repr__(self: Any) -> str:
+        arguments = []
+        for field in fields(self):
+            text = _shown(getattr(self, field.name))
+            if field.default is MISSING:
+                arguments.append(text)
+            elif text != repr(field.default):
+                arguments.append(f"{field.name}={text}")
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, numbers.Number) or not hasattr(value, "shape"):
+        return repr(value)
+    dtype = str(getattr(value, "dtype", "array")).removeprefix("torch.")
+    return f"{dtype}{list(value.shape)}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LeakyReLU(_Readable):
     """`x` where it is positive, else `negative_slope * x`."""
 
     negative_slope: float
@@ -22,8 +44,8 @@ class LeakyReLU:
         scalars.real("negative_slope", self.negative_slope)
 
 
-@dataclass(frozen=True, eq=False)
-class Clamp:
+@dataclass(frozen=True, eq=False, repr=False)
+class Clamp(_Readable):
     """Limits values to `[min, max]`. One bound may be left out; `Clamp(0, 6)` is ReLU6."""
 
     min: float | None = None
@@ -37,8 +59,8 @@ class Clamp:
                 scalars.real(name, bound)
 
 
-@dataclass(frozen=True, eq=False)
-class _Arithmetic:
+@dataclass(frozen=True, eq=False, repr=False)
+class _Arithmetic(_Readable):
     value: Any
     _: KW_ONLY
     axis: int | None = None
@@ -62,8 +84,8 @@ class Mul(_Arithmetic):
     """
 
 
-@dataclass(frozen=True, eq=False)
-class BatchNorm:
+@dataclass(frozen=True, eq=False, repr=False)
+class BatchNorm(_Readable):
     """As `batch_norm`. With `training`, every call updates the running statistics in place."""
 
     running_mean: Any
@@ -76,8 +98,8 @@ class BatchNorm:
     eps: float = 1e-5
 
 
-@dataclass(frozen=True, eq=False)
-class GroupNorm:
+@dataclass(frozen=True, eq=False, repr=False)
+class GroupNorm(_Readable):
     """As `group_norm`. `weight` and `bias` have one value per channel."""
 
     num_groups: int
@@ -87,8 +109,8 @@ class GroupNorm:
     eps: float = 1e-5
 
 
-@dataclass(frozen=True, eq=False)
-class InstanceNorm:
+@dataclass(frozen=True, eq=False, repr=False)
+class InstanceNorm(_Readable):
     """As `instance_norm` without running statistics."""
 
     weight: Any = None
@@ -97,8 +119,8 @@ class InstanceNorm:
     eps: float = 1e-5
 
 
-@dataclass(frozen=True, eq=False, init=False)
-class Elementwise:
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Elementwise(_Readable):
     """A CUDA expression of `x` and of named operands, which is compiled into the kernel.
 
     Operands are scalars, whose values compile nothing, or arrays that broadcast as for `Add`. All
@@ -115,6 +137,10 @@ class Elementwise:
         check_expression(expression, list(operands))
         object.__setattr__(self, "expression", expression)
         object.__setattr__(self, "operands", operands)
+
+    def __repr__(self) -> str:
+        operands = "".join(f", {name}={_shown(value)}" for name, value in self.operands.items())
+        return f"Elementwise({self.expression!r}{operands})"
 
 
 Step = str | LeakyReLU | Clamp | Add | Mul | BatchNorm | GroupNorm | InstanceNorm | Elementwise

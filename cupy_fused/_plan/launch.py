@@ -60,6 +60,9 @@ class Launch:
     arguments: Arguments
     shared_bytes: int = 0
 
+    def __repr__(self) -> str:
+        return f"{self.kernel.name}<<<{self.blocks}, {self.threads}, {self.shared_bytes}>>>"
+
     def packer(self, scalars: Sequence[float]) -> Callable[[Sequence[int]], np.ndarray]:
         """From pointers to the kernel's `Args`, as the one-element array CuPy passes by value."""
         template, addresses, values = self._template
@@ -92,6 +95,9 @@ class Fill:
     address: Address
     size: int
     byte: int
+
+    def __repr__(self) -> str:
+        return f"memset({self.size} bytes)"
 
 
 @dataclass(frozen=True)

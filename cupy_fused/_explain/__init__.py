@@ -1,0 +1,89 @@
+"""A call's plan, without running it."""
+
+from collections.abc import Callable
+from inspect import getmodule
+from typing import Any
+
+from .. import blocks, conv, norm
+from .._call import Diversion
+from .._checks import Checked, Checker
+from .._plan import H100, Card, Plan, plan_for
+from .._problem.layout import Layout
+from .._problem.ops import Problem
+from .._runtime import Job
+from .._runtime.gpu import card_of, cupy, why_no_gpu
+from .._runtime.transfer import uploaded_layout
+from .._signature import Signature
+from .explanation import Explanation
+from .floor import floor_of
+from .launches import Wording
+
+_CARDS = {H100.name: H100}
+
+
+def explain(
+    operator: Callable[..., Any], x: Any, /, *args: Any, card: str | None = None, **kwargs: Any
+) -> Explanation:
+    """The plan of `operator(x, *args, **kwargs)`. Nothing is compiled, launched or written.
+
+    Args:
+        operator: A convolution, a norm or a named block of this package.
+        card: `"H100"`, which needs no GPU, or None for the card that the call would use.
+
+    Returns:
+        A value that prints as text, shows as a table in a notebook, and has the CUDA source of
+        each kernel in `sources`.
+
+    Example:
+        `print(cf.explain(cf.conv2d, x, w, padding=1, post="relu", card="H100"))`
+    """
+    if getmodule(operator) not in (blocks, conv, norm):
+        given = getattr(operator, "__name__", type(operator).__name__)
+        raise TypeError(
+            "explain takes a convolution, norm or block of cupy_fused and then its arguments, as "
+            f"in explain(cf.conv2d, x, w); got {given}"
+        )
+    if card is not None and not isinstance(card, str):
+        raise TypeError(f"card must be None or one of {list(_CARDS)}, got {card!r}")
+    if card is not None and card not in _CARDS:
+        raise ValueError(f"card must be None or one of {list(_CARDS)}, got {card!r}")
+
+    job, layouts = operator(_Probe(x), *args, **kwargs)
+    problem = job.problem
+    assert isinstance(problem, Problem)
+    target = _present_card(job.device) if card is None else _CARDS[card]
+    first, result = layouts[0], layouts[problem.out]
+    plan = Plan((), 0) if 0 in result.shape else plan_for(problem, layouts, target)
+    precision = "".join(f", in {op.precision}" for op in problem.ops if hasattr(op, "precision"))
+    title = (
+        f"{operator.__name__} on {target.name}: {first.dtype}{list(first.shape)} -> "
+        f"{result.dtype}{list(result.shape)}{precision}"
+    )
+    return Explanation(title, plan, Wording(problem, job.scalars), floor_of(job, problem, layouts))
+
+
+class _Probe(Diversion):
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+    def take(self, check: Callable[[Checker], Checked]) -> tuple[Job, tuple[Layout, ...]]:
+        signature = _Unwrapping(())
+        job, hazards, *_ = check(Checker(signature, self.x))
+        for hazard in hazards:
+            hazard.check(signature.arrays)
+        arrays = (signature.arrays[index] for index in job.slots)
+        layouts = [uploaded_layout(a) if a.device is None else a.layout() for a in arrays]
+        return job, (*layouts, *filter(None, [job.result]))
+
+
+class _Unwrapping(Signature):
+    """A block may pass its `x` on as an operand too."""
+
+    def index_of(self, name: str, source: object) -> int:
+        return super().index_of(name, source.x if isinstance(source, _Probe) else source)
+
+
+def _present_card(device: int | None) -> Card:
+    if reason := why_no_gpu():
+        raise RuntimeError(f'explain needs card="H100" or a GPU, but {reason}')
+    return card_of(cupy.cuda.runtime.getDevice() if device is None else device)
