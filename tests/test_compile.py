@@ -1,13 +1,16 @@
 """Every kernel family through NVRTC, which needs no GPU."""
 
 from dataclasses import replace
+from unittest import mock
 
+import emulator
 import pytest
 import torch
 from layers import MODES, channels_last, gapped
 from planning import kernels_of, plan_of, workload_plan
 
 import cupy_fused as cf
+from cupy_fused import _host
 from cupy_fused._cli.workloads import workload_sets
 from cupy_fused._plan import FAMILIES, H100, Card, sources
 from cupy_fused._runtime import modules, nvrtc
@@ -37,6 +40,20 @@ def calls(dtype, precision):
     yield lambda: cf.layer_norm(x, x.shape[1:], x[0], x[1])
 
 
+def gradient_kernels(card, dtype, precision):
+    """Those of grad/. The input's gradient runs on the forward kernels."""
+    x = torch.empty(4, 32, 40, 40, dtype=dtype, requires_grad=True)
+    weight = torch.empty(32, 32, 3, 3, requires_grad=True)
+    plans = []
+    with mock.patch.object(
+        _host, "compute", lambda *task: plans.append(emulator.plan(card, *task))
+    ):
+        steps = {"post": ["gelu", cf.GroupNorm(4)], "padding_mode": "reflect"}
+        y = cf.conv2d(x, weight, padding=1, precision=precision, **steps)
+        cf.conv2d(y, weight[:, :1], groups=32, precision=precision).backward(y[..., 2:, 2:])
+    return [each for plan in plans for each in kernels_of(plan) if each.file.startswith("grad/")]
+
+
 def test_import_loads_every_source_file():
     files = {path.relative_to(sources.ROOT).as_posix() for path in sources.ROOT.rglob("*.cu")}
     assert {family.file for family in FAMILIES} == files
@@ -49,16 +66,17 @@ def test_default_configurations_compile():
 
 
 @pytest.mark.parametrize("target", CARDS)
-def test_every_family_compiles(target):
+def test_every_family_compiles(target, monkeypatch):
     if target == "sm_120" and nvrtc.version() < (12, 8):
         pytest.skip("sm_120 needs NVRTC 12.8")
-    kernels = {
-        replace(kernel, index="long long") if mode == "float16" else kernel
-        for mode in MODES
-        for call in calls(*MODES[mode])
-        for kernel in kernels_of(plan_of(call, CARDS[target]))
-    }
-    unused = {"Pack", "Tiled"} if target == "sm_75" else set()  # It has no TF32 tensor cores.
+    monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")
+    card, kernels = CARDS[target], set()
+    for mode, types in MODES.items():
+        found = [kernel for call in calls(*types) for kernel in kernels_of(plan_of(call, card))]
+        found += gradient_kernels(card, *types)
+        kernels |= {replace(k, index="long long") if mode == "float16" else k for k in found}
+    # sm_75 has no TF32 tensor cores.
+    unused = {"Pack", "Tiled", "WeightTiled"} if target == "sm_75" else set()
     assert {type(kernel) for kernel in kernels} == {f for f in FAMILIES if f.__name__ not in unused}
     for kernel in kernels:
         cubin, log = nvrtc.compile_cubin(kernel.source(), target)
