@@ -60,33 +60,26 @@ def accepts_rank(layer: Any, ndim: int) -> bool:
 
 
 def apply(layer: Any, x: Tensor, pre: Steps = (), post: Steps = ()) -> Tensor:
+    return laid_out_as_pytorch(layer, call(layer, x, pre, post))
+
+
+def call(layer: Any, x: Tensor, pre: Steps, post: Steps) -> Tensor:
     if isinstance(layer, CONVOLUTIONS):
-        return convolve(layer, x, layer.output_padding, pre, post)
+        return _convolve(layer, x, layer.output_padding, pre, post)
     if isinstance(layer, ROW_NORMS):
-        return _normalize_rows(layer, x, pre, post).contiguous()
-    return _laid_out_as_pytorch(_normalize_channels(layer, x, pre, post))
+        return _normalize_rows(layer, x, pre, post)
+    return _normalize_channels(layer, x, pre, post)
 
 
-def convolve(
-    layer: Any, x: Tensor, output_padding: Any, pre: Steps = (), post: Steps = ()
-) -> Tensor:
-    rank = len(layer.kernel_size)
-    common = layer.weight, layer.bias, layer.stride, layer.padding
-    if layer.transposed:
-        y = _TRANSPOSED[rank - 1](
-            x, *common, output_padding, layer.groups, layer.dilation, pre=pre, post=post
-        )
-    else:
-        mode = layer.padding_mode
-        y = _FORWARD[rank - 1](
-            x, *common, layer.dilation, layer.groups, padding_mode=mode, pre=pre, post=post
-        )
-    return _laid_out_as_pytorch(y)
+def laid_out_as_pytorch(layer: Any, y: Tensor) -> Tensor:
+    """PyTorch has no channels-last format for three axes, and models call `view` on its results."""
+    return y if y.ndim in (4, 5) and not isinstance(layer, ROW_NORMS) else y.contiguous()
 
 
 def convolve_to_size(layer: Any, x: Tensor, output_size: list[int] | None) -> Tensor:
     geometry = layer.stride, layer.padding, layer.kernel_size, len(layer.kernel_size)
-    return convolve(layer, x, layer._output_padding(x, output_size, *geometry, layer.dilation))
+    output_padding = layer._output_padding(x, output_size, *geometry, layer.dilation)
+    return laid_out_as_pytorch(layer, _convolve(layer, x, output_padding, (), ()))
 
 
 def result_shape(layer: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -117,6 +110,24 @@ def norm_step(layer: Any) -> steps.Step:
     if isinstance(layer, nn.GroupNorm):
         return steps.GroupNorm(layer.num_groups, layer.weight, layer.bias, eps=layer.eps)
     return steps.InstanceNorm(layer.weight, layer.bias, eps=layer.eps)
+
+
+def _convolve(layer: Any, x: Tensor, output_padding: Any, pre: Steps, post: Steps) -> Tensor:
+    rank = len(layer.kernel_size)
+    common = layer.weight, layer.bias, layer.stride, layer.padding
+    if layer.transposed:
+        return _TRANSPOSED[rank - 1](
+            x, *common, output_padding, layer.groups, layer.dilation, pre=pre, post=post
+        )
+    return _FORWARD[rank - 1](
+        x,
+        *common,
+        layer.dilation,
+        layer.groups,
+        padding_mode=layer.padding_mode,
+        pre=pre,
+        post=post,
+    )
 
 
 def _normalize_rows(layer: Any, x: Tensor, pre: Steps, post: Steps) -> Tensor:
@@ -154,11 +165,6 @@ def _begin_batch(layer: Any) -> tuple[Any, Any, Any, Any, bool, float]:
             momentum = 1.0 / float(layer.num_batches_tracked)
     measures = layer.training or (mean is None and variance is None)
     return mean, variance, layer.weight, layer.bias, measures, 0.0 if momentum is None else momentum
-
-
-def _laid_out_as_pytorch(y: Tensor) -> Tensor:
-    """PyTorch has no channels-last format for three axes, and models call `view` on its results."""
-    return y if y.ndim in (4, 5) else y.contiguous()
 
 
 def _along(setting: Any, axis: int) -> int:

@@ -1,7 +1,8 @@
 """`fuse(model)`: a copy of the module tree whose forwards are replaced.
 
 A forward is traced (`tracing`, watched by `purity`), its graph is cut into chains (`matching`,
-`effects`), and the result is a `program` of `chains` that runs while its `guard` holds.
+`effects`), and the result is a `program` of `chains` that runs while its `guard` holds. In
+inference a chain `repeats` its job.
 """
 
 from typing import TypeVar

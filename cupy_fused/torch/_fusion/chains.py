@@ -5,6 +5,7 @@ Shapes and types are not known to a trace, so each link can also run as the mode
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ...steps import Add, Mul, Step
 from .. import _layers as layers
+from .repeats import visit_of
 
 
 @dataclass(frozen=True)
@@ -104,13 +106,19 @@ class Norm:
 Link = Activation | Arithmetic | Norm
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Chain:
     pre: tuple[Link, ...]
     post: tuple[Link, ...]
 
     def run(self, x: Any, before: Sequence[Any], layer: Any, after: Sequence[Any]) -> Any:
         """`before` and `after` hold an operand for each link of `pre` and `post`."""
+        visit = None
+        if not torch.compiler.is_compiling() and not layer.training:
+            visit = visit_of(self, x, (*before, layer, *after))
+        if visit is not None and (result := visit.repeat()) is not None:
+            return layers.laid_out_as_pytorch(layer, result)
+
         pre: list[Step] = []
         if self.pre:
             x, pre = self._enter(x, before, layer)
@@ -118,7 +126,10 @@ class Chain:
         if layers.accepts(layer, x):
             if self.post:
                 fitting = _count_fitting(self.post, after, _result_form(layer, x))
-            x = layers.apply(layer, x, pre, _steps(self.post[:fitting], after))
+            post = _steps(self.post[:fitting], after)
+            value, x = x, layers.apply(layer, x, pre, post)
+            if visit is not None and (len(pre), len(post)) == (len(self.pre), len(self.post)):
+                visit.learn(value, partial(layers.call, layer, pre=pre, post=post))
         else:
             x = layer(x)
         for index in range(fitting, len(self.post)):

@@ -50,8 +50,12 @@ class TracedForward(Forward):
         for program in self.programs:
             if program.pattern == pattern:
                 modules = program.guard.resolve(self.module)
-                if modules is not None:
-                    return program, modules
+                if modules is None:
+                    continue
+                # A guard that fails may take as long as one that holds.
+                if program is not self.programs[0] and not torch.compiler.is_compiling():
+                    self.programs = (program, *(p for p in self.programs if p is not program))
+                return program, modules
         if torch.compiler.is_compiling() or len(self.programs) >= MOST_PROGRAMS:
             return None, None
         program = compile_forward(self.module, pattern)
