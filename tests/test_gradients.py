@@ -120,6 +120,14 @@ def test_founding_chains(path):
     check_gradients(conv, x, weight, bias, padding="same", dilation=4, **steps, **exact)
 
 
+@pytest.mark.parametrize("pre", [(), "tanh"], ids=str)
+def test_input_that_is_also_the_residual(path, pre):
+    conv, x, weight, bias = layer(path, (2, 4, 5, 6), 4, (3, 3), dtype=torch.float64)
+    for given in (x, x[0].clone(), channels_last(x)):
+        check_gradients(conv, given, weight, bias, padding=1, pre=pre, post=cf.Add(given))
+    check_gradients(cf.layer_norm, x, 6, pre=pre, post=cf.Add(x))
+
+
 def test_each_gradient_alone(path):
     conv, x, weight, bias = layer(path, (2, 4, 20), 6, (3,), dtype=torch.float64)
     before, after, term = batch_norm(path, 4, True), batch_norm(path, 6), path.random(2, 6, 18)

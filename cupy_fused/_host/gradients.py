@@ -73,4 +73,6 @@ class Differentiator(Interpreter):
             sizes = enumerate(self.arrays[slot].shape, first_axis)
             kept = {axis for axis, size in sizes if size != 1}
             summed = tuple(axis for axis in range(gradient.ndim) if axis not in kept)
-            self.write(self.targets[slot], np.asarray(gradient.sum(summed)))
+            target = self.targets[slot]
+            earlier = self.read(target)
+            self.write(target, np.asarray(earlier + gradient.sum(summed).reshape(earlier.shape)))

@@ -12,7 +12,10 @@ class Gradients:
     forward: ops.Problem
     """Its `out` holds the gradient of the result. No array is used twice."""
     targets: tuple[tuple[int, int], ...]
-    """The slot of each argument that needs a gradient, and that of a dense array for it."""
+    """The slot of each argument that needs a gradient, and that of a dense array for it.
+
+    If the last operation adds `x` itself, that use may share the array of `x`, which gets the sum.
+    """
 
     @property
     def results(self) -> Shape:

@@ -29,13 +29,19 @@ class Call(NamedTuple):
             )
 
     def gradients(
-        self, arrays: Sequence[Any], upstream: torch.Tensor, wanted: Sequence[int]
+        self,
+        arrays: Sequence[Any],
+        upstream: torch.Tensor,
+        wanted: Sequence[int],
+        residual: int | None = None,
     ) -> list[torch.Tensor]:
+        """The gradient of the `residual` is added to that of `x`, which must be wanted first."""
         own = [each.detach() if isinstance(each, torch.Tensor) else each for each in arrays]
         pairs = [(own[index], torch.empty_like(own[index])) for index in wanted]
+        every = pairs if residual is None else [*pairs, (own[residual], pairs[0][1])]
         with self.in_autocast(own[0]):
             arguments = decode(self.tree, own)
-            _call.compute_gradients(self.describe, own[0], arguments, upstream.detach(), pairs)
+            _call.compute_gradients(self.describe, own[0], arguments, upstream.detach(), every)
         return [gradient for _, gradient in pairs]
 
 
@@ -73,7 +79,14 @@ class Fused(torch.autograd.Function):
         context.call = call
         context.others = [None if isinstance(each, torch.Tensor) else each for each in arrays]
         context.save_for_backward(*(a if isinstance(a, torch.Tensor) else None for a in arrays))
-        return call.result(arrays, statistics)
+        result = call.result(arrays, statistics)
+        # Autograd would take a pass of its own to add the two gradients of `x`.
+        term = last_term(call.tree)
+        adds_x = (
+            term is not None and arrays[term] is arrays[0] and _form(result) == _form(arrays[0])
+        )
+        context.residual = term if adds_x and arrays[0].requires_grad else None
+        return result
 
     @staticmethod
     def backward(context: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -81,12 +94,14 @@ class Fused(torch.autograd.Function):
         arrays = [other if tensor is None else tensor for tensor, other in pairs]
 
         def compute(wanted: list[int]) -> Sequence[torch.Tensor]:
-            run = partial(context.call.gradients, arrays, upstream, wanted)
+            run = partial(context.call.gradients, arrays, upstream, wanted, context.residual)
             return (
                 FusedGradients.apply(run, upstream, *arrays) if torch.is_grad_enabled() else run()
             )
 
-        needed = context.needs_input_grad[2:]
+        needed = [
+            needs and i != context.residual for i, needs in enumerate(context.needs_input_grad[2:])
+        ]
         return None, None, *all_gradients(context.call.tree, arrays, needed, upstream, compute)
 
 

@@ -12,7 +12,7 @@ from ..._problem.gradients import Gradients, first_wanted
 from ..._problem.layout import Shape, axis_order, is_channels_last
 from .. import two_pass
 from ..builder import Builder
-from ..chains import MOST_FUSED_STEPS, Chain
+from ..chains import MOST_FUSED_STEPS, Chain, Step
 from ..convolution import Convolver
 from ..slots import Slots
 from ..views import CHANNELS_SECOND, View
@@ -39,6 +39,12 @@ class _Backward:
         self.targets = {
             slot: target for slot, target in gradients.targets if 0 not in slots.views[target].shape
         }
+        self.residual: Chain = []
+        for slot, target in list(self.targets.items()):
+            if slot and target == self.targets.get(0):
+                del self.targets[slot]
+                upstream = slots.view(problem.out, problem.result_shape)
+                self.residual = [Step("Combine<add_scalar, {}>", upstream)]
         self.first = first_wanted(problem, self.targets)
         self.x = slots.view(0, problem.shape)
         self.channels_last = is_channels_last(self.x.shape, self.x.strides)
@@ -134,22 +140,29 @@ class _Backward:
     def pull_back(
         self, tapes: list[Tape], gradient: View, needed: bool, target: View | None = None
     ) -> View:
-        """Returns the gradient at the first tape's value, if that is `needed`."""
+        """Returns the gradient at the first tape's value, if that is `needed`.
+
+        Only the way back to `x` has a `target`.
+        """
         for index, tape in reversed(list(enumerate(tapes))):
             tape.sum_operands(gradient)
             if not needed and not any(earlier.has_duties for earlier in tapes[:index]):
                 break
-            if chain := tape.backward(gradient):
-                place = (target if index == 0 else None) or self.overwritable(tape.x, gradient)
+            chain = tape.backward(gradient)
+            if target and index == 0:
+                if chain or self.residual or gradient != target:
+                    source = tape.x if chain else gradient
+                    two_pass.apply(self.builder, source, [*(chain or ()), *self.residual], target)
+                return target
+            if chain:
+                place = self.overwritable(tape.x, gradient)
                 two_pass.apply(self.builder, tape.x, chain, place)
                 gradient = place
         return gradient
 
     def finish(self, tapes: list[Tape], gradient: View) -> None:
         target = self.x_target()
-        gradient = self.pull_back(tapes, gradient, target is not None, target)
-        if target is not None and gradient != target:
-            two_pass.apply(self.builder, gradient, [], target)
+        self.pull_back(tapes, gradient, target is not None, target)
 
     def convolve(self, op: ops.Convolution, head: Tape, post: Chain, result: View) -> None:
         weight = self.slots.views[op.weight]
