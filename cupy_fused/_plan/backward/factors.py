@@ -16,7 +16,7 @@ from ..views import CHANNEL, SAMPLE, View
 class Factor:
     x: View
     pre: Chain
-    """With folded operands."""
+    """Without array operands."""
     axes: tuple[Axis, ...]
     channels: int
     """Of one group."""

@@ -71,7 +71,8 @@ class _Backward:
             return
         if op.weight in self.targets:
             target = self.slots.views[self.targets[op.weight]]
-            weight_gradient(self.builder, op, head[-1].x, head[-1].forward, gradient, target)
+            x, pre = head[-1].x, head[-1].forward
+            weight_gradient(self.builder, op, x, pre, gradient, target, problem.dtype)
         if self.first < at:
             x_target = self.x_target()
             fits = x_target is not None and x_target.fold(CHANNELS_SECOND)

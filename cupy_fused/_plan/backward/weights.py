@@ -2,15 +2,15 @@
 
 from math import prod
 
-from ..._problem.layout import Shape, dense_strides
+from ..._problem.layout import Shape, axis_order, dense_strides, is_channels_last
 from ..._problem.ops import Convolution
-from .. import kernels
+from .. import kernels, two_pass
 from ..builder import Builder
-from ..chains import Chain
+from ..chains import Chain, operands_of
 from ..cost import instructions_of
 from ..launch import Arguments, ceil_div, divisor, round_up
 from ..tiling import OPERANDS
-from ..views import CHANNELS_SECOND, View
+from ..views import View
 from . import sums, weight_tiling
 from .factors import Factors, numbering
 from .weight_tiling import Reach, WeightTiling
@@ -21,9 +21,16 @@ _THREADS_TO_FILL = 4096
 
 
 def weight_gradient(
-    builder: Builder, op: Convolution, x: View, pre: Chain, gradient: View, target: View
+    builder: Builder, op: Convolution, x: View, pre: Chain, gradient: View, target: View, dtype: str
 ) -> None:
-    pre = builder.fold_chain(pre, CHANNELS_SECOND)
+    """`dtype` is that of the convolution's result."""
+    # These kernels have no registers to load operands ahead. Waiting for each one takes nearly
+    # twice as long as a pass over x.
+    if operands_of(pre):
+        order = axis_order(len(x.shape), is_channels_last(x.shape, x.strides))
+        applied = builder.dense(x.shape, dtype, order)
+        two_pass.apply(builder, x, pre, applied)
+        x, pre = applied, []
     factors = Factors.of(op, x, pre, gradient, target.shape[2:])
     card = builder.card
     tiling = weight_tiling.best_tiling(factors, card)
