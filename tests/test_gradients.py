@@ -55,7 +55,7 @@ def test_few_input_channels_keep_taps_apart(path, taps, mode):
     conv, x, weight, _ = layer(path, (2, 2, *[11] * len(taps)), 24, taps)
     settings = {"padding": ((2, 1), *[3] * (len(taps) - 1)), "stride": 2, "padding_mode": mode}
     dilation = (3, *[1] * (len(taps) - 1))
-    check_gradients(conv, x, weight, dilation=dilation, precision="float32", only=[x], **settings)
+    check_gradients(conv, x, weight, dilation=dilation, precision="float32", **settings)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

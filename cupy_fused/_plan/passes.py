@@ -103,9 +103,10 @@ class Pass:
 
     def filter(self) -> Arguments:
         first, second = self.weight.strides[:2]
+        slot, start = self.weight.address
         offset = sum(axis.first_tap_offset for axis in self.axes) * self.weight.item_size
         return {
-            "data": Address(self.weight.address.slot, offset),
+            "data": Address(slot, start + offset),
             "group_stride": self.weight.shape[0] // self.op.groups * first,
             "out_and_in_stride": (second, first) if self.op.transposed else (first, second),
             "tap_strides": [axis.tap_stride for axis in self.axes],
