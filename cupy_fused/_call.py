@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from . import _runtime
+from . import _runtime, _streaming
 from ._checks import Checked, Checker
 from ._signature import Signature
 
@@ -45,7 +45,7 @@ def compute(describe: Describe, x: Any, out: Any, arguments: Sequence[Any]) -> A
         hazard.check(arrays)
     if recorded:
         return arrays[0].library.record(describe, x, arguments)
-    result = _runtime.compute(job, arrays)
+    result = _runtime.compute(job, arrays) if job.resident else _streaming.compute(job, arrays)
     for index in written:
         arrays[index].library.mark_written(arrays[index].source)
     return arrays[0].library.finish(arrays[0], result) if out is None else out

@@ -18,10 +18,12 @@ from .._plan import plan_for
 from .._problem.gradients import Gradients
 from .._problem.layout import Layout
 from .._problem.ops import Problem
+from . import bus
 from .arrays import Array, Library
 from .gpu import card_of, cupy, require_gpu, why_no_gpu
+from .libraries import CUPY
 from .program import Program
-from .transfer import DeviceCopy
+from .transfer import DeviceCopy, Part
 
 _host_forced = ContextVar("host_forced", default=False)
 
@@ -67,7 +69,7 @@ def computing_on_host() -> Iterator[None]:
 def compute(job: Job, given: Sequence[Array]) -> Any:
     """Returns the new array that holds the result, if the job asks for one."""
     arrays = [given[index] for index in job.slots]
-    device = _device_for_host_arrays() if job.device is None else job.device
+    device = device_for_host_arrays() if job.device is None else job.device
     if device is None:
         if _add_result(job, arrays):
             views, dtypes = [array.as_numpy() for array in arrays], [a.dtype for a in arrays]
@@ -80,7 +82,7 @@ def compute(job: Job, given: Sequence[Array]) -> Any:
     return arrays[-1].source
 
 
-def _device_for_host_arrays() -> int | None:
+def device_for_host_arrays() -> int | None:
     """None for the NumPy implementation."""
     setting = "cpu" if _host_forced.get() else device_setting()
     if setting == "gpu":
@@ -102,26 +104,25 @@ def _add_result(job: Job, arrays: list[Array]) -> bool:
 
 def _run(job: Job, arrays: list[Array], device: int) -> None:
     library = arrays[0].library
-    handle = library.stream(device)
-    stream = _stream(device, handle)
     if job.resident and not job.foreign and library.orders_frees:
-        _queue(job, arrays, device, stream)
+        _queue(job, arrays, device, _stream(device, library.stream(device)))
         return
 
+    # The library of a host array may have no streams: PyTorch has builds without CUDA.
+    handle = (CUPY if arrays[0].device is None else library).stream(device)
+    stream = _stream(device, handle)
     # Nothing orders the reuse of these arrays' memory after the kernels, so the call waits.
-    for other in {other.stream(device) for other in job.foreign} - {handle}:
+    for other in {a.library.stream(device) for a in arrays if a.device is not None} - {handle}:
         _stream(device, other).synchronize()
     with stream:
-        copies = {
-            slot: DeviceCopy(array, slot in job.read)
-            for slot, array in enumerate(arrays)
-            if array.device is None
-        }
+        copies = {i: DeviceCopy(a, device) for i, a in enumerate(arrays) if a.device is None}
+        for slot in job.read.intersection(copies):
+            bus.move(copies[slot].uploads(Part.whole(arrays[slot])), device)
         on_device = [copies[i].array if i in copies else array for i, array in enumerate(arrays)]
         _queue(job, on_device, device, stream)
         stream.synchronize()
         for slot in job.written.intersection(copies):
-            copies[slot].download()
+            bus.move(copies[slot].downloads(Part.whole(arrays[slot])), device)
 
 
 def _queue(job: Job, arrays: list[Array], device: int, stream: Any) -> None:

@@ -22,6 +22,11 @@ def view_of(name: str, source: object) -> Array:
     kind: type = type(source)
     library = _library_of(kind)
     if library is None:
+        if hasattr(source, "__dask_graph__"):
+            raise TypeError(
+                f"{name} is a Dask array, which only an operator with a Dask x takes; "
+                "call .compute() on it first"
+            )
         raise TypeError(
             f"{name} must be a CuPy, NumPy, PyTorch or other DLPack array, got {kind.__name__}"
         )
@@ -53,7 +58,7 @@ class _Native(Library):
             return _NUMPY.view("", np.ndarray(shape, kind, strides=steps))
         memory = cupy.cuda.alloc(prod(shape) * kind.itemsize)
         source = cupy.ndarray(shape, kind, memory, steps)
-        return Array(source, _CUPY, memory.ptr, shape, steps, dtype, like.device)
+        return Array(source, CUPY, memory.ptr, shape, steps, dtype, like.device)
 
     def stream(self, device: int) -> int:
         return int(cupy.cuda.get_current_stream(device).ptr)
@@ -121,7 +126,7 @@ class _Jax(_Producer):
         return jax.dlpack.from_dlpack(result)
 
 
-_NUMPY, _CUPY, _PRODUCER, _JAX = _NumPy(), _CuPy(), _Producer(), _Jax()
+_NUMPY, CUPY, _PRODUCER, _JAX = _NumPy(), _CuPy(), _Producer(), _Jax()
 
 
 @lru_cache(maxsize=256)
@@ -132,7 +137,7 @@ def _library_of(kind: type) -> Library | None:
     if issubclass(kind, np.generic) or not (hasattr(kind, "__dlpack__") or "jax" in packages):
         return None
     if "cupy" in packages:
-        return _CUPY
+        return CUPY
     if "torch" in packages:
         from ..torch._library import TORCH  # Only a tensor may cause torch to be imported.
 
