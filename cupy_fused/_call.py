@@ -38,6 +38,10 @@ def compute(describe: Describe, x: Any, out: Any, arguments: Sequence[Any]) -> A
         check = partial(_check, describe, out, arguments)
         if isinstance(x, Diversion):
             return x.take(check)
+        if isinstance(x, getattr(sys.modules.get("dask.array"), "Array", ())):
+            from ._dask import lazy_result
+
+            return lazy_result(check, x, out)
         known.append(check(Checker(signature, x)))
 
     job, hazards, written, recorded = known[0]

@@ -1,0 +1,76 @@
+"""Checks a lazy call as any other, by the shapes and types of its Dask arrays."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import isnan
+from typing import Any
+
+import dask.array as da
+from dask.array.utils import meta_from_array
+
+from .._checks import Checked, Checker
+from .._plan import H100, kernels
+from .._plan.expressions import Expressions
+from .._problem import ops
+from .._problem.layout import dense_strides, in_bytes
+from .._runtime import Array, modules, view_of
+from .._runtime.gpu import cupy
+from .._runtime.libraries import CUPY, numpy_type
+from .._signature import Signature
+
+
+def checked(
+    check: Callable[[Checker], Checked], x: da.Array, out: object
+) -> tuple[ops.Problem, Sequence[float], list[Any]]:
+    """The problem, its scalars, and for each slot a Dask, NumPy or CuPy array."""
+    if out is not None:
+        raise ValueError(
+            "out= cannot be used with a Dask x, whose result is lazy; "
+            "pass the result to dask.array.store"
+        )
+    signature = _LazySignature(())
+    job = check(Checker(signature, x, merges_views=False)).job
+    problem = job.problem
+    assert isinstance(problem, ops.Problem)
+    for op in problem.ops:
+        if isinstance(op, ops.ChannelNorm) and op.update:
+            raise ValueError(
+                "a lazy call on a Dask x cannot update running_mean and running_var; pass None "
+                "for both to use the batch's own statistics, or switch their updating off"
+            )
+        if isinstance(op, ops.Expression) and cupy is not None:
+            _compile(op, problem.dtype)
+    return problem, job.scalars, [_sliceable(signature.arrays[index]) for index in job.slots]
+
+
+class _LazySignature(Signature):
+    def index_of(self, name: str, source: object) -> int:
+        if not isinstance(source, da.Array):
+            return super().index_of(name, source)
+        if any(map(isnan, source.shape)):
+            raise ValueError(f"{name} has chunks of unknown size; call .compute_chunk_sizes()")
+        chunk = view_of(f"each chunk of {name}", meta_from_array(source, ndim=1))
+        strides = in_bytes(dense_strides(source.shape), chunk.dtype)
+        whole = replace(chunk, source=source, shape=source.shape, strides=strides, writable=True)
+        self.arrays.append(whole)
+        return len(self.arrays) - 1
+
+
+def _compile(op: ops.Expression, dtype: str) -> None:
+    """Needs no card, and any card's compiler finds the same mistakes."""
+    expressions = Expressions()
+    kernel = kernels.Apply(steps=expressions.step(op).template)
+    real = "double" if dtype == "float64" else "float"
+    definitions = expressions.definitions_for(kernel)
+    modules.check_expressions(replace(kernel, real=real, definitions=definitions), H100)
+
+
+def _sliceable(array: Array) -> Any:
+    if isinstance(array.source, da.Array):
+        return array.source
+    if array.device is None:
+        view = array.as_numpy()
+        return view.view(numpy_type(array.dtype)) if array.dtype == "bfloat16" else view
+    # The graph outlives the call, and may run on any stream.
+    cupy.cuda.Device(array.device).synchronize()
+    return array.source if array.library is CUPY else cupy.from_dlpack(array.owner)
