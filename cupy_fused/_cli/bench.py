@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from .._runtime.gpu import cupy, why_no_gpu
-from . import info, measuring, overheads, report
+from . import host_arrays, info, measuring, overheads, report
 from .report import Row
 from .workloads import Arrays, Workload, workload_sets
 
@@ -25,6 +25,7 @@ _PEERS: dict[str, dict[str, str | None]] = {
     "all": {"eager": None, "compile": "default", "autotune": "max-autotune-no-cudagraphs"},
 }
 _OVERHEADS = "overheads"
+_HOST = "host"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +34,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "rows",
         nargs="*",
         default=["headline"],
-        help=f"names of rows, or of the sets {sets}, or {_OVERHEADS} (default: headline)",
+        help=f"names of rows, or of the sets {sets}, {_HOST} or {_OVERHEADS} (default: headline)",
     )
     parser.add_argument(
         "--peers",
@@ -49,7 +50,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    workloads = _select([name for name in options.rows if name != _OVERHEADS])
+    workloads = _select([name for name in options.rows if name not in (_HOST, _OVERHEADS)])
+    on_host = _select(list(host_arrays.ROWS)) if _HOST in options.rows else []
     for path in filter(None, (options.json, options.chart)):
         if not path.parent.is_dir() or path.is_dir():
             raise SystemExit(f"cannot write {path}: it must be a file in a folder that exists")
@@ -61,6 +63,8 @@ def run(options: argparse.Namespace) -> int:
     peers = _load_peers()
     if not peers and (needy := next((w for w in workloads if w.backward or w.network), None)):
         raise SystemExit(f"{needy.name} needs PyTorch with CUDA")
+    if not peers and on_host:
+        raise SystemExit(f"{_HOST} needs PyTorch with CUDA")
     if any(w.network for w in workloads) and not importlib.util.find_spec("torchvision"):
         raise SystemExit("the networks need torchvision: pip install torchvision")
     machine: dict[str, Any] = info.facts()
@@ -82,6 +86,9 @@ def run(options: argparse.Namespace) -> int:
     if _OVERHEADS in options.rows:
         costs["Host time of a warm call, µs"] = overheads.host_microseconds(peers)
         costs["First call, s"] = overheads.first_call_seconds()
+        save()
+    for workload in on_host:
+        costs[f"{workload.name} on host arrays"] = host_arrays.compare(workload, peers)
         save()
     with tqdm(workloads, unit="row", leave=False) as progress:
         for workload in progress:
@@ -110,7 +117,7 @@ def _select(names: list[str]) -> list[Workload]:
     known = {row.name: [row] for rows in sets.values() for row in rows} | sets
     if unknown := [name for name in names if name not in known]:
         raise SystemExit(
-            f"unknown row {unknown[0]!r}; choose from {', '.join([*known, _OVERHEADS])}"
+            f"unknown row {unknown[0]!r}; choose from {', '.join([*known, _HOST, _OVERHEADS])}"
         )
     return [row for name in names for row in known[name]]
 

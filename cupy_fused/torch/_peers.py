@@ -50,6 +50,20 @@ def unfused(workload: "Workload", arrays: Tensors) -> torch.Tensor:
     return x
 
 
+def round_trip(workload: "Workload", arrays: dict[str, Any]) -> Callable[[], Any]:
+    """From a NumPy `x` to a NumPy result."""
+    allow_tf32(workload.precision == "tf32")
+    kept = {name: torch.from_numpy(array).cuda() for name, array in arrays.items() if name != "x"}
+    x = arrays["x"]
+    return lambda: unfused(workload, kept | {"x": torch.from_numpy(x).cuda()}).cpu().numpy()
+
+
+def host_error(workload: "Workload", arrays: dict[str, Any], result: Any) -> float:
+    doubled = {name: torch.from_numpy(array).cuda().double() for name, array in arrays.items()}
+    expected = unfused(workload, doubled)
+    return float((expected - torch.from_numpy(result).cuda()).norm() / expected.norm())
+
+
 def conv2d_relu_hardswish(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
 ) -> torch.Tensor:
