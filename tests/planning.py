@@ -5,12 +5,15 @@ from unittest import mock
 
 import torch
 
-from cupy_fused import _runtime
+from cupy_fused import _runtime, _streaming
 from cupy_fused._plan import H100, Launch, plan_for
 
 
 def plan_of(call, card=H100):
-    with mock.patch.object(_runtime, "compute") as compute:
+    with (
+        mock.patch.object(_runtime, "compute") as compute,
+        mock.patch.object(_streaming, "compute", compute),
+    ):
         call()
     job, given = compute.call_args.args
     layouts = [given[index].layout() for index in job.slots]
