@@ -1,13 +1,13 @@
 """The paths that a test can run on: NumPy, and each core both emulated and on a card."""
 
 import os
-from dataclasses import dataclass
 from functools import partial
 
 import emulator
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from paths import Path
 
 from cupy_fused import _call, _host
 from cupy_fused._plan import menu, plan_for
@@ -26,25 +26,6 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-
-
-@dataclass(frozen=True)
-class Path:
-    place: str
-    core: str | None = None
-
-    @property
-    def device(self):
-        return "cuda" if self.place == "gpu" else "cpu"
-
-    def random(self, *shape, dtype=torch.float32, scale=1.0):
-        return (scale * torch.randn(shape, dtype=torch.float64)).to(self.device, dtype)
-
-    def tensor(self, values, dtype=torch.float32):
-        return torch.tensor(values, dtype=dtype, device=self.device)
-
-    def full(self, shape, value, dtype=torch.float32):
-        return torch.full(shape, value, dtype=dtype, device=self.device)
 
 
 def _params(*paths):
@@ -94,6 +75,11 @@ def kernel_path(request, monkeypatch):
 
 @pytest.fixture(params=_params(*_on_cores(CORES)))
 def kernel_conv_path(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=_params(*(Path("emulated", core) for core in CORES)))
+def emulated_conv_path(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)
 
 

@@ -1,7 +1,6 @@
 """Checks a call's gradients against PyTorch's in float64."""
 
 import dataclasses
-import inspect
 
 import torch
 from oracle import BOUNDS, Oracle
@@ -13,12 +12,9 @@ KINKS = {"relu": [0], "leaky_relu": [0], "hardswish": [-3, 3], "hardsigmoid": [-
 
 def check_gradients(function, x, *args, only=None, lay_out=None, **kwargs):
     """Of `only`, or of every float tensor. `lay_out` rearranges the result's gradient."""
-    bound = inspect.signature(function).bind(x, *args, **kwargs)
-    bound.apply_defaults()
     given = only or [t for t in tensors_in([x, args, kwargs]) if t.is_floating_point()]
     leaves = list({id(leaf): leaf.requires_grad_() for leaf in given}.values())
-    oracle = KinkOracle(x, bound.arguments.get("precision"))
-    expected = oracle.call(function.__name__, bound.arguments)
+    oracle, expected = KinkOracle.of(function, x, *args, **kwargs)
     result = function(x, *args, **kwargs)
     upstream = torch.randn(result.shape).to(result) * oracle.smooth(result.shape).to(result)
     actual = torch.autograd.grad(result, leaves, lay_out(upstream) if lay_out else upstream)

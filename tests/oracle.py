@@ -29,20 +29,14 @@ ACTIVATIONS = {
 
 def check(function, x, *args, out="poisoned", **kwargs):
     """Calls an operator, and compares each element and any running statistics with the oracle."""
-    bound = inspect.signature(function).bind(x, *args, **kwargs)
-    bound.apply_defaults()
-    oracle = Oracle(x, bound.arguments.get("precision"))
-    expected = oracle.call(function.__name__, bound.arguments)
+    oracle, expected = Oracle.of(function, x, *args, **kwargs)
     if isinstance(out, str):
         out = torch.full(expected.shape, torch.nan, dtype=oracle.dtype, device=x.device)
     result = function(x, *args, out=out, **kwargs)
 
     assert out is None or result is out
     assert (result.shape, result.dtype, result.device) == (expected.shape, oracle.dtype, x.device)
-    error = (result.cpu().double() - expected).abs()
-    allowed = oracle.slack.reshape(expected.shape) + torch.finfo(oracle.dtype).tiny
-    wrong = ~(error <= allowed)
-    assert not wrong.any(), f"{wrong.sum()} of {wrong.numel()} wrong, from {wrong.nonzero()[0]}"
+    error = oracle.compare(result)
     if expected.numel() >= 1000 and oracle.measured <= 1:
         assert error.norm() <= oracle.bound * expected.norm()
     for given, updated in oracle.statistics.values():
@@ -62,6 +56,21 @@ class Oracle:
         self.slack = torch.zeros_like(self.value)
         self.statistics = {}
         self.measured = 0
+
+    @classmethod
+    def of(cls, function, x, *args, **kwargs):
+        """The oracle of a call, and its result."""
+        bound = inspect.signature(function).bind(x, *args, **kwargs)
+        bound.apply_defaults()
+        oracle = cls(x, bound.arguments.get("precision"))
+        return oracle, oracle.call(function.__name__, bound.arguments)
+
+    def compare(self, result):
+        """Returns each element's error."""
+        error = (result.cpu().double() - self.value.reshape(result.shape)).abs()
+        wrong = ~(error <= self.slack.reshape(result.shape) + torch.finfo(self.dtype).tiny)
+        assert not wrong.any(), f"{wrong.sum()} of {wrong.numel()} wrong, from {wrong.nonzero()[0]}"
+        return error
 
     def double(self, tensor):
         """A leaf that requires gradients gets one copy, which is a leaf too."""
@@ -172,12 +181,12 @@ class Oracle:
         if self.dtype == torch.float32 and self.precision != "float32":
             self.bound = BOUNDS["tf32"]
         weight, bias = self.double(given["weight"]), self.double(given["bias"])
-        magnitude = _convolve(name, given, self.value.abs(), weight.abs(), None)
+        magnitude = convolve(name, given, self.value.abs(), weight.abs(), None)
         magnitude += 0 if bias is None else bias.abs().reshape(-1, *[1] * (weight.ndim - 2))
         self.slack = (
-            _convolve(name, given, self.slack, weight.abs(), None) + 2 * self.bound * magnitude
+            convolve(name, given, self.slack, weight.abs(), None) + 2 * self.bound * magnitude
         )
-        self.value = _convolve(name, given, self.value, weight, bias)
+        self.value = convolve(name, given, self.value, weight, bias)
 
     def normalized(self, result, variance, weight, measured=True):
         """Errors in the input also move the measured mean and spread."""
@@ -202,7 +211,7 @@ class Oracle:
         )
 
 
-def _convolve(name, given, x, weight, bias):
+def convolve(name, given, x, weight, bias):
     rank = weight.ndim - 2
     stride, dilation = (
         np.broadcast_to(given[key], rank).tolist() for key in ("stride", "dilation")

@@ -1,0 +1,1 @@
+"""A search for wrong results among generated calls. `__main__.py` runs a long one."""

@@ -1,0 +1,132 @@
+"""From a case to a call's arguments."""
+
+from math import gcd, prod
+
+import torch
+from layers import MODES
+
+import cupy_fused as cf
+
+# Large enough that a group of two nearly equal values has gradients that float16 can hold.
+EPS = 1e-2
+
+
+class Call:
+    """`make(name, values, view)` turns each array's values into the argument."""
+
+    def __init__(self, case, make):
+        self.layer = layer = case.layer
+        self.arrays = {}
+        self.updated = []
+        self._make = make
+        self._generator = torch.Generator().manual_seed(case.seed)
+        self.dtype, precision = MODES[layer.mode]
+        self._parameter_type = getattr(torch, layer.parameter_type or "", self.dtype)
+        self.function = getattr(cf, layer.operator)
+        self.shape = self._input_shape = case.shape
+        x = self.random(self.shape, layer.x_view)
+        if case.nan:
+            x[*(torch.randint(size, (), generator=self._generator) for size in x.shape)] = torch.nan
+        self.x = self._array("x", x, layer.x_view, self.dtype)
+        self.options = {"pre": self._steps("pre", layer.pre)}
+        self.options |= self._convolution(precision) if layer.taps else self._norm()
+        self.options["post"] = self._steps("post", layer.post)
+
+    def random(self, shape, view=None):
+        values = torch.randn(shape, generator=self._generator)
+        return values[:1].expand(shape) if view == "broadcast" else values
+
+    def _array(self, name, values, view, dtype):
+        self.arrays[name] = self._make(name, values.to(dtype), view)
+        return self.arrays[name]
+
+    def _parameter(self, name, *shape, scale=1.0, given=True):
+        if not given:
+            return None
+        values = scale * self.random(shape)
+        values = values.abs() + 0.5 if name.endswith("running_var") else values
+        return self._array(name, values, self.layer.other_view, self._parameter_type)
+
+    def _affine(self, name, *shape):
+        pairs = zip(("weight", "bias"), self.layer.affine, strict=True)
+        return {key: self._parameter(f"{name} {key}", *shape, given=given) for key, given in pairs}
+
+    def _running(self, name, measures):
+        keys = ("running_mean", "running_var")
+        given = not measures or self.layer.affine[0]
+        self.updated += [f"{name} {key}" for key in keys if measures and given]
+        return {key: self._parameter(f"{name} {key}", self.shape[1], given=given) for key in keys}
+
+    def _convolution(self, precision):
+        layer = self.layer
+        sides = [layer.out_channels, layer.channels]
+        first, second = reversed(sides) if layer.output_padding else sides
+        scale = (layer.channels // layer.groups * prod(layer.taps)) ** -0.5
+        weight = self._parameter("weight", first, second // layer.groups, *layer.taps, scale=scale)
+        sizes = map(self._result_size, range(layer.rank))
+        self.shape = self.shape[0], layer.out_channels, *sizes
+        keys = "stride", "padding", "dilation", "groups"
+        keys += ("output_padding" if layer.output_padding else "padding_mode",)
+        return {key: getattr(layer, key) for key in keys} | {
+            "weight": weight,
+            "bias": self._parameter("bias", layer.out_channels, given=layer.affine[1]),
+            "precision": precision,
+        }
+
+    def _result_size(self, axis):
+        layer, size = self.layer, self.shape[2 + axis]
+        span = (layer.taps[axis] - 1) * layer.dilation[axis] + 1
+        stride, padding = layer.stride[axis], sum(layer.padding[axis])
+        if layer.output_padding:
+            return (size - 1) * stride + span - padding + layer.output_padding[axis]
+        return (size + padding - span) // stride + 1
+
+    def _norm(self):
+        layer = self.layer
+        options = self._affine("norm", *layer.row or self.shape[1:2]) | {"eps": EPS}
+        if layer.operator == "rms_norm":
+            self.arrays.pop("norm bias", None)
+            del options["bias"]
+        if layer.row:
+            return options | {"normalized_shape": layer.row}
+        if layer.operator == "group_norm":
+            return options | {"num_groups": layer.groups}
+        pooled = layer.operator == "batch_norm"
+        measures = layer.measures and self._measurable(pooled)
+        switch = "training" if pooled else "use_input_stats"
+        return options | self._running("norm", measures) | {switch: measures}
+
+    def _measurable(self, pooled):
+        return prod(self.shape[2:]) * self.shape[0] ** pooled > 1
+
+    def _steps(self, where, words):
+        return [self._step(f"{where}[{i}]", *word.split()) for i, word in enumerate(words)]
+
+    def _step(self, name, kind, operand=None):
+        channels = self.shape[1]
+        if kind in ("add", "mul"):
+            return self._with_operand(cf.Add if kind == "add" else cf.Mul, name, operand)
+        if kind in ("batch_norm", "stored_norm"):
+            training = kind == "batch_norm" and self._measurable(pooled=True)
+            arrays = self._running(name, training) | self._affine(name, channels)
+            return cf.BatchNorm(**arrays, training=training, eps=EPS)
+        if kind == "instance_norm" and self._measurable(pooled=False):
+            return cf.InstanceNorm(**self._affine(name, channels), eps=EPS)
+        if kind.endswith("norm"):
+            return cf.GroupNorm(gcd(channels, 6), **self._affine(name, channels), eps=EPS)
+        return {"clamp": cf.Clamp(-0.7, 1.1), "steep_leaky_relu": cf.LeakyReLU(-1.5)}.get(
+            kind, kind
+        )
+
+    def _with_operand(self, step, name, operand):
+        shape = self.shape
+        if operand == "scalar":
+            return step(0.75)
+        if operand in ("channel", "sample"):
+            axis = int(operand == "channel")
+            return step(self._parameter(name, shape[axis]), axis=axis)
+        if operand == "x" and shape == self._input_shape:
+            return step(self.x)
+        parts = {"row": shape[-1:], "plane": shape[1:], "gate": (*shape[:2], *[1] * len(shape[2:]))}
+        values = self.random(parts.get(operand, shape))
+        return step(self._array(name, values, self.layer.other_view, self.dtype))

@@ -1,0 +1,282 @@
+"""What the search generates. A layer settles which kernels are compiled; its cases share them."""
+
+from dataclasses import dataclass, fields, replace
+
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+from layers import MODES
+from oracle import ACTIVATIONS
+
+PADDING_MODES = ("reflect", "replicate", "circular", "symmetric")
+NORM_STEPS = ("batch_norm", "stored_norm", "group_norm", "instance_norm")
+OPERANDS = ("scalar", "whole", "channel", "sample", "row", "gate", "plane", "x")
+VIEWS = ("dense", "channels_last", "misaligned", "gapped", "cropped", "reversed", "flipped")
+NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm")
+
+
+@dataclass(frozen=True)
+class Layer:
+    operator: str
+    rank: int
+    channels: int
+    mode: str = "float32"
+    core: str | None = None
+    small_card: bool = False
+    """Three multiprocessors, so that blocks loop over tiles."""
+    reach: int | None = None
+    """Stands in for that of 32-bit offsets."""
+    holds_norm: bool = False
+    """Normalises in the convolution's sums if it can, which pays only in large samples."""
+    out_channels: int = 0
+    groups: int = 1
+    taps: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    padding: tuple[tuple[int, int], ...] = ()
+    output_padding: tuple[int, ...] = ()
+    padding_mode: str = "zeros"
+    row: tuple[int, ...] = ()
+    """The last axes, which a layer or RMS norm normalises."""
+    measures: bool = True
+    affine: tuple[bool, bool] = (True, True)
+    pre: tuple[str, ...] = ()
+    post: tuple[str, ...] = ()
+    x_view: str = "dense"
+    other_view: str = "dense"
+    result_view: str = "dense"
+    """Of `out`, or of the result's gradient."""
+    parameter_type: str | None = None
+    out: str = "new"
+    gradients: str = "none"
+    grain: int = 1
+    """Divides the last axis, which lets kernels move it in packs."""
+    positions: int = 300
+    """The most in a sample, roughly."""
+
+    def __repr__(self):
+        given = ((each, getattr(self, each.name)) for each in fields(self))
+        return f"Layer({', '.join(f'{f.name}={v!r}' for f, v in given if v != f.default)})"
+
+
+@dataclass(frozen=True)
+class Case:
+    layer: Layer
+    batch: int
+    sizes: tuple[int, ...]
+    seed: int = 0
+    nan: bool = False
+    """Whether x holds one, which must reach exactly the results that depend on it."""
+
+    @property
+    def shape(self):
+        return self.batch, self.layer.channels, *self.sizes, *self.layer.row
+
+
+def one_of(*values):
+    return st.sampled_from(values)
+
+
+def chains(most):
+    step = st.one_of(
+        one_of(*ACTIVATIONS, "clamp", "steep_leaky_relu"),
+        st.builds("{} {}".format, one_of("add", "mul"), one_of(*OPERANDS)),
+        one_of(*NORM_STEPS),
+    )
+    return st.lists(step, max_size=most, unique=True).map(tuple)
+
+
+@st.composite
+def common(draw, backward, modes):
+    views = [view for view in VIEWS if not backward or view != "flipped"]
+    usual = st.one_of(one_of("dense", "channels_last"), one_of(*views))
+    long = draw(st.integers(0, 19)) == 19
+    drawn = {
+        "mode": draw(one_of(*modes)),
+        "small_card": draw(st.booleans()),
+        "reach": draw(one_of(*[None] * 8, 1, 3000)),
+        "affine": draw(st.tuples(one_of(True, True, False), one_of(True, True, False))),
+        "pre": draw(st.one_of(st.just(()), chains(2))),
+        "post": draw(chains(3)) + ("add channel", "tanh", "mul scalar") * 6 * long,
+        "x_view": draw(st.one_of(usual, usual, one_of(*views, "broadcast"))),
+        "other_view": draw(one_of("dense", "dense", *views)),
+        "parameter_type": draw(one_of(None, None, None, "float32", "float64")),
+        "grain": draw(one_of(1, 8)),
+    }
+    drawn["result_view"] = draw(st.one_of(st.just(drawn["x_view"]), usual))
+    if backward:
+        return drawn | {"gradients": draw(one_of("all", "all", "x", "parameters", "some"))}
+    return drawn | {"out": draw(one_of("new", "given", "in place"))}
+
+
+@st.composite
+def convolutions(draw, core, transposed, backward):
+    rank = draw(one_of(1, 2, 2, 3))
+    modes = [mode for mode in MODES if mode != "float64" or core not in ("wgmma", "mma")]
+    if core == "sliding":
+        groups, sides = draw(one_of(1, 3, 8, 16)), [one_of(1, 1, 2), one_of(1, 1, 2, 4)]
+    else:
+        groups = draw(one_of(1, 1, 1, 2, 3))
+        sides = [one_of(1, 3, 8, 16, 20, 40, 104), one_of(1, 5, 8, 24, 64, 72, 130)]
+    channels, out_channels = (groups * draw(side) for side in sides)
+
+    def each(*values):
+        return draw(st.tuples(*[one_of(*values)] * rank))
+
+    taps = each(*(1, 2, 3, 3, 4, 5, 7, 16)[: (8, 7, 4)[rank - 1]])
+    stride = each(*(1, 1, 1, 2, 2, 3, 4)[: (7, 6, 5)[rank - 1]])
+    dilation = each(*(1, 1, 1, 1, 2, 3, 40)[: (7, 6, 5)[rank - 1]])
+    if draw(st.booleans()):
+        stride, dilation = each(1, 2) if transposed else (1,) * rank, (1,) * rank
+    sides = (0, 0, 1, 1, 2, 3, 9)[: 7 if rank < 3 else 5]
+    extra = (draw(st.integers(0, max(pair) - 1)) for pair in zip(stride, dilation, strict=True))
+    return Layer(
+        f"conv{'_transpose' * transposed}{rank}d",
+        rank,
+        channels,
+        core=core,
+        out_channels=out_channels,
+        groups=groups,
+        taps=taps,
+        stride=stride,
+        dilation=dilation,
+        padding=tuple(zip(each(*sides), each(*sides), strict=True)),
+        output_padding=tuple(extra) if transposed else (),
+        padding_mode="zeros" if transposed else draw(one_of(*["zeros"] * 4, *PADDING_MODES)),
+        positions=_affordable_positions(channels * out_channels // groups, taps),
+        **draw(common(backward, modes)),
+    )
+
+
+def _affordable_positions(pairs, taps):
+    for count in taps:
+        pairs *= count
+    return max(20, min(900, 3_000_000 // pairs))
+
+
+@st.composite
+def norms(draw, operator, backward):
+    drawn = draw(common(backward, [mode for mode in MODES if mode != "tf32"]))
+    if operator in ("layer_norm", "rms_norm"):
+        rows = (1,), (5,), (64,), (3, 7), (200,), (2, 3, 8), (1000,), (4099,), (20_000,), (9, 4096)
+        row = draw(one_of(*rows))
+        long = max(row) > 900
+        rank, channels = (0, draw(one_of(1, 2))) if long else (draw(one_of(0, 1)), 6)
+        return Layer(operator, rank, channels, row=row, positions=12, **drawn)
+    groups, members = draw(one_of(1, 2, 3, 8)), draw(one_of(1, 2, 4, 5))
+    return Layer(
+        operator,
+        draw(one_of(0, 1, 1, 2, 2, 3)),
+        groups * members,
+        groups=groups,
+        measures=draw(one_of(True, True, False)),
+        positions=draw(one_of(1000, 10_000, 60_000)) // (groups * members),
+        **drawn,
+    )
+
+
+def _alone(layer):
+    """Without steps its bounds are tightest."""
+    return replace(layer, pre=(), post=())
+
+
+def _before_a_norm(layer):
+    return replace(layer, post=("gelu", "group_norm", *layer.post), holds_norm=True)
+
+
+def _upsampling(layer, stride):
+    """Phases with equally many taps are computed as a bundle."""
+    return replace(
+        layer,
+        taps=(*layer.taps[:-1], stride * min(2, layer.taps[-1])),
+        stride=(*layer.stride[:-1], stride),
+        dilation=(*layer.dilation[:-1], 1),
+        output_padding=(*layer.output_padding[:-1], layer.output_padding[-1] % stride),
+    )
+
+
+def _long_filter(layer):
+    """Sums that the sliding kernel has to flush."""
+    taps = ((65,), (13, 13), (7, 7, 7))[layer.rank - 1]
+    ones = (1,) * layer.rank
+    few = {"groups": 2, "channels": 8, "out_channels": 4, "positions": 200}
+    return replace(layer, taps=taps, stride=ones, dilation=ones, **few)
+
+
+# A search takes these in turn, so that even a short one has layers of each sort.
+SORTS = [
+    strategy
+    for backward in (True, False)
+    for strategy in (
+        *(
+            convolutions(core, transposed, backward)
+            for core in ("wgmma", "mma", "sliding", "direct")
+            for transposed in (False, True)
+        ),
+        convolutions("wgmma", False, backward).map(_alone),
+        convolutions(None, False, backward),
+        *(norms(operator, backward) for operator in NORMS),
+    )
+]
+SORTS += [
+    *(convolutions(core, False, False).map(_before_a_norm) for core in ("wgmma", "mma")),
+    st.builds(_upsampling, convolutions("wgmma", True, False), one_of(2, 4)),
+    convolutions("sliding", False, False).map(_long_filter),
+]
+
+
+@st.composite
+def cases_of(draw, layer, degenerate):
+    """An axis of one element compiles kernels of its own, and so is only drawn if `degenerate`."""
+    least = 1 if degenerate else 2
+    room, sizes, oblong = layer.positions, [], draw(one_of(False, False, True))
+    for axis in draw(st.permutations(range(layer.rank))):
+        left = layer.rank - len(sizes) - 1
+        most = room // 3**left if oblong or not left else int(1.5 * room ** (1 / (left + 1)))
+        extent = draw(st.integers(least, max(3, most)))
+        room //= extent
+        sizes.append((axis, _fitting(layer, axis, extent)))
+    sizes = [size for _, size in sorted(sizes)]
+    if sizes:
+        sizes[-1] += -sizes[-1] % layer.grain
+    batch = draw(st.integers(least, 5 if layer.rank or layer.row else 300))
+    nan = layer.gradients == "none" and draw(one_of(False, False, False, True))
+    return Case(layer, batch, tuple(sizes), draw(st.integers(0, 999)), nan)
+
+
+def _fitting(layer, axis, extent):
+    """The size of x's axis that gives a result of about `extent`, or the least that gives any."""
+    if not layer.taps:
+        return extent
+    stride, span = layer.stride[axis], (layer.taps[axis] - 1) * layer.dilation[axis] + 1
+    padding = sum(layer.padding[axis])
+    if layer.output_padding:
+        return max(min(extent, 2), 1 - (span - padding - extent) // stride)
+    return max(min(extent, 2), (extent - 1) * stride + span - padding + extent % stride)
+
+
+def examples(strategy, count, number):
+    """Hypothesis starts with the simplest, and follows each with its near relations."""
+    found = []
+
+    @seed(number)
+    @settings(
+        max_examples=3 * count + 12,
+        phases=[Phase.generate],
+        database=None,
+        deadline=None,
+        derandomize=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(strategy)
+    def collect(example):
+        found.append(example)
+
+    collect()
+    distinct = list(dict.fromkeys(found))
+    return distinct[:: -max(1, len(distinct) // (count + 1))][:count]
+
+
+def cases_of_layer(index, search_seed, count, degenerate=False):
+    number = search_seed * 100_000 + index
+    (layer,) = examples(SORTS[index % len(SORTS)], 1, number)
+    return examples(cases_of(layer, degenerate), count, number)

@@ -1,0 +1,66 @@
+"""The kinds of plan: each kernel family, and each way of working that is compiled into it."""
+
+from cupy_fused._plan import FAMILIES, Launch
+
+# A switch is two kinds, on and off. Any other field is followed by the texts that it may contain.
+_SWITCHES = {
+    "Tiled": "measures measures_sums normalizes spans_samples resident_weights flushes whole_slabs "
+    "pack_rounds unbroken_input unbroken_output input_channels_last output_channels_last",
+    "Sliding": "measures flushes skew",
+    "Direct": "measures",
+    "Rows": "centred many_channels across_blocks across_warps remembered_runs",
+    "Statistics": "pooled across_channels",
+    "Apply": "across_channels long_lines",
+    "Sums": "pooled across_channels stores_products",
+    "Correction": "centred",
+    "Gather": "across_channels",
+}
+_TEXTS = [
+    ("Tiled", "core", "Wgmma Mma"),
+    ("Tiled", "operands", "Split Tf32 kHalf kBfloat"),
+    ("Tiled", "rank", "1 2 3"),
+    ("Tiled", "width", "64 128 256"),
+    ("Tiled", "teams", "2"),
+    ("Tiled", "channel_blocks", "2"),
+    ("Tiled", "position_blocks", "2"),
+    ("Tiled", "bundle", "1 2 4"),
+    ("Sliding", "rank", "1 2 3"),
+    ("Sliding", "real", "float double"),
+    ("Direct", "real", "float double"),
+    ("Rows", "real", "float double"),
+    ("Finalize", "group_threads", "1 32 256"),
+    ("WeightDirect", "lanes", "1 32"),
+    ("WeightTiled", "operands", "Split Tf32 kHalf kBfloat"),
+    *(
+        (family, "index", "int long")
+        for family in ("Tiled", "Sliding", "Direct", "Rows", "Apply", "Sums", "WeightTiled")
+    ),
+]
+
+
+def _tests():
+    for family in FAMILIES:
+        yield family.__name__, family.__name__, lambda _: True
+    for family, fields in _SWITCHES.items():
+        for field in fields.split():
+            yield f"{family} with {field}", family, lambda k, f=field: getattr(k, f)
+            yield f"{family} without {field}", family, lambda k, f=field: not getattr(k, f)
+    for family, field, texts in _TEXTS:
+        for text in texts.split():
+            name = f"{family} with {field} {text}"
+            yield name, family, lambda k, f=field, t=text: t in str(getattr(k, f))
+
+
+KINDS = {name: (family, holds) for name, family, holds in _tests()}
+
+
+def kernels_in(plans):
+    return {stage.kernel for plan in plans for stage in plan.stages if isinstance(stage, Launch)}
+
+
+def kinds_of(kernels):
+    return {
+        name
+        for name, (family, holds) in KINDS.items()
+        if any(type(kernel).__name__ == family and holds(kernel) for kernel in kernels)
+    }

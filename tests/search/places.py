@@ -1,0 +1,78 @@
+"""Where a layer's cases run: by NumPy, emulated, on a card, or only as far as their plans."""
+
+import os
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import emulator
+import torch
+
+from cupy_fused import _call, _host
+from cupy_fused._plan import H100, batches, cost, menu, plan_for
+from cupy_fused._plan.builder import Builder
+from cupy_fused._runtime import gpu
+
+from .checking import Trial
+
+
+def attempt(place, case, bare=False):
+    """Within `entering`."""
+    trial = Trial(case, "cuda" if place == "gpu" else "cpu", bare)
+    trial.run()
+    if place != "planned":
+        trial.check()
+
+
+@contextmanager
+def entering(place, layer):
+    """Gives a list that collects the plans."""
+    patches = [
+        mock.patch.dict(os.environ, CUPY_FUSED_DEVICE="gpu" if place == "gpu" else "cpu"),
+        mock.patch.object(batches, "LARGEST_INT_OFFSET", layer.reach or batches.LARGEST_INT_OFFSET),
+        torch.autograd.set_multithreading_enabled(False),
+    ]
+    if layer.holds_norm:
+        patches.append(mock.patch.object(cost, "cycles", partial(_favouring_held, cost.cycles)))
+    if place == "gpu":
+        card = _adapted(gpu.card_of(0), layer)
+        patches.append(mock.patch.object(gpu, "_read_card", lambda _: card))
+    elif place != "numpy":
+        compute = emulator.compute if place == "emulated" else emulator.plan
+        patches.append(mock.patch.object(_host, "compute", partial(compute, _adapted(H100, layer))))
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        yield stack.enter_context(recording_plans())
+
+
+@contextmanager
+def recording_plans():
+    plans, finish = [], Builder.plan
+
+    def recording(builder):
+        plans.append(finish(builder))
+        return plans[-1]
+
+    _forget()
+    try:
+        with mock.patch.object(Builder, "plan", recording):
+            yield plans
+    finally:
+        _forget()
+
+
+def _adapted(card, layer):
+    if layer.core in card.cores or (layer.core and "wgmma" in card.cores):
+        card = replace(card, cores=(layer.core,))
+    return replace(card, multiprocessors=3) if layer.small_card else card
+
+
+def _favouring_held(cycles, one, card, choice):
+    return cycles(one, card, choice) / (1000 if getattr(choice, "normalizes", False) else 1)
+
+
+def _forget():
+    for cached in (plan_for, _call.remembered, menu._best, menu._best_tiling):
+        cached.cache_clear()

@@ -1,0 +1,73 @@
+"""A few cases that reach every kernel family and core, for the sanitizers to watch."""
+
+from .cases import Case, Layer
+
+
+def _case(operator, shape, mode, **fields):
+    sizes = shape[2 : len(shape) - len(fields.get("row", ()))]
+    layer = Layer(operator, len(sizes), shape[1], mode, **{"small_card": True} | fields)
+    return Case(layer, shape[0], sizes)
+
+
+def _conv(core, mode, shape, out_channels, taps, stride=1, transposed=False, **fields):
+    rank = len(taps)
+    return _case(
+        f"conv{'_transpose' * transposed}{rank}d",
+        shape,
+        mode,
+        core=core,
+        out_channels=out_channels,
+        taps=taps,
+        stride=(stride,) * rank,
+        dilation=(1,) * rank,
+        padding=((1, 1),) * rank,
+        output_padding=(0,) * rank * transposed,
+        **fields,
+    )
+
+
+_LAST = {"x_view": "channels_last", "result_view": "channels_last"}
+_HELD = {"post": ("gelu", "group_norm"), "holds_norm": True}
+
+TOUR = {
+    "wgmma, resident weights": _conv("wgmma", "tf32", (2, 16, 50, 62), 40, (3, 3), post=("relu",)),
+    "wgmma, streamed weights": _conv(
+        "wgmma", "float32", (2, 266, 150), 72, (3,), pre=("batch_norm",), post=("add whole",)
+    ),
+    "wgmma, held norm": _conv("wgmma", "float16", (4, 16, 19, 21), 24, (3, 3), **_HELD, **_LAST),
+    "wgmma, bundles": _conv("wgmma", "bfloat16", (3, 20, 99), 10, (8,), 4, transposed=True),
+    "mma, streamed weights": _conv("mma", "tf32", (2, 36, 3, 9, 10), 40, (3, 3, 3), 2),
+    "mma, held norm": _conv(
+        "mma", "float16", (4, 11, 13, 15), 24, (3, 3), small_card=False, **_HELD
+    ),
+    "sliding": _conv(
+        "sliding", "float32", (2, 6, 19, 37), 6, (3, 3), groups=6, post=("instance_norm",)
+    ),
+    "sliding, channels last": _conv(
+        "sliding", "float16", (2, 24, 9, 11), 24, (5, 5), 2, groups=24, **_LAST
+    ),
+    "direct, and its gradients": _conv(
+        "direct",
+        "float64",
+        (2, 6, 7, 9),
+        10,
+        (3, 4),
+        groups=2,
+        padding_mode="reflect",
+        pre=("stored_norm",),
+        gradients="all",
+    ),
+    "weight gradient": _conv(
+        "wgmma", "float32", (3, 10, 9, 11), 22, (3, 3), gradients="parameters"
+    ),
+    "weight gradient of halves": _conv(
+        "mma", "bfloat16", (3, 16, 77), 24, (3,), 2, gradients="parameters", **_LAST
+    ),
+    "rows in warps": _case("rms_norm", (3, 7, 201), "float16", row=(201,), x_view="misaligned"),
+    "rows in blocks": _case("layer_norm", (2, 2, 4100), "float32", row=(4100,), post=("silu",)),
+    "rows in teams": _case("layer_norm", (2, 2, 60_004), "float32", row=(60_004,)),
+    "group norm, and its gradients": _case(
+        "group_norm", (3, 6, 404), "float32", groups=2, gradients="all"
+    ),
+    "batch norm, channels last": _case("batch_norm", (5, 12, 33, 31), "bfloat16", **_LAST),
+}
