@@ -13,6 +13,8 @@ from .expressions import Expressions
 from .launch import SCRATCH, Address, Arguments, Fill, Launch, Plan, ceil_div, divisor, round_up
 from .views import Cuts, View
 
+_MOST_BLOCKS = 2**31 - 1
+
 
 class Builder:
     def __init__(self, card: Card, index: str, real: str) -> None:
@@ -40,6 +42,11 @@ class Builder:
         threads: int = 0,
     ) -> None:
         """Without `threads`, a block has all that the kernel is compiled for."""
+        if blocks > _MOST_BLOCKS:
+            raise ValueError(
+                f"x has too many samples, channels or positions: {kernel.name} would need "
+                f"{blocks} blocks, and CUDA allows {_MOST_BLOCKS}; split the call"
+            )
         definitions = self.expressions.definitions_for(kernel)
         kernel = replace(kernel, index=self.index, real=self.real, definitions=definitions)
         self._stages.append(

@@ -1,6 +1,7 @@
 """Shape rules of convolution."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 from . import scalars
@@ -12,6 +13,9 @@ PRECISIONS = ("float32", "tf32")
 
 # Kernels count taps, strides and dilations in 32 bits.
 LARGEST_SETTING = 2**30
+
+# A transposed convolution takes up to one launch for each phase of its result.
+MOST_PHASES = 2**16
 
 Pairs = tuple[tuple[int, int], ...]
 
@@ -60,11 +64,17 @@ def convolution(shape: Shape, weight: Parameter, precision: str, settings: Setti
         pairs = _named_padding(padding, spans, strides, transposed)
     else:
         pairs = _padding_pairs(padding, rank)
-    for name, values in (("stride", strides), ("dilation times the filter size", spans)):
+    for name, values in (
+        ("stride", strides),
+        ("dilation", dilations),
+        ("dilation times the filter size", spans),
+        ("padding", tuple(map(max, pairs))),
+    ):
         if max(values) > LARGEST_SETTING:
             raise ValueError(f"{name} may be at most {LARGEST_SETTING}, got {values}")
 
     if transposed:
+        check_phases(strides, "a transposed convolution")
         extra = scalars.integers("output_padding", output_padding, rank, least=0)
         sizes = _transposed_sizes(shape[2:], spans, strides, dilations, pairs, extra)
     else:
@@ -80,6 +90,14 @@ def convolution(shape: Shape, weight: Parameter, precision: str, settings: Setti
         precision,
         (shape[0], channels, *sizes),
     )
+
+
+def check_phases(strides: Shape, purpose: str) -> None:
+    if prod(strides) > MOST_PHASES:
+        raise ValueError(
+            f"for {purpose}, stride may be at most {MOST_PHASES} as a product over the axes, "
+            f"got {strides}"
+        )
 
 
 def _out_channels(shape: Shape, weight: Parameter, groups: int, transposed: bool) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass, replace
 
-from . import ops
+from . import conv, ops
 from .layout import Shape
 
 
@@ -43,6 +43,9 @@ def check_differentiable(problem: ops.Problem, wanted: Container[int]) -> None:
             "Elementwise has no gradient, but its input or an operand requires one; "
             "call under torch.no_grad(), or apply that function outside cupy_fused"
         )
+    for op in problem.ops[first + 1 :]:
+        if isinstance(op, ops.Convolution):
+            conv.check_phases(op.stride, "the gradient of a convolution's input")
 
 
 def adjoint(op: ops.Convolution, input_shape: Shape) -> ops.Convolution:

@@ -29,7 +29,10 @@ def sizes(name: str, value: object) -> tuple[int, ...]:
 def real(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a real number, got {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float64") from None
 
 
 def epsilon(name: str, value: object) -> float:
