@@ -90,3 +90,5 @@ def test_one_bad_argument(public_path, index):
 
     refused()
     assert all(map(torch.equal, watched, before))
+    if public_path.place == "numpy":
+        assert call.function(good.pop("x"), **good) is out
