@@ -94,9 +94,19 @@ def test_norms(path, shape):
         check_gradients(cf.instance_norm, x, None, None, *affine(path, 8))
 
 
-def test_norm_far_from_zero(path):
+@pytest.mark.parametrize("post", [(), "tanh"], ids=["last", "followed"])
+def test_norm_far_from_zero(path, post):
+    """A norm that comes last is measured in the pass that sums its gradient."""
     x = path.random(2, 4, 3000, scale=2**-7) + 100
-    check_gradients(cf.group_norm, x, 2, *affine(path, 4))
+    check_gradients(cf.group_norm, x, 2, *affine(path, 4), post=post)
+    check_gradients(cf.group_norm, channels_last(x.detach()), 2, *affine(path, 4), post=post)
+
+
+def test_norm_of_a_drifting_row_with_an_outlier(path):
+    x = path.random(2, 40_000) + torch.linspace(-50, 50, 40_000, device=path.device)
+    x[0, 0] = 1e4
+    for norm, arrays in ((cf.layer_norm, affine(path, 40_000)), (cf.rms_norm, ())):
+        check_gradients(norm, x, 40_000, *arrays)
 
 
 @pytest.mark.parametrize("view", VIEWS)

@@ -60,14 +60,16 @@ struct Tape {
   static DEVICE void apply(const StepArgs& first, const Real (*operands)[kCount],
                            Real (&run)[kCount]) {
     Real value[kCount];
-    read<0, 0>(first, operands, run, value);
+    walk<0, 0, kCount, Steps...>(&first, operands, run, value);
   }
 
-  // Leaves in `run` the gradient at one point, and in `value` the value at another.
+  // The gradient at one point, and the value at another.
   template <int kGradientPoint, int kValuePoint, int kCount>
   static DEVICE void read(const StepArgs& first, const Real (*operands)[kCount],
-                          Real (&run)[kCount], Real (&value)[kCount]) {
-    walk<kGradientPoint, kValuePoint, kCount, Steps...>(&first, operands, run, value);
+                          const Real (&run)[kCount], Real (&gradient)[kCount],
+                          Real (&value)[kCount]) {
+    copy(run, gradient);
+    walk<kGradientPoint, kValuePoint, kCount, Steps...>(&first, operands, gradient, value);
   }
 
  private:

@@ -1,12 +1,17 @@
 // The table of a ThroughMoments step. With h the gradient at a normalised value n, what flows back
 // through the group's statistics is -mean(h) - n mean(h n).
+//
+// Products that were taken before the statistics were known (kLate) become those with n here,
+// and are stored if the weight's gradient needs them (kRewrites).
 #include "common/steps.cuh"
 
 template <class Config>
 struct Args {
   ARG const Real* sums;  // [set][part][channel], of the gradient after the norm's weight
-  ARG const Real* products;
-  ARG Coefficients* table;  // [set][channel]
+  ARG Real* products;
+  ARG const Moments* partials;
+  ARG const Coefficients* norm;  // [set][channel]
+  ARG Coefficients* table;
   View weight;
   ARG long long count;  // Of one group's elements.
   ARG Index total_groups;
@@ -26,16 +31,28 @@ DEVICE void run(const Args<Config>& args) {
   const Index group_channels = args.group_channels.value;
   const Index first_channel = group * group_channels;
 
+  const Coefficients norm = args.norm[set * args.channels + first_channel];
+
   Real sum = 0;
   Real product = 0;
+  const long long terms = own < args.total_groups ? args.parts * group_channels : 0;
 #pragma unroll 8
-  for (long long i = member; i < args.parts * group_channels; i += kTeam) {
+  for (long long i = member; i < terms; i += kTeam) {
     const auto [part, in_group] = args.group_channels.split(i);
     const Index channel = first_channel + in_group;
     const long long place = (set * args.parts + part) * args.channels + channel;
     const Real weight = Config::Weight::load_one(args.weight, {0, channel, 0});
-    sum += weight * args.sums[place];
-    product += weight * args.products[place];
+    const Real own_sum = args.sums[place];
+    Real own_product = args.products[place];
+    if constexpr (Config::kLate) {
+      own_product *= norm.scale;
+      own_product += Config::kCentred ? own_sum * norm.normalize(args.partials[place].mean) : 0;
+      if constexpr (Config::kRewrites) {
+        args.products[place] = own_product;
+      }
+    }
+    sum += weight * own_sum;
+    product += weight * own_product;
   }
   sum_pair<kTeam>(sum, product);
 

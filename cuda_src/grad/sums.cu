@@ -1,5 +1,8 @@
 // Over each part of each channel, the sum of a tape's gradient, and of its product with a value.
 // These are the gradients of what was added and multiplied there, and what a norm's gradient needs.
+//
+// The same pass can take the value's moments (kMeasures), and its products are then those with the
+// distance from the part's mean. It can also store the gradient at the tape's start.
 #include "common/tape.cuh"
 #include "norm/lines.cuh"
 
@@ -9,16 +12,57 @@ struct Args {
   StepArgs tape[Config::Steps::kArguments];
   ARG typename Config::Sum* sums;
   ARG typename Config::Product* products;
+  ARG Moments* partials;
+  View out;
   Lines<Config> lines;
+};
+
+// One lane's share of one part of a channel. The moments are those of all the part's lanes.
+template <class Config>
+struct Totals {
+  Real sum;
+  Real product;
+  Moments moments;
+
+  template <int kCount>
+  DEVICE void add(const Real (&gradients)[kCount], const Real (&values)[1][kCount],
+                  const bool (&valid)[kCount]) {
+    Totals recent = {};
+    if constexpr (Config::kMeasures) {
+      recent.moments = LaneGroup<Config::kLanes>::template moments<Config::kCentred>(values, valid);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      recent.sum += valid[i] ? gradients[i] : 0;
+      recent.product += valid[i] ? gradients[i] * (values[0][i] - recent.moments.mean) : 0;
+    }
+    if constexpr (Config::kMeasures && Config::kCentred) {
+      const Moments merged = merge(moments, recent.moments);
+      recentre(merged);
+      recent.recentre(merged);
+    }
+    if constexpr (Config::kMeasures) {
+      moments = merge(moments, recent.moments);
+    }
+    sum += recent.sum;
+    product += recent.product;
+  }
+
+ private:
+  DEVICE void recentre(const Moments& merged) {
+    product += moments.count > 0 ? sum * (moments.mean - merged.mean) : 0;
+  }
 };
 
 template <class Config>
 DEVICE void run(const Args<Config>& args) {
   using Tape = typename Config::Steps;
+  using Output = typename Config::Output;
   constexpr int kRun = Config::kRun;
   constexpr int kChannels = Config::kAcrossChannels ? kRun : 1;
   constexpr int kSpan = kRun / kChannels;  // Positions of the line in one run.
   constexpr int kRound = Config::kLanes * kSpan;
+  constexpr int kCount = Config::kRuns * kSpan;
   const Lines<Config>& lines = args.lines;
 
   Part part = lines.own_part();
@@ -27,47 +71,56 @@ DEVICE void run(const Args<Config>& args) {
   const int lane = ptx::thread_index() % Config::kLanes;
   const Index start = part.index * lines.part_length + lane * kSpan;
 
-  Real sums[kChannels] = {};
-  Real products[kChannels] = {};
+  Totals<Config> totals[kChannels] = {};
   for (Index done = 0; done < lines.part_length; done += Config::kRuns * kRound) {
+    Site sites[Config::kRuns];
     Real runs[Config::kRuns][kRun];
     Real operands[Config::kRuns][Tape::kOperands][kRun];
-    bool valid[Config::kRuns];
 #pragma unroll
     for (int r = 0; r < Config::kRuns; ++r) {
-      const Site site = lines.site(part, start + done + r * kRound);
-      Config::Input::load(args.x, site, runs[r]);
-      Tape::fetch(args.tape[0], site, operands[r]);
-      valid[r] = site.wanted;
+      sites[r] = lines.site(part, start + done + r * kRound);
+      sites[r].wanted &= !spare;
+      Config::Input::load(args.x, sites[r], runs[r]);
+      Tape::fetch(args.tape[0], sites[r], operands[r]);
     }
-    Real recent_sums[kChannels] = {};
-    Real recent_products[kChannels] = {};
+    Real gradients[kChannels][kCount];
+    Real values[kChannels][1][kCount];
+    bool valid[kCount];
 #pragma unroll
     for (int r = 0; r < Config::kRuns; ++r) {
-      Real values[kRun];
+      Real gradient[kRun];
+      Real value[kRun];
       Tape::template read<Config::kGradientPoint, Config::kValuePoint>(args.tape[0], operands[r],
-                                                                       runs[r], values);
+                                                                       runs[r], gradient, value);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        recent_sums[i / kSpan] += valid[r] ? runs[r][i] : 0;
-        recent_products[i / kSpan] += valid[r] ? runs[r][i] * values[i] : 0;
+        gradients[i / kSpan][r * kSpan + i % kSpan] = gradient[i];
+        values[i / kSpan][0][r * kSpan + i % kSpan] = value[i];
+        valid[r * kSpan + i % kSpan] = sites[r].wanted;
+      }
+      if constexpr (Config::kStoresGradient) {
+        Tape::apply(args.tape[0], operands[r], runs[r]);
+        Output::store_if(sites[r].wanted, args.out, Output::address(args.out, sites[r]), runs[r]);
       }
     }
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
-      sums[c] += recent_sums[c];
-      products[c] += recent_products[c];
+      totals[c].add(gradients[c], values[c], valid);
     }
   }
 
+  const bool leads = !spare && lane == 0;
 #pragma unroll
   for (int c = 0; c < kChannels; ++c) {
-    sum_pair<Config::kLanes>(sums[c], products[c]);
-    if (Config::kStoresSums && !spare && lane == 0) {
-      args.sums[lines.place(part) + c] = from_real<typename Config::Sum>(sums[c]);
+    sum_pair<Config::kLanes>(totals[c].sum, totals[c].product);
+    if (Config::kStoresSums && leads) {
+      args.sums[lines.place(part) + c] = from_real<typename Config::Sum>(totals[c].sum);
     }
-    if (Config::kStoresProducts && !spare && lane == 0) {
-      args.products[lines.place(part) + c] = from_real<typename Config::Product>(products[c]);
+    if (Config::kStoresProducts && leads) {
+      args.products[lines.place(part) + c] = from_real<typename Config::Product>(totals[c].product);
+    }
+    if (Config::kMeasures && leads) {
+      args.partials[lines.place(part) + c] = totals[c].moments;
     }
   }
 }

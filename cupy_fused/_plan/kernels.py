@@ -262,6 +262,10 @@ class Sums(Summing):
     product: str = "float"
     stores_sums: bool = True
     stores_products: bool = True
+    measures: bool = False
+    centred: bool = True
+    stores_gradient: bool = False
+    output: str = FLOATS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -269,6 +273,8 @@ class Correction(Kernel):
     file = "grad/correction.cu"
     weight: str = PER_CHANNEL
     centred: bool = True
+    late: bool = False
+    rewrites: bool = False
     group_threads: int = 32
 
 

@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 from .builder import Builder
 from .kernels import Summing
 from .launch import Arguments, ceil_div, divisor, round_up
-from .views import CHANNEL, View
+from .views import CHANNEL, INNER, View
 
 # Threads for each multiprocessor that a pass is cut into: enough for two full waves.
 _THREADS_TO_FILL = 4096
 
 # Up to this length a line does not take a whole warp.
 _SHORT_LINE = 128
+
+# A warp sums this many elements sooner than a second launch could start.
+_BRIEF_PART = 4096
 
 
 class Lines(NamedTuple):
@@ -25,11 +28,16 @@ class Lines(NamedTuple):
     arguments: Arguments
 
 
-def lines_of(builder: Builder, x: View, pooled: bool, thread_bytes: int) -> Lines:
-    """`x` is folded, and a thread loads `thread_bytes` of its values at a time."""
+def lines_of(
+    builder: Builder, x: View, pooled: bool, thread_bytes: int, brief: bool = False
+) -> Lines:
+    """`x` is folded, and a thread loads `thread_bytes` of its values at a time.
+
+    In a `brief` pass, which mostly waits for single loads, lanes share a line in any layout.
+    """
     samples, channels, inner = x.shape
     sets, line_length = (1, samples * inner) if pooled else (samples, inner)
-    axis = x.fast_axis()
+    axis = INNER if brief else x.fast_axis()
     across_channels = axis == CHANNEL
     run = x.longest_run(axis, channels, most=4) if across_channels else x.common_run(axis, inner)
     short_lines = not across_channels and line_length <= _SHORT_LINE
@@ -43,7 +51,8 @@ def lines_of(builder: Builder, x: View, pooled: bool, thread_bytes: int) -> Line
 
     # A part is at least 128 elements, which keeps its sums small beside it.
     wanted = ceil_div(builder.card.multiprocessors * _THREADS_TO_FILL, sets * channel_runs * lanes)
-    part_length = round_up(min(line_length, max(128, ceil_div(line_length, wanted))), stretch)
+    least = _BRIEF_PART if brief else 128
+    part_length = round_up(min(line_length, max(least, ceil_div(line_length, wanted))), stretch)
     parts = ceil_div(line_length, part_length)
     configuration = {
         "input": x.tensor(axis, run),

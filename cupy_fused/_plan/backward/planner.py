@@ -104,9 +104,12 @@ class _Backward:
             else:
                 self.convolve(op, head, added, result)
                 tapes = self.record(result, rest)
+                if biases and isinstance(bias := operations[biases[0]], ops.Combine):
+                    tapes[0].recall_term(bias)
+                    biases = biases[1:]
                 gradient = self.pull_back(tapes, upstream, needed=self.first < rest.start)
         for i in biases:
-            self.record(gradient, range(i, i + 1))[0].sum_operands(gradient)
+            self.record(gradient, range(i, i + 1))[0].go_back(gradient)
         return gradient
 
     def needs_value(self, index: int) -> bool:
@@ -135,7 +138,7 @@ class _Backward:
                 value = self.temporary(x.shape)
                 two_pass.apply(self.builder, last.x, last.forward, value)
                 tapes.append(Tape(self.builder, self.slots, self.targets, value))
-            tapes[-1].record(op, passes=index > self.first)
+            tapes[-1].record(op, index > self.first, ends=index == len(self.problem.ops) - 1)
         return tapes
 
     def pull_back(
@@ -146,19 +149,15 @@ class _Backward:
         Only the way back to `x` has a `target`.
         """
         for index, tape in reversed(list(enumerate(tapes))):
-            tape.sum_operands(gradient)
             if not needed and not any(earlier.has_duties for earlier in tapes[:index]):
+                tape.go_back(gradient)
                 break
-            chain = tape.backward(gradient)
             if target and index == 0:
-                if chain or self.residual or gradient != target:
-                    source = tape.x if chain else gradient
-                    two_pass.apply(self.builder, source, [*(chain or ()), *self.residual], target)
+                tape.go_back(gradient, target, self.residual)
                 return target
-            if chain:
-                place = self.overwritable(tape.x, gradient)
-                two_pass.apply(self.builder, tape.x, chain, place)
-                gradient = place
+            place = self.overwritable(tape.x, gradient) if tape.backward(gradient) else gradient
+            tape.go_back(gradient, place)
+            gradient = place
         return gradient
 
     def finish(self, tapes: list[Tape], gradient: View) -> None:

@@ -4,15 +4,19 @@ from math import prod
 from typing import NamedTuple
 
 from ..._problem.layout import Shape, dense_strides
-from .. import kernels
+from .. import kernels, two_pass
 from ..builder import Builder, copied_bytes
 from ..chains import Chain, chain_arguments, operands_of, rewound, step_types
 from ..launch import ceil_div, divisor
 from ..lines import lines_of
-from ..views import Cuts, View, optional_arguments, optional_tensor
+from ..two_pass import Partials
+from ..views import CHANNEL, Cuts, View, optional_arguments, optional_tensor
 
 # Of the value, for each thread. The gradient takes as many registers again.
 _THREAD_BYTES = 64
+
+# Up to this many terms, a pass takes as long as its longest chain of loads.
+_FEW_TERMS = 2**19
 
 
 class Reading(NamedTuple):
@@ -22,10 +26,7 @@ class Reading(NamedTuple):
     tape: Chain
     gradient_point: int = 0
     value_point: int = 0
-
-    @classmethod
-    def of_gradient(cls, gradient: View) -> "Reading":
-        return cls(gradient, rewound([], gradient))
+    brief: bool = False
 
     def permuted(self, axes: Shape) -> "Reading":
         tape = [
@@ -39,8 +40,23 @@ Pair = tuple[View | None, View | None]
 """Of sums, and of products."""
 
 
-def reduce_into(builder: Builder, reading: Reading, targets: Pair) -> None:
-    """The targets are dense arrays, broadcast along the axes that are summed."""
+class Rows(NamedTuple):
+    """What shares a norm's statistics: one of `groups` of the channels, in one sample or in all."""
+
+    cuts: Cuts
+    pooled: bool
+    groups: int
+    centred: bool
+    eps: int
+
+
+def reduce_into(
+    builder: Builder, reading: Reading, targets: Pair, store: View | None = None
+) -> bool:
+    """The targets are dense arrays, broadcast along the axes that are summed.
+
+    Returns whether the same pass could `store` the gradient at the tape's start.
+    """
     first = targets[0] or targets[1]
     assert first is not None
     kept = tuple(axis for axis in first.axes_in_memory() if first.strides[axis])
@@ -62,7 +78,8 @@ def reduce_into(builder: Builder, reading: Reading, targets: Pair) -> None:
         else builder.dense(view.shape, view.dtype)
         for view in ordered
     )
-    parts = in_parts(builder, reading.permuted(axes), cuts, pooled, (sums, products))
+    out = store and store.permuted(axes).fold(cuts)
+    parts, _ = _in_parts(builder, reading.permuted(axes), cuts, pooled, (sums, products), out)
     for partial, total, target in zip(parts, (sums, products), ordered, strict=True):
         if partial and total and target:
             if partial.address != total.address:
@@ -70,20 +87,29 @@ def reduce_into(builder: Builder, reading: Reading, targets: Pair) -> None:
                 add_up(builder, partial, total.as_dense((sets, 1, channels)))
             if total != target:
                 builder.copy(total, target)
+    return out is not None
 
 
 def add_up(builder: Builder, terms: View, target: View) -> None:
     """`target` has size 1 along the axes that are summed."""
-    reduce_into(builder, Reading.of_gradient(terms), (target.broadcast(terms.shape, 0), None))
+    reading = Reading(terms, rewound([], terms), brief=prod(terms.shape) <= _FEW_TERMS)
+    reduce_into(builder, reading, (target.broadcast(terms.shape, 0), None))
 
 
-def in_parts(
-    builder: Builder, reading: Reading, cuts: Cuts, pooled: bool, totals: Pair | None = None
-) -> Pair:
+def _in_parts(
+    builder: Builder,
+    reading: Reading,
+    cuts: Cuts,
+    pooled: bool,
+    totals: Pair | None = None,
+    out: View | None = None,
+    measured: Rows | None = None,
+) -> tuple[Pair, Partials]:
     """Arrays of [set][part][channel]. Given `totals`, only those, and there if in one part."""
     x, tape = builder.fold(reading.x, cuts), builder.fold_chain(reading.tape, cuts)
-    lines = lines_of(builder, x, pooled, _THREAD_BYTES)
-    shape = lines.sets, lines.parts, x.shape[1]
+    lines = lines_of(builder, x, pooled, _THREAD_BYTES, reading.brief)
+    shape = lines.sets, lines.parts, x.shape[CHANNEL]
+    partials = builder.allocate(prod(shape) * builder.moments_bytes if measured else 0)
 
     def place(which: int) -> View | None:
         if totals is None or (totals[which] and lines.parts > 1):
@@ -102,42 +128,59 @@ def in_parts(
         product=products.element if products else "Real",
         stores_sums=sums is not None,
         stores_products=products is not None,
+        measures=measured is not None,
+        centred=measured is None or measured.centred,
+        stores_gradient=out is not None,
+        output=(out or x).tensor(lines.axis, lines.run),
     )
     arguments = {
         "x": x.arguments(),
         "tape": chain_arguments(tape),
         "sums": sums.address if sums else 0,
         "products": products.address if products else 0,
+        "partials": partials,
+        "out": optional_arguments(out),
         "lines": lines.arguments,
     }
     builder.launch(kernel, lines.blocks, arguments)
-    return sums, products
+    return (sums, products), Partials(partials, *shape)
 
 
 def correct(
     builder: Builder,
-    parts: Pair,
-    groups: int,
-    shape: Shape,
-    table: View,
+    reading: Reading,
+    rows: Rows,
+    tables: list[View],
+    late: bool,
     weight: View | None = None,
-    centred: bool = True,
-) -> None:
-    """Fills the table of a ThroughMoments step, for a value of `shape`."""
-    sums, products = parts
+) -> Pair:
+    """Fills the table of a ThroughMoments step, and if `late` that of the Normalize before it.
+
+    Returns the sums in parts. Without `weight`, the products serve nothing else.
+    """
+    measured = rows if late else None
+    (sums, products), partials = _in_parts(builder, reading, *rows[:2], measured=measured)
     assert sums and products
+    norm, table = tables
+    groups = rows.groups
+    if late:
+        two_pass.finalize(builder, partials, groups, norm, rows.eps)
     sets, count, channels = sums.shape
     kernel = kernels.Correction(
         weight=optional_tensor(weight, 1),
-        centred=centred,
+        centred=rows.centred,
+        late=late,
+        rewrites=late and weight is not None,
         group_threads=1 if count * channels // groups <= 4 else 32,
     )
     arguments = {
         "sums": sums.address,
         "products": products.address,
+        "partials": partials.address,
+        "norm": norm.address,
         "table": table.address,
         "weight": optional_arguments(weight),
-        "count": prod(shape) // (sets * groups),
+        "count": prod(reading.x.shape) // (sets * groups),
         "total_groups": sets * groups,
         "channels": channels,
         "parts": count,
@@ -147,3 +190,4 @@ def correct(
     builder.launch(
         kernel, ceil_div(sets * groups * kernel.group_threads, kernel.threads), arguments
     )
+    return sums, products
