@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ... import _call, _runtime
+from ... import _call, _runtime, _streaming
 from ..._checks import Checked, Checker
 from ..._signature import Signature
 from .. import _drop_ins
@@ -55,7 +55,8 @@ class Visit:
     def repeat(self) -> Tensor | None:
         if len(self.earlier) < 2 or (known := self.earlier[-1]) is None:
             return None
-        return _runtime.compute(known.job, self.signature.arrays + known.parameters)
+        compute = _runtime.compute if known.job.resident else _streaming.compute
+        return compute(known.job, self.signature.arrays + known.parameters)
 
     def learn(self, x: Tensor, call: Callable[[Any], Any]) -> None:
         """`call(x)` is all that the chain did."""
