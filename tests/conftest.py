@@ -83,6 +83,12 @@ def emulated_conv_path(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)
 
 
+@pytest.fixture(params=_params(Path("numpy"), *(Path("gpu", core) for core in CORES)))
+def fast_conv_path(request, monkeypatch):
+    """For sizes that the emulator would take minutes over."""
+    yield from _enter(request.param, monkeypatch)
+
+
 @pytest.fixture(params=_params(*_on_cores(CORES[:2])))
 def tiled_path(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)

@@ -5,12 +5,14 @@ import math
 import numpy as np
 import pytest
 import torch
+from gradient_oracle import check_gradients
 from layers import affine, channels_last, layer, misaligned
-from oracle import check
+from oracle import ACTIVATIONS, BOUNDS, check
 
 import cupy_fused as cf
 
 ALMOST_ONE = 0.999995
+TYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 def assert_near(result, expected, tolerance=1e-5):
@@ -32,6 +34,54 @@ def test_more_than_65535_rows(path):
     assert_near(cf.layer_norm(alternating(path, 0, 2, 65_537, 4), 4), -ALMOST_ONE * signs(4))
 
 
+def test_more_than_65535_samples_or_channels_in_a_norm(public_path):
+    for shape in ((65_537, 2, 8), (2, 65_537, 8)):
+        x, parameters = public_path.random(*shape), affine(public_path, shape[1])
+        check(cf.instance_norm, x, None, None, *parameters)
+        check_gradients(cf.batch_norm, x, None, None, *parameters, training=True)
+
+
+@pytest.mark.parametrize(("samples", "groups"), [(65_537, 1), (1, 65_537)])
+def test_more_than_65535_samples_or_groups_in_a_convolution(fast_conv_path, samples, groups):
+    arrays = layer(fast_conv_path, (samples, groups, 4), groups, (3,), groups)
+    check(*arrays, groups=groups, precision="float32")
+    check_gradients(*arrays, groups=groups, precision="float32")
+
+
+def every_norm(x):
+    """Of an x in which all rows are alike, so that these agree."""
+    yield cf.layer_norm(x, x.shape[-1])
+    yield cf.group_norm(x, 2)
+    yield cf.batch_norm(x, None, None, training=True)
+    yield cf.instance_norm(channels_last(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "centre", "spread"),
+    [
+        ("float16", 1000, 0.5),
+        ("float16", 0, 60_000),
+        ("bfloat16", 128, 1),
+        ("bfloat16", 0, 2.0**50),
+        ("float32", 2**23, 1),
+        ("float64", 2**52, 1),
+    ],
+)
+def test_cancellation_and_large_squares_in_each_norm(path, name, centre, spread):
+    x = alternating(path, centre + spread, centre - spread, 8, 1000, getattr(torch, name))
+    for result in every_norm(x.view(2, 4, -1)):
+        assert_near(
+            result, spread / math.sqrt(spread**2 + 1e-5) * signs(1000).double(), BOUNDS[name]
+        )
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_largest_constant_gives_zero_in_each_norm(path, name):
+    dtype = getattr(torch, name)
+    for result in every_norm(path.full((2, 4, 1000), torch.finfo(dtype).max, dtype)):
+        assert not result.any()
+
+
 def test_cancellation_in_a_row(path):
     x = alternating(path, 100 + 2**-7, 100 - 2**-7, 2, 2**22)
     assert_near(cf.layer_norm(x, 2**22), 0.926944 * signs(2**22))
@@ -41,6 +91,17 @@ def test_cancellation_after_a_bias(conv_path):
     x = alternating(conv_path, 2**-7, -(2**-7), 2, 3000)[:, None]
     one, bias = conv_path.full((4, 1, 1), 1), conv_path.full((4,), 100)
     assert_near(cf.conv1d(x, one, bias, post=cf.GroupNorm(2)), 0.926944 * signs(3000))
+
+
+def test_cancellation_after_a_bias_in_millions(fast_conv_path):
+    x = alternating(fast_conv_path, 2**-7, -(2**-7), 2, 2**22)[:, None]
+    one, bias = fast_conv_path.full((1, 1, 1), 1), fast_conv_path.full((1,), 100)
+    assert_near(cf.conv1d(x, one, bias, post=cf.GroupNorm(1)), 0.926944 * signs(2**22))
+
+
+def test_constant_data_after_a_convolution(conv_path):
+    x, zero = conv_path.random(2, 1, 3000), conv_path.full((4, 1, 1), 0)
+    assert not cf.conv1d(x, zero, conv_path.full((4,), 1e10), post=cf.GroupNorm(2)).any()
 
 
 @pytest.mark.parametrize("value", [1e10, -3e38, 0.1])
@@ -119,6 +180,16 @@ def test_no_overflow_inside_a_step(conv_path):
     assert torch.equal(cf.conv1d(x, one, post="hardswish"), x)
 
 
+@pytest.mark.parametrize("name", ["float16", "float32"])
+@pytest.mark.parametrize("step", ACTIVATIONS)
+def test_no_overflow_inside_any_activation(path, step, name):
+    dtype = getattr(torch, name)
+    x = torch.finfo(dtype).max * path.tensor([[0.999, -1, 0.3, -0.3]], dtype)
+    zero, one = path.full((4,), 0), path.full((4,), 1)
+    result = cf.batch_norm(x, zero, one, eps=0, post=step)
+    assert_near(result, ACTIVATIONS[step][0](x.cpu().double()), BOUNDS[name])
+
+
 def test_no_surprise_tf32(conv_path):
     x = np.full((1, 64, 32, 32), 1 + 2**-12, np.float32)
     identity = np.eye(64, dtype=np.float32)[..., None, None]
@@ -147,12 +218,10 @@ def test_padding_comes_after_pre(conv_path):
 
 
 def test_empty_batch(conv_path):
-    assert cf.conv2d(conv_path.random(0, 3, 3, 3), conv_path.random(3, 3, 3, 3)).shape == (
-        0,
-        3,
-        1,
-        1,
-    )
+    x, weight = conv_path.random(0, 3, 3, 3), conv_path.random(3, 3, 3, 3)
+    assert cf.conv2d(x, weight).shape == (0, 3, 1, 1)
+    assert cf.conv_transpose2d(x, weight, post=cf.GroupNorm(3)).shape == (0, 3, 5, 5)
+    assert cf.layer_norm(x, 3).shape == cf.instance_norm(x).shape == x.shape
 
 
 def test_flipped_view(conv_path):
@@ -171,3 +240,9 @@ def test_one_misaligned_argument(path, which):
 def test_large_filter(conv_path):
     size = 20 if conv_path.place == "emulated" else 39
     check(*layer(conv_path, (1, 1, size, size, size), 8, (16, 16, 16)), precision="float32")
+
+
+@pytest.mark.parametrize("dilation", [1, 16, 256])
+def test_each_dilation_of_a_long_signal(public_path, dilation):
+    arrays = layer(public_path, (1, 64, 11_025), 64, (3,))
+    check(*arrays, padding="same", dilation=dilation)

@@ -12,7 +12,7 @@ import pytest
 import torch
 from gradient_oracle import assert_close, check_gradients
 from layers import affine, batch_norm, channels_last, layer
-from oracle import Oracle, check
+from oracle import BOUNDS, Oracle, check
 from search.kinds import kernels_in
 from search.places import recording_plans
 
@@ -206,3 +206,12 @@ def test_only_the_result_is_huge(roomy_card):
     x = torch.ones(50_000, 8, 1, 3840, dtype=torch.float16, device="cuda")
     result = cf.conv2d(x, x.new_ones(16, 1, 1, 1), groups=8)
     assert result.min() == result.max() == 1
+
+
+@pytest.mark.gpu
+def test_few_huge_groups(roomy_card):
+    x = torch.randn(1, 128, 1024, 1024, device="cuda") + 3
+    weight, bias = torch.randn(2, 128, device="cuda")
+    expected = torch.group_norm(x.double(), 32, weight.double(), bias.double())
+    allowed = BOUNDS["float32"] * (expected.abs() + weight.abs()[:, None, None])
+    assert ((cf.group_norm(x, 32, weight, bias) - expected).abs() <= allowed).all()
