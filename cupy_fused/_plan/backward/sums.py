@@ -1,7 +1,7 @@
 """Sums of a tape's gradient over some of its axes."""
 
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._problem.layout import Shape, dense_strides
 from .. import kernels, two_pass
@@ -10,7 +10,7 @@ from ..chains import Chain, chain_arguments, operands_of, rewound, step_types
 from ..launch import ceil_div, divisor
 from ..lines import lines_of
 from ..two_pass import Partials
-from ..views import CHANNEL, Cuts, View, optional_arguments, optional_tensor
+from ..views import CHANNEL, INNER, Cuts, View, optional_arguments, optional_tensor
 
 # Of the value, for each thread. The gradient takes as many registers again.
 _THREAD_BYTES = 64
@@ -119,8 +119,11 @@ def _in_parts(
 
     sums, products = place(0), place(1)
     (tape_type,) = step_types(tape, lines.axis, lines.run)
+    # Storing takes more registers than three blocks leave. Without it, four fill whole waves.
+    resident = 2 if out else 4 if measured and lines.axis == INNER else 3
+    configuration: dict[str, Any] = lines.configuration | {"resident_blocks": resident}
     kernel = kernels.Sums(
-        **lines.configuration,
+        **configuration,
         steps=tape_type,
         gradient_point=reading.gradient_point,
         value_point=reading.value_point,
