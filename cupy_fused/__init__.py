@@ -1,4 +1,7 @@
-"""Fused convolution and normalisation for CuPy, NumPy, PyTorch and JAX arrays."""
+"""Fused convolution and normalisation for CuPy, NumPy, PyTorch, JAX and Dask arrays.
+
+The examples in docstrings assume `import numpy as np` and `import cupy_fused as cf`.
+"""
 
 from . import grad
 from ._explain import explain

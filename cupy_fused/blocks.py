@@ -26,7 +26,14 @@ def conv_transpose2d_gelu_group_norm(
 ) -> Any:
     """`conv_transpose2d`, GELU, then group norm with weight `gamma` and bias `beta`.
 
-    `groups` belongs to the convolution and `num_groups` to the norm.
+    `x` is `(batch, in_channels, height, width)` and `weight` is `(in_channels, out_channels /
+    groups, filter height, filter width)`. The others have one value per output channel. `groups`
+    belongs to the convolution and `num_groups` to the norm.
+
+    Example:
+        >>> x, w = np.ones((2, 8, 16, 16)), np.ones((8, 4, 3, 3))
+        >>> cf.conv_transpose2d_gelu_group_norm(x, w, None, num_groups=2).shape
+        (2, 4, 18, 18)
     """
     return conv_transpose2d(
         x,
@@ -57,7 +64,15 @@ def conv2d_relu_hardswish(
     precision: str | None = None,
     out: Any = None,
 ) -> Any:
-    """`conv2d`, ReLU, then HardSwish."""
+    """`conv2d`, ReLU, then HardSwish.
+
+    `x` is `(batch, in_channels, height, width)` and `weight` is `(out_channels, in_channels /
+    groups, filter height, filter width)`.
+
+    Example:
+        >>> cf.conv2d_relu_hardswish(np.ones((2, 8, 16, 16)), np.ones((4, 8, 3, 3))).shape
+        (2, 4, 14, 14)
+    """
     return conv2d(
         x,
         weight,
@@ -94,7 +109,13 @@ def batch_norm_relu_conv1d_residual(
 ) -> Any:
     """Batch norm with weight `gamma` and bias `beta`, ReLU, `conv1d`, then adds `residual`.
 
-    `residual=None` adds `x`.
+    `x` is `(batch, channels, length)` and `weight` is `(out_channels, channels, taps)`. The norm's
+    arrays have one value per channel. `residual=None` adds `x`.
+
+    Example:
+        >>> x, w, mean, var = np.ones((2, 8, 100)), np.ones((8, 8, 3)), np.zeros(8), np.ones(8)
+        >>> cf.batch_norm_relu_conv1d_residual(x, mean, var, None, None, w, dilation=4).shape
+        (2, 8, 100)
     """
     norm = BatchNorm(
         running_mean, running_var, gamma, beta, training=training, momentum=momentum, eps=eps

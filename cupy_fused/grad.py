@@ -22,7 +22,12 @@ def conv1d_weight(
     *,
     precision: str | None = None,
 ) -> Any:
-    """As `conv2d_weight`, for `conv1d`."""
+    """As `conv2d_weight`, for `input` of shape `(batch, in_channels, length)`.
+
+    Example:
+        >>> cf.grad.conv1d_weight(np.array([[1.0, 2.0, 3.0]]), (1, 1, 2), np.ones((1, 2)))
+        array([[[3., 5.]]])
+    """
     settings = stride, padding, dilation, groups
     return compute_weight_gradient(_check, input, 1, weight_size, grad_output, precision, *settings)
 
@@ -49,7 +54,9 @@ def conv2d_weight(
         A contiguous array of `weight_size`, of the library and type of `input`.
 
     Example:
-        `dw = cf.grad.conv2d_weight(x, w.shape, dy, padding=1)`
+        >>> x, dy = np.ones((2, 8, 16, 16)), np.ones((2, 4, 16, 16))
+        >>> cf.grad.conv2d_weight(x, (4, 8, 3, 3), dy, padding=1).shape
+        (4, 8, 3, 3)
     """
     settings = stride, padding, dilation, groups
     return compute_weight_gradient(_check, input, 2, weight_size, grad_output, precision, *settings)
@@ -66,7 +73,13 @@ def conv3d_weight(
     *,
     precision: str | None = None,
 ) -> Any:
-    """As `conv2d_weight`, for `conv3d`."""
+    """As `conv2d_weight`, for `input` of shape `(batch, in_channels, depth, height, width)`.
+
+    Example:
+        >>> x, dy = np.ones((1, 2, 8, 8, 8)), np.ones((1, 4, 6, 6, 6))
+        >>> cf.grad.conv3d_weight(x, (4, 2, 3, 3, 3), dy).shape
+        (4, 2, 3, 3, 3)
+    """
     settings = stride, padding, dilation, groups
     return compute_weight_gradient(_check, input, 3, weight_size, grad_output, precision, *settings)
 

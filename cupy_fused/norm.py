@@ -29,7 +29,9 @@ def layer_norm(
     `weight` and `bias` have that shape too.
 
     Example:
-        `y = cf.layer_norm(x, 768, w, b, pre=cf.Add(residual))`
+        >>> cf.layer_norm(np.array([[1.0, 3.0], [10.0, 0.0]]), 2, eps=0)
+        array([[-1.,  1.],
+               [ 1., -1.]])
     """
     return call(_row_norm, x, out, pre, post, normalized_shape, weight, bias, eps, True)
 
@@ -47,10 +49,12 @@ def rms_norm(
 ) -> Any:
     """Divides by the root mean square over the last axes, whose sizes are `normalized_shape`.
 
-    The default `eps` is PyTorch's: the machine epsilon of float64 for float64, else of float32.
+    `weight` has that shape too. The default `eps` is PyTorch's: the machine epsilon of float64 for
+    float64, else of float32.
 
     Example:
-        `y = cf.rms_norm(x, 4096, w)`
+        >>> cf.rms_norm(np.array([[1.0, -7.0]]), 2, eps=0)
+        array([[ 0.2, -1.4]])
     """
     return call(_row_norm, x, out, pre, post, normalized_shape, weight, None, eps, False)
 
@@ -72,7 +76,9 @@ def group_norm(
     `weight` and `bias` have one value per channel.
 
     Example:
-        `y = cf.group_norm(x, 32, w, b, post="silu")`
+        >>> x, w, b = np.ones((2, 64, 8, 8)), np.ones(64), np.zeros(64)
+        >>> cf.group_norm(x, 32, w, b, post="silu").shape
+        (2, 64, 8, 8)
     """
     return call(_group_norm, x, out, pre, post, GroupNorm(num_groups, weight, bias, eps=eps))
 
@@ -98,7 +104,9 @@ def batch_norm(
     (unbiased variance); they may then be None. The other arrays have one value per channel.
 
     Example:
-        `y = cf.batch_norm(x, mean, var, w, b, training=True, post="relu")`
+        >>> x, mean, var = np.array([[1.0], [3.0]]), np.zeros(1), np.ones(1)
+        >>> cf.batch_norm(x, mean, var, training=True, eps=0, post="relu").ravel(), mean
+        (array([0., 1.]), array([0.2]))
     """
     norm = BatchNorm(
         running_mean, running_var, weight, bias, training=training, momentum=momentum, eps=eps
@@ -127,7 +135,8 @@ def instance_norm(
     `use_input_stats` they do the normalising instead. The other arrays have one value per channel.
 
     Example:
-        `y = cf.instance_norm(x, weight=w, bias=b, post="leaky_relu")`
+        >>> cf.instance_norm(np.array([[[1.0, 3.0]]]), eps=0, post="leaky_relu")
+        array([[[-0.01,  1.  ]]])
     """
     statistics = running_mean, running_var
     norm = BatchNorm(

@@ -127,7 +127,8 @@ class Elementwise(_Readable):
     of them and `x` have the type `T`: `double` for float64 data, else `float`. It needs a GPU.
 
     Example:
-        `Elementwise("x + sinf(a * x) * sinf(a * x) / a", a=alpha[:, None])`
+        >>> cf.Elementwise("x + sinf(a * x) * sinf(a * x) / a", a=np.ones((8, 1)))
+        Elementwise('x + sinf(a * x) * sinf(a * x) / a', a=float64[8, 1])
     """
 
     expression: str

@@ -35,7 +35,10 @@ def explain(
         each kernel in `sources`.
 
     Example:
-        `print(cf.explain(cf.conv2d, x, w, padding=1, post="relu", card="H100"))`
+        >>> x, w = np.empty((8, 64, 56, 56), "float32"), np.empty((64, 64, 3, 3), "float32")
+        >>> print(cf.explain(cf.conv2d, x, w, padding=1, post="relu", card="H100"))
+        conv2d on H100: float32[8, 64, 56, 56] -> float32[8, 64, 56, 56], in float32
+        ...
     """
     if getmodule(operator) not in (blocks, conv, norm):
         given = getattr(operator, "__name__", type(operator).__name__)
