@@ -16,8 +16,8 @@ def parse():
     add = parser.add_argument
     add("place", choices=PLACES, help="'planned' only counts kernels and plan kinds")
     add("--seed", type=int, default=0)
-    add("--layers", type=int, default=96)
-    add("--cases", type=int, default=22, help="for each layer")
+    add("--layers", type=int, default=150)
+    add("--cases", type=int, default=15, help="for each layer")
     add("--spares", type=int, default=1000, help="further layers, run only for a missing kind")
     add("--degenerate", action="store_true", help="also axes of one element")
     add("--replay", metavar="CASE", help="only this case, as a failure printed it")
