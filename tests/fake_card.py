@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from cupy_fused import _host
-from cupy_fused._runtime import bus, execute, libraries, transfer
+from cupy_fused._runtime import bus, execute, libraries, placement, transfer
 
 
 class Stream(nullcontext):
@@ -87,9 +87,10 @@ class FakeCard:
             get_current_stream=lambda device=0: self.current,
             runtime=runtime,
         )
-        for module in (bus, execute, libraries, transfer):
+        for module in (bus, execute, libraries, placement, transfer):
             monkeypatch.setattr(module, "cupy", SimpleNamespace(cuda=cuda, ndarray=DeviceArray))
-        monkeypatch.setattr(execute, "require_gpu", lambda: None)
+        for module in (execute, placement):
+            monkeypatch.setattr(module, "require_gpu", lambda: None)
         monkeypatch.setattr(execute, "_stream", lambda device, handle: self.streams[handle])
         monkeypatch.setattr(execute, "_queue", self._queue)
         monkeypatch.setenv("CUPY_FUSED_DEVICE", "gpu")

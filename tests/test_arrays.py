@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from layers import affine, layer
 
 import cupy_fused as cf
-from cupy_fused._runtime import execute
+from cupy_fused._runtime import placement
 from cupy_fused._runtime.gpu import cupy
 
 X = np.random.default_rng(0).standard_normal((2, 6, 9, 10), np.float32)
@@ -247,7 +247,7 @@ def test_autocast_gives_the_type_of_the_unfused_sequence(public_path):
 
 
 def test_missing_gpu_warns_once_or_fails(monkeypatch):
-    for module in (execute, sys.modules["cupy_fused._runtime.gpu"]):
+    for module in (placement, sys.modules["cupy_fused._runtime.gpu"]):
         monkeypatch.setattr(module, "why_no_gpu", lambda: "the card fell out")
     monkeypatch.delenv("CUPY_FUSED_DEVICE", raising=False)
     with warnings.catch_warnings(record=True) as caught:

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from .._runtime.execute import device_setting
+from .._runtime.placement import device_setting
 from . import bench, demo, info
 
 

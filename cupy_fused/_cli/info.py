@@ -4,8 +4,8 @@ import argparse
 
 from .. import __version__
 from .._runtime import nvrtc
-from .._runtime.execute import device_setting
 from .._runtime.gpu import card_of, cupy, why_no_gpu
+from .._runtime.placement import device_setting
 
 
 def run(_: argparse.Namespace) -> int:

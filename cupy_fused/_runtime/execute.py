@@ -1,15 +1,8 @@
-"""Chooses where a problem is computed, and runs its plan."""
+"""Runs a checked call: its plan on a GPU, or else the NumPy implementation."""
 
-import os
-import sys
-import traceback
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
-from itertools import takewhile
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,12 +13,11 @@ from .._problem.layout import Layout
 from .._problem.ops import Problem
 from . import bus
 from .arrays import Array, Library
-from .gpu import card_of, cupy, require_gpu, why_no_gpu
+from .gpu import card_of, cupy, require_gpu
 from .libraries import CUPY
+from .placement import device_for_host_arrays
 from .program import Program
 from .transfer import DeviceCopy, Part
-
-_host_forced = ContextVar("host_forced", default=False)
 
 
 @dataclass(slots=True)
@@ -49,23 +41,6 @@ class Job:
     programs: dict[object, Program] = field(default_factory=dict)
 
 
-def device_setting() -> str:
-    setting = os.environ.get("CUPY_FUSED_DEVICE", "")
-    if setting not in ("", "cpu", "gpu"):
-        raise ValueError(f"CUPY_FUSED_DEVICE must be 'cpu', 'gpu' or unset, got {setting!r}")
-    return setting
-
-
-@contextmanager
-def computing_on_host() -> Iterator[None]:
-    """Gives host arrays to the NumPy implementation, whatever the environment says."""
-    token = _host_forced.set(True)
-    try:
-        yield
-    finally:
-        _host_forced.reset(token)
-
-
 def compute(job: Job, given: Sequence[Array]) -> Any:
     """Returns the new array that holds the result, if the job asks for one."""
     arrays = [given[index] for index in job.slots]
@@ -80,19 +55,6 @@ def compute(job: Job, given: Sequence[Array]) -> Any:
             if _add_result(job, arrays):
                 _run(job, arrays, device)
     return arrays[-1].source
-
-
-def device_for_host_arrays() -> int | None:
-    """None for the NumPy implementation."""
-    setting = "cpu" if _host_forced.get() else device_setting()
-    if setting == "gpu":
-        require_gpu()
-    elif setting == "cpu":
-        return None
-    elif reason := why_no_gpu():
-        _warn_once(reason)
-        return None
-    return int(cupy.cuda.runtime.getDevice())
 
 
 def _add_result(job: Job, arrays: list[Array]) -> bool:
@@ -139,17 +101,3 @@ def _stream(device: int, handle: int) -> Any:
     if handle == 0:
         return cupy.cuda.Stream.null
     return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
-
-
-@cache
-def _warn_once(reason: str) -> None:
-    modules = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    own_frames = sum(1 for _ in takewhile(lambda name: name.startswith("cupy_fused."), modules))
-    warnings.warn(
-        f"cupy_fused is computing with NumPy, which is slow, because no GPU is usable: {reason}. "
-        "Set CUPY_FUSED_DEVICE=cpu to choose this without a warning.",
-        RuntimeWarning,
-        stacklevel=own_frames + 1,
-    )

@@ -7,7 +7,7 @@ from .. import _runtime
 from .._problem.ops import Problem
 from .._runtime import Array, Job
 from .._runtime.bus import Bus
-from .._runtime.execute import device_for_host_arrays
+from .._runtime.placement import device_for_host_arrays
 from .cuts import stages_for
 from .pipeline import Pipeline
 
