@@ -216,6 +216,13 @@ def test_calls_that_differ_in_one_value_do_not_share_tasks():
     assert [result.mean() for result in results] == [1, 2, 3]
 
 
+def test_other_arguments_count_as_they_were_at_the_call():
+    weight = np.ones((1, 1, 1))
+    result = cf.conv1d(da.ones((1, 1, 8), chunks=4), weight)
+    weight[...] = 2
+    assert (result.compute() == 1).all()
+
+
 def test_refusals_come_at_the_call():
     x, (mean, variance) = da.ones((4, 2, 8), chunks=2), running(HOST, 2)
     with pytest.raises(ValueError, match="cannot update running_mean and running_var"):

@@ -40,7 +40,7 @@ def checked(
             )
         if isinstance(op, ops.Expression) and cupy is not None:
             _compile(op, problem.dtype)
-    return problem, job.scalars, [_sliceable(signature.arrays[index]) for index in job.slots]
+    return problem, job.scalars, [_for_graph(signature.arrays[index]) for index in job.slots]
 
 
 class _LazySignature(Signature):
@@ -65,12 +65,15 @@ def _compile(op: ops.Expression, dtype: str) -> None:
     modules.check_expressions(replace(kernel, real=real, definitions=definitions), H100)
 
 
-def _sliceable(array: Array) -> Any:
+def _for_graph(array: Array) -> Any:
+    """The graph outlives the call and may run on any stream, so it gets finished copies."""
     if isinstance(array.source, da.Array):
         return array.source
     if array.device is None:
-        view = array.as_numpy()
-        return view.view(numpy_type(array.dtype)) if array.dtype == "bfloat16" else view
-    # The graph outlives the call, and may run on any stream.
-    cupy.cuda.Device(array.device).synchronize()
-    return array.source if array.library is CUPY else cupy.from_dlpack(array.owner)
+        copy = array.as_numpy().copy()
+        return copy.view(numpy_type(array.dtype)) if array.dtype == "bfloat16" else copy
+    with cupy.cuda.Device(array.device) as device:
+        device.synchronize()
+        copy = (array.source if array.library is CUPY else cupy.from_dlpack(array.owner)).copy()
+        device.synchronize()
+    return copy

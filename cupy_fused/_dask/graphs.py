@@ -135,7 +135,7 @@ def _in_pieces(stage: Stage, source: Source, array: Any) -> da.Array:
 def _as_data(array: Any) -> da.Array:
     """Made by no task, which the scheduler might leave for last while other chunks pile up."""
     name = f"operand-{uuid4().hex}"
-    graph = {(name, *(0,) * array.ndim): array.copy()}
+    graph = {(name, *(0,) * array.ndim): array}
     return da.Array(graph, name, [(size,) for size in array.shape], meta=array)
 
 
