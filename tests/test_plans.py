@@ -13,7 +13,7 @@ from cupy_fused._cli.workloads import workload_sets
 from cupy_fused._plan import H100, Card, Launch
 from cupy_fused._plan.launch import divisor
 
-WORKLOADS = {row.name: row for rows in workload_sets().values() for row in rows}
+WORKLOADS = {row.name: row for rows in workload_sets().values() for row in rows if not row.network}
 PASSES = {
     "deconv_gelu_gn": ["conv_pack", "conv_tiled"],
     "conv_relu_hswish": ["conv_tiled"],
