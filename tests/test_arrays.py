@@ -150,9 +150,12 @@ def test_precision_follows_the_library(monkeypatch):
     assert (cf.conv2d(x, identity) == 1 + 2**-12).all()
     assert (cf.conv2d(tensor, identity) == 1).all()
     monkeypatch.setenv("CUPY_TF32", "1")
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-    assert (cf.conv2d(x, identity) == 1).all()
-    assert (cf.conv2d(tensor, identity) == 1 + 2**-12).all()
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    try:
+        assert (cf.conv2d(x, identity) == 1).all()
+        assert (cf.conv2d(tensor, identity) == 1 + 2**-12).all()
+    finally:
+        torch.backends.cudnn.conv.fp32_precision = "tf32"
 
 
 @pytest.mark.gpu

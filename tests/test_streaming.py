@@ -285,7 +285,9 @@ def test_a_wrong_expression_writes_nothing(pieces):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(64, 8, 512, 512), (1, 8, 4096, 4096)], ids=["samples", "space"])
+@pytest.mark.parametrize(
+    "shape", [(128, 8, 512, 512), (1, 8, 8192, 4096)], ids=["samples", "space"]
+)
 def test_at_full_size_in_less_room_than_x(shape):
     """With the real sizes of pieces, on a side stream. PyTorch checks strips across them."""
     cupy = gpu.cupy

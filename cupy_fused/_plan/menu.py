@@ -17,7 +17,8 @@ from .cost import Choice
 from .launch import ceil_div
 from .passes import Pass
 from .sizes import Size, resized
-from .tiling import Tiling, refitted, tilings
+from .tiling import Tiling
+from .tilings import refitted, tilings
 
 # A pass for `pre` takes memory too, and so must save at least this share of the time.
 _WORTH_A_PASS = 0.1

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from .gpu import cupy
 
-# Beside an H100, one thread filled fresh host memory at 1.7 GB/s, and eight at 11.6.
-THREADS = min(8, os.cpu_count() or 1)
+# One thread fills fresh host memory at 1.7 GB/s. Beside an H100, more than twelve gained nothing.
+THREADS = min(12, os.cpu_count() or 1)
 
-# Two huge pages. The bus takes 0.1 ms for them, which is long beside the cost of asking.
-BAND_BYTES = 4 << 20
+# Bands of a quarter this size took twice as long.
+BAND_BYTES = 8 << 20
 
 
 class Band(NamedTuple):

@@ -9,7 +9,7 @@ from .._problem.layout import ITEM_SIZES, axis_order, is_channels_last
 from .._runtime import Array
 
 # Of a piece's arguments and result: enough bands to keep every thread of the bus busy.
-PIECE_BYTES = 64 << 20
+PIECE_BYTES = 128 << 20
 
 # Pieces may grow to this if that saves a norm its second pass. The card holds three at a time.
 LARGEST_PIECE_BYTES = 256 << 20

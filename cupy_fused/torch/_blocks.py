@@ -15,6 +15,10 @@ class ConvTranspose2dGELUGroupNorm(nn.Module):
 
     `groups` belongs to the convolution and `num_groups` to the norm. The benchmark model takes
     `groups` and never uses it. This module honours it, so `groups=1` reproduces that model.
+
+    Example:
+        `ConvTranspose2dGELUGroupNorm(8, 16, 3, 1, 1, 4)` takes `(n, 8, h, w)` to
+        `(n, 16, h + 2, w + 2)`.
     """
 
     def __init__(
@@ -46,7 +50,11 @@ class ConvTranspose2dGELUGroupNorm(nn.Module):
 
 
 class Conv2dReLUHardswish(nn.Module):
-    """`conv`, ReLU, then HardSwish. The arguments are those of `torch.nn.Conv2d`."""
+    """`conv`, ReLU, then HardSwish. The arguments are those of `torch.nn.Conv2d`.
+
+    Example:
+        `Conv2dReLUHardswish(8, 64, 3)` takes `(n, 8, h, w)` to `(n, 64, h - 2, w - 2)`.
+    """
 
     def __init__(
         self,
@@ -73,7 +81,11 @@ class Conv2dReLUHardswish(nn.Module):
 
 
 class BatchNormReLUConv1dResidual(nn.Module):
-    """`x + conv(relu(norm(x)))`, with a batch norm and a convolution that keeps the length."""
+    """`x + conv(relu(norm(x)))`, with a batch norm and a convolution that keeps the length.
+
+    Example:
+        `BatchNormReLUConv1dResidual(128, 3, dilation=4)` takes and returns `(n, 128, length)`.
+    """
 
     def __init__(
         self,
