@@ -23,11 +23,20 @@ class Diversion(ABC):
 
 def call(describe: Describe, x: Any, out: Any, *arguments: Any) -> Any:
     torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_compiling():
+    if torch is not None and is_traced(torch):
         from .torch._operator import traced
 
         return traced(describe, x, out, arguments)
     return compute(describe, x, out, arguments)
+
+
+def is_traced(torch: Any) -> bool:
+    """Whether PyTorch records operators. Of a plain call it would see only the empty result."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+    )
 
 
 def compute(describe: Describe, x: Any, out: Any, arguments: Sequence[Any]) -> Any:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from oracle import BOUNDS
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from twins import (  # noqa: F401
     Net,
     Residual,
@@ -96,6 +97,17 @@ def test_autograd_and_autocast_are_noticed():
             assert_same(ours.float()(x.float()).double(), plain(x), BOUNDS["tf32"])
         with torch.autocast("cpu"):
             assert ours(x.bfloat16()).dtype == torch.bfloat16
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracers_are_noticed():
+    x, other = data(*IMAGES), data(*IMAGES)
+    ours, plain = warmed(Residual(), x)
+    with torch.no_grad():
+        script = torch.jit.trace(ours, x)
+        assert "cupy_fused::" not in str(script.inlined_graph)
+        for recorded in (script, make_fx(ours)(x)):
+            assert_same(recorded(other), plain(other))
 
 
 def test_replaced_parameters_are_freed():

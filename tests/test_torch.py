@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from gradient_oracle import assert_close
 from layers import affine, channels_last, layer, running
 from oracle import BOUNDS
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import cupy_fused as cf
@@ -118,6 +119,16 @@ def test_exported_programs_hold_the_known_recipe(public_path):
     program = torch.export.export(Block(), tuple(arguments))
     assert RECIPE in [node.args[0] for node in program.graph.nodes if node.args]
     check_block(program.module(), arguments)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracers_that_run_a_call_record_it(public_path):
+    def function(x, weight):
+        return cf.conv1d(x, weight, post="relu")
+
+    first, second = (layer(public_path, (2, 4, 9), 4, (3,))[1:3] for _ in range(2))
+    for recorded in (torch.jit.trace(function, first), make_fx(function)(*first)):
+        assert torch.equal(recorded(*second), function(*second))
 
 
 @pytest.mark.parametrize("compiled", [False, True])

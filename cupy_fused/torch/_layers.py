@@ -39,8 +39,11 @@ def is_ordinary(x: Any) -> bool:
 
 
 def accepts(layer: Any, x: Any) -> bool:
-    """If not, PyTorch's own forward computes the layer, or says what is wrong."""
-    return is_ordinary(x) and accepts_rank(layer, x.ndim)
+    """If not, PyTorch's own forward computes the layer, or says what is wrong.
+
+    What `torch.jit.trace` records is meant to run without Python, and so without us.
+    """
+    return is_ordinary(x) and accepts_rank(layer, x.ndim) and not torch.jit.is_tracing()
 
 
 def accepts_rank(layer: Any, ndim: int) -> bool:

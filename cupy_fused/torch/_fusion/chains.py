@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._call import is_traced
 from ...steps import Add, Mul, Step
 from .. import _layers as layers
 from .repeats import visit_of
@@ -114,7 +115,7 @@ class Chain:
     def run(self, x: Any, before: Sequence[Any], layer: Any, after: Sequence[Any]) -> Any:
         """`before` and `after` hold an operand for each link of `pre` and `post`."""
         visit = None
-        if not torch.compiler.is_compiling() and not layer.training:
+        if not layer.training and not is_traced(torch):
             visit = visit_of(self, x, (*before, layer, *after))
         if visit is not None and (result := visit.repeat()) is not None:
             return layers.laid_out_as_pytorch(layer, result)
