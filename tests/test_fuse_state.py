@@ -161,3 +161,12 @@ def test_functional_call():
     state, x = randomized(Residual()).state_dict(), data(*IMAGES)
     with torch.no_grad():
         assert_same(*(torch.func.functional_call(model, state, x) for model in (ours, plain)))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    ours, plain = twins(Residual().eval())
+    program = torch.export.export(ours, (data(*IMAGES),), strict=strict)
+    assert str(program.graph).count("cupy_fused.forward") == strict
+    x = data(*IMAGES)
+    assert_same(program.module()(x), plain(x))

@@ -1,6 +1,7 @@
 """What can be known about a module without running it."""
 
 import inspect
+from types import CodeType
 from typing import Any
 
 import torch
@@ -29,6 +30,11 @@ class Forward:
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(type(self.module).forward.__get__(self.module))
+
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export reads it."""
+        return type(self.module).forward.__code__
 
 
 def is_layer(module: nn.Module) -> bool:
