@@ -75,6 +75,14 @@ def test_cancellation_and_large_squares_in_each_norm(path, name, centre, spread)
         )
 
 
+def test_means_of_parts_that_float32_cannot_hold(path):
+    x = path.random(3, 4, 5000, scale=2**-7) + 100
+    check(cf.layer_norm, x, (4, 5000))
+    for arranged in (x, channels_last(x)):
+        check(cf.batch_norm, arranged, None, None, training=True)
+        check(cf.group_norm, arranged, 2)
+
+
 @pytest.mark.parametrize("name", TYPES)
 def test_largest_constant_gives_zero_in_each_norm(path, name):
     dtype = getattr(torch, name)
@@ -168,6 +176,12 @@ def test_nan_stays_in_its_row(path):
     x = path.random(5, 20_000)
     x.view(torch.int32)[2, 0] = -1  # A NaN of all ones, the mark of an empty mailbox.
     assert cf.layer_norm(x, 20_000).isnan().sum(1).tolist() == [0, 0, 20_000, 0, 0]
+
+
+def test_infinity_makes_its_row_nan(path):
+    x = path.random(3, 1000)
+    x[1, 7] = math.inf
+    assert cf.layer_norm(x, 1000).isnan().sum(1).tolist() == [0, 1000, 0]
 
 
 def test_largest_float32_is_not_rounded_to_infinity(conv_path):

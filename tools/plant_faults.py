@@ -1,0 +1,118 @@
+"""Plants one fault at a time in a copy of the checkout, and says which test catches it.
+
+Run from the checkout, with no need for a GPU: `python -m tools.plant_faults [name ...]`.
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Fault(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+    suspects: str
+    """The files of tests/ to run. All the others would take ten minutes for each fault."""
+
+
+FAULTS = {
+    "dropped group offset": Fault(
+        "cuda_src/conv/stage.cuh", "return tile.group * channels + ", "return ", "conv"
+    ),
+    "halo one short": Fault(
+        "cupy_fused/_plan/tiled.py", "+ cutting.halo,", "+ cutting.halo - 1,", "conv"
+    ),
+    "swapped filter strides": Fault(
+        "cuda_src/conv/geometry.cuh",
+        "tap.y * filter.height_stride + tap.x * filter.width_stride",
+        "tap.x * filter.height_stride + tap.y * filter.width_stride",
+        "conv",
+    ),
+    "spare positions in the moments": Fault(
+        "cuda_src/conv/direct.cu", "= position < args.positions;", "= true;", "conv"
+    ),
+    "unused load past the weights": Fault(
+        "cuda_src/conv/direct.cu",
+        "lesser(own.channel + c, geometry.out_channels - 1)",
+        "own.channel + c",
+        "search",
+    ),
+    "weights of channels that do not exist": Fault(
+        "cuda_src/conv/packing.cuh", " && first_in + i < geometry.in_channels", "", "conv"
+    ),
+    "no wait for copied weights": Fault(
+        "cuda_src/conv/tiled.cu", "ptx::wait_for_own_copies();", "", "conv tiled"
+    ),
+    "NaN times a zero weight": Fault(
+        "cuda_src/conv/multiply.cuh",
+        ": in_chunks(ptx::shared_address(args.shared.zeros));",
+        ": input + shift(2 * step) + 1;",
+        "known_faults search",
+    ),
+    "32-bit offset": Fault(
+        "cuda_src/conv/stage.cuh", "const Index line =", "const int line =", "large"
+    ),
+    "pre applied to padding": Fault(
+        "cuda_src/conv/boxes.cuh", "Config::Pre::kEmpty || site.wanted", "true", "sliding"
+    ),
+    "spare threads store the last row": Fault(
+        "cuda_src/norm/rows.cu",
+        "own_row < args.rows ? args.row_length : 0",
+        "args.row_length",
+        "norm",
+    ),
+    "biased running variance": Fault(
+        "cuda_src/norm/update.cu", "(total.count - 1)", "total.count", "norm"
+    ),
+    "rounded means in a merge": Fault(
+        "cuda_src/common/moments.cuh", " + (b.mean_rest - mean_rest)", "", "known_faults norm"
+    ),
+    "missing barrier": Fault(
+        "cuda_src/grad/weight_tiled.cu",
+        "sums.multiply_box();\n      ptx::sync_block();",
+        "sums.multiply_box();",
+        "weight_gradient gradients",
+    ),
+    "flush forgets earlier sums": Fault(
+        "cuda_src/grad/weight_tiled.cu", "wanted && !first", "false", "weight_gradient gradients"
+    ),
+    "store past the last tap": Fault(
+        "cuda_src/grad/weight_direct.cu", " && tap < args.taps)", ")", "gradients"
+    ),
+    "padding's gradient one short": Fault(
+        "cuda_src/grad/gather.cu", ": before + after;", ": before + after - 1;", "gradients"
+    ),
+}
+
+
+def catcher(fault: Fault) -> str | None:
+    with tempfile.TemporaryDirectory() as copy:
+        shutil.copytree(".", copy, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
+        file = Path(copy, fault.file)
+        text = file.read_text()
+        if text.count(fault.right) != 1:
+            raise ValueError(f"{fault.file} no longer has one {fault.right!r}")
+        file.write_text(text.replace(fault.right, fault.wrong))
+        files = [f"tests/test_{name}.py" for name in fault.suspects.split()]
+        command = [sys.executable, "-m", "pytest", "-xv", "-m", "not gpu", "-k", "not numpy"]
+        done = subprocess.run([*command, *files], cwd=copy, capture_output=True, text=True)
+    # The last test to start is the one that failed, or that crashed the process.
+    started = re.findall(
+        r"^tests/(\S+::.*?) (?:PASSED|FAILED|SKIPPED|$)", done.stdout, re.MULTILINE
+    )
+    return started[-1] if done.returncode else None
+
+
+if __name__ == "__main__":
+    names, caught = sys.argv[1:] or list(FAULTS), 0
+    for name in names:
+        test = catcher(FAULTS[name])
+        caught += test is not None
+        print(f"{name:40} {test or 'MISSED'}", flush=True)
+    print(f"{caught} of {len(names)} caught")
+    sys.exit(caught < len(names))
