@@ -142,6 +142,14 @@ def test_integer_and_empty_arrays():
     assert empty.compute().shape == (0, 3, 6)
 
 
+@pytest.mark.parametrize("mode", PADDING_MODES)
+def test_empty_chunks(mode):
+    x, weight = np.arange(5.0)[None], np.ones((1, 1, 5))
+    lazy = da.from_array(x, (1, (3, 0, 2)))
+    results = (cf.conv1d(each, weight, padding=4, padding_mode=mode) for each in (lazy, x))
+    np.testing.assert_array_equal(*results)
+
+
 class Reader:
     """Makes chunks, and counts how often it did and how many were alive at once."""
 

@@ -124,6 +124,8 @@ def _in_pieces(stage: Stage, source: Source, array: Any) -> da.Array:
         if not stage.cuts(source, axis, size):
             array = array.rechunk({axis: -1}, method="tasks")
             continue
+        # Dask slices backward wrongly across an empty chunk.
+        array = array.rechunk({axis: tuple(filter(None, array.chunks[axis]))}, method="tasks")
         pieces = [source.runs(span) for span in stage.spans[axis]]
         runs = _joined([run for piece in pieces for run in piece])
         array = da.concatenate([_taken(array, axis, run) for run in runs], axis)
