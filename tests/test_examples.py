@@ -59,12 +59,12 @@ def test_resnet18_is_that_of_timm(public_path):
             for signed in (layer.bias, layer.running_mean):
                 signed.normal_(std=0.1)
     xp = cupy if public_path.place == "gpu" else np
-    weights = {name: xp.asarray(each.float().numpy()) for name, each in model.state_dict().items()}
-    x = torch.randn(1, 3, 47, 50)
+    weights = {name: xp.asarray(each.numpy()) for name, each in model.state_dict().items()}
+    x = torch.randn(1, 3, 47, 50, dtype=torch.float64)
     resnet18 = runpy.run_path(str(EXAMPLES / "resnet18.py"))["resnet18"]
-    result = torch.tensor(resnet18(xp.asarray(x.numpy()), weights, xp).tolist())
-    expected = model(x.double())
-    assert (result - expected).norm() < 1e-5 * expected.norm()
+    result = torch.tensor(resnet18(xp.asarray(x.numpy()), weights, xp).tolist(), dtype=x.dtype)
+    expected = model(x)
+    assert (result - expected).norm() < BOUNDS["float64"] * expected.norm()
 
 
 def test_train_and_fuse(public_path, tmp_path, monkeypatch, capsys):
