@@ -99,9 +99,9 @@ LIBRARIES = ["numpy", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_no_memory_for_the_result(library):
     x, statistics, error = small_arrays(library)
-    boundless = sys.modules[library].broadcast_to(x[:1], (2**38, 4, 64))
+    weight, norm = x[0, :, :4, None, None], cf.BatchNorm(*statistics, training=True)
     with pytest.raises(error):
-        cf.batch_norm(boundless, *statistics, training=True)
+        cf.conv2d(x[..., None], weight, padding=2**21, pre=norm)  # 512 TB
     assert (statistics == 7).all()
     Oracle.of(cf.group_norm, as_tensor(x), 2)[0].compare(as_tensor(cf.group_norm(x, 2)))
 
