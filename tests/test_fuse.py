@@ -268,6 +268,18 @@ def test_graphs(calls, function, expected):
     assert in_eval(calls, Net(function), data(*IMAGES)) == expected
 
 
+def overwritten_through_views(self, x):
+    first, second = x * 2, x * 3
+    y = self.conv(first.flatten(2).view_as(x).tanh()) + second
+    first[:, 1:].mul_(2)
+    second[0] = 1
+    return y * first * second
+
+
+def test_backward_needs_nothing_that_is_overwritten_later():
+    compare_training(*twins(Net(overwritten_through_views)), data(*IMAGES))
+
+
 @pytest.mark.parametrize(
     "norm", [{"momentum": None}, {"track_running_stats": False}, {"affine": False, "eps": 0.1}]
 )

@@ -15,6 +15,11 @@ _NEW_TENSORS = {
     *("relu", "relu6", "leaky_relu", "gelu", "silu", "mish", "hardswish", "hardsigmoid"),
     *("sigmoid", "tanh"),
 }
+_VIEWS = {
+    *("getitem", "view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("permute", "transpose", "movedim", "narrow", "select", "chunk", "split", "unbind"),
+    *("expand", "expand_as", "contiguous", "detach"),
+}
 # These write to an argument, and their names do not say so.
 _HIDDEN_WRITERS = ("batch_norm", "instance_norm", "embedding", "setitem", "backward", "fused")
 
@@ -33,6 +38,12 @@ def operation(node: fx.Node) -> str:
         if node.target is not getattr and not any(node.target is found for found in homes):
             return ""
     return f"{name}_" if name and node.kwargs.get("inplace", False) is not False else name
+
+
+def _shares_memory(node: fx.Node) -> bool:
+    """With its first argument, at least for some shapes."""
+    name = operation(node)
+    return bool(node.args) and (name in _VIEWS or name.endswith("_"))
 
 
 class Effects:
@@ -62,10 +73,23 @@ class Effects:
         return self.layer(value) is not None or type(self.module(value)) is nn.Linear
 
     def is_overwritten(self, value: object, but_by: fx.Node) -> bool:
-        return isinstance(value, fx.Node) and any(
-            user is not but_by and operation(user).endswith("_") and user.args[:1] == (value,)
-            for user in value.users
-        )
+        """Directly, or through another view of its memory once `but_by` has read it."""
+        if not isinstance(value, fx.Node):
+            return False
+        base = value
+        while _shares_memory(base) and isinstance(base.args[0], fx.Node):
+            base = base.args[0]
+        aliases = [base]
+        for alias in aliases:
+            for user in alias.users:
+                if user is but_by or user.args[:1] != (alias,):
+                    continue
+                writes = operation(user).endswith("_") or operation(user) == "setitem"
+                if writes and (alias is value or user > but_by):
+                    return True
+                if _shares_memory(user):
+                    aliases.append(user)
+        return False
 
     def commutes(self, node: fx.Node, members: list[fx.Node]) -> bool:
         """Whether `members` may be computed after `node` instead of before."""
