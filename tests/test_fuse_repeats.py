@@ -70,6 +70,16 @@ def test_a_change_is_noticed(name):
         compare(*models, data(*IMAGES))
 
 
+def test_an_array_that_is_a_plain_attribute():
+    models = twins(Residual().eval())
+    for model in models:
+        del model.conv.bias
+    for bias in (None, None, None, data(4)):
+        for model in models:
+            model.conv.bias = bias
+        compare(*models, data(*IMAGES))
+
+
 def test_other_inputs_and_operands():
     net = Net(lambda self, x, gate, shift: self.conv(gate * x) + shift)
     x, other, gate = data(*IMAGES), data(*IMAGES), data(2, 4, 1, 1)

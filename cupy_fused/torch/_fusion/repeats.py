@@ -34,6 +34,8 @@ _SETTINGS = {
     for exact in (kind, getattr(_drop_ins, kind.__name__, kind))
 }
 _TENSORS = (nn.Parameter, Tensor)
+# As plain attributes, these would escape the comparison of parameters and buffers.
+_ARRAYS = ("weight", "bias", "running_mean", "running_var")
 
 
 class Repeat(NamedTuple):
@@ -88,6 +90,8 @@ def visit_of(chain: object, x: Any, members: Sequence[Any]) -> Visit | None:
         for member in members:
             kind = type(member)
             if kind in _SETTINGS and not member.training:
+                if not vars(member).keys().isdisjoint(_ARRAYS):
+                    return None
                 key.append(_SETTINGS[kind](member))
                 for name, each in (*member._parameters.items(), *member._buffers.items()):
                     if each is None or name == "num_batches_tracked":
