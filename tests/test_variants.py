@@ -63,3 +63,11 @@ def test_one_menu_at_each_size(tiled_path, shape):
 @pytest.mark.parametrize("length", [2, 64, 65, 512, 516, 1801, 4095, 8192, 8196, 20_000, 20_001])
 def test_group_norm_at_each_row_size(kernel_path, length):
     check(cf.group_norm, kernel_path.random(2, 4, length) + 3, 2, *affine(kernel_path, 4))
+
+
+@pytest.mark.parametrize("length", [400, 5001], ids=["one pass", "two"])
+def test_a_convolution_gets_a_group_norm_finished(kernel_path, length):
+    conv, *arrays = layer(kernel_path, (2, 8, length), 8, (3,))
+    pre = [cf.GroupNorm(2, *affine(kernel_path, 8)), "silu"]
+    assert kernels_of(plan_of(lambda: conv(*arrays, pre=pre)))[-1].pre == "Chain<>"
+    check(conv, *arrays, pre=pre, padding=1)

@@ -77,7 +77,8 @@ def _references(card: Card, one: Pass) -> list[Size]:
     """The first is typical, and decides the kernel family. A general one fits every size."""
     rank = len(one.x.shape) - 2
     if rank == 1:
-        return [Size(900, 2**15), Size(196), Size(196, 2**17), Size(900, 0, True), Size(90_000)]
+        short = [Size(900, 2**15), Size(196), Size(196, 2**17), Size(900, 0, True)]
+        return [*short, Size(90_000, 2**20)]
     if rank == 3:
         return [Size(30, 2**21), Size(8, 2**13), Size(14, 0, True), Size(124), Size(250, 0, True)]
     if one.may_normalize:

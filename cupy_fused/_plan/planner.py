@@ -16,7 +16,7 @@ from .convolution import Convolver
 from .slots import Slots
 from .tiled import HeldNorm
 from .two_pass import Partials
-from .views import CHANNELS_SECOND, View
+from .views import CHANNEL, CHANNELS_SECOND, View
 
 
 def add_stages(builder: Builder, slots: Slots, problem: ops.Problem) -> None:
@@ -75,9 +75,20 @@ class _Planner:
     def channel_norm(self, op: ops.ChannelNorm) -> None:
         x = self.builder.fold(self.value, CHANNELS_SECOND)
         row = one_pass.Row(CHANNELS_SECOND, x.shape[1] // op.groups, True, op.eps)
-        if op.pooled or op.update or not self.normalize_rows(x, row, op, first_axis=1):
-            pre = self.builder.fold_chain(self.pending, CHANNELS_SECOND)
-            self.finalize(op, two_pass.measure(self.builder, x, pre, op.pooled))
+        has_rows = not op.pooled and not op.update
+        if has_rows and self.normalize_rows(x, row, op, first_axis=1):
+            return
+        pre = self.builder.fold_chain(self.pending, CHANNELS_SECOND)
+        self.finalize(op, two_pass.measure(self.builder, x, pre, op.pooled))
+        # At sizes whose rows fit, the convolution gets a finished value. It does here too, or the
+        # layer would compile two sets of kernels.
+        convolves = any(isinstance(later, ops.Convolution) for later in self.ops)
+        if has_rows and convolves and x.fast_axis() != CHANNEL:
+            shape = self.value.shape
+            while isinstance(step := self.ops[0], ops.Pointwise) and self.has_room(self.pending):
+                self.ops.popleft()
+                self.pending.append(self.step(step, shape))
+            self.flush(self.destination(shape, CHANNELS_SECOND))
 
     def row_norm(self, op: ops.RowNorm) -> None:
         shape = self.value.shape
