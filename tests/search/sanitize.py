@@ -25,7 +25,7 @@ TOOLS = {
     "memcheck": ["--padding", "1024"],
     "racecheck": ["--num-cuda-barriers", "32"],  # conv/ring.cuh has 24.
     "initcheck": [],
-    "synccheck": [],  # Given that number, it overflows its own table.
+    "synccheck": ["--num-cuda-barriers", "2048"],  # With 32, or its own guess, it overflows.
 }
 PREFIX = "========= "
 
