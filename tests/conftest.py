@@ -8,10 +8,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from paths import Path
+from planning import forget_plans
 
-from cupy_fused import _call, _host
-from cupy_fused._plan import menu, plan_for
+from cupy_fused import _host
+from cupy_fused._plan import menu
 from cupy_fused._runtime import gpu
+from cupy_fused.torch import _layers
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 GPU_REQUIRED = os.environ.get("CUPY_FUSED_DEVICE") == "gpu"
@@ -111,19 +113,42 @@ def gpu_path(request, monkeypatch):
 
 
 @pytest.fixture
-def choose(monkeypatch):
-    """Replaces the cost model by a function of the list of candidates."""
+def patch_planner(monkeypatch):
+    """Changes the planner for one test, which no other test's plans may outlive or inherit."""
 
-    def forget():
-        plan_for.cache_clear()
-        _call.remembered.cache_clear()
-
-    def install(pick):
-        monkeypatch.setattr(menu, "choose", lambda *of: pick(menu.candidates(*of)))
-        forget()
+    def install(*attribute):
+        monkeypatch.setattr(*attribute)
+        forget_plans()
 
     yield install
-    forget()
+    forget_plans()
+
+
+@pytest.fixture
+def choose(patch_planner):
+    """Replaces the cost model by a function of the list of candidates."""
+    return lambda pick: patch_planner(menu, "choose", lambda *of: pick(menu.candidates(*of)))
+
+
+@pytest.fixture
+def numpy_unless_asked(request, monkeypatch):
+    """Which operations are joined does not depend on the card, and every new layer compiles."""
+    if "public_path" not in request.fixturenames:
+        monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Each call that a fused model makes, as text such as `Mul Conv2d BatchNorm relu`."""
+    made, apply = [], _layers.apply
+
+    def spy(layer, x, pre=(), post=()):
+        parts = (*pre, layer, *post)
+        made.append(" ".join(p if isinstance(p, str) else type(p).__name__ for p in parts))
+        return apply(layer, x, pre, post)
+
+    monkeypatch.setattr(_layers, "apply", spy)
+    return made
 
 
 @pytest.fixture(autouse=True)

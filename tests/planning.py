@@ -5,8 +5,13 @@ from unittest import mock
 
 import torch
 
-from cupy_fused import _runtime, _streaming
-from cupy_fused._plan import H100, Launch, plan_for
+from cupy_fused import _call, _runtime, _streaming
+from cupy_fused._plan import H100, Launch, menu, plan_for
+
+
+def forget_plans():
+    for cached in (plan_for, _call.remembered, menu._best, menu._best_tiling):
+        cached.cache_clear()
 
 
 def plan_of(call, card=H100):

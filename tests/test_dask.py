@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from conftest import Path
+from cut_cases import HOST, any_convolution, hard_rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layers import affine, batch_norm, layer, running
@@ -20,8 +20,6 @@ from cupy_fused._runtime.gpu import cupy
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
-
-HOST = Path("numpy")
 
 
 @pytest.fixture(autouse=True)
@@ -67,23 +65,9 @@ def chunk_sizes(draw, size):
 @given(st.data())
 def test_halos_of_any_convolution(data):
     """Chunks are uneven, some empty and some shorter than the halo."""
-
-    def per_axis(low, high):
-        return data.draw(st.lists(st.integers(low, high), min_size=rank, max_size=rank))
-
-    rank, transposed = data.draw(st.integers(1, 2)), data.draw(st.booleans())
-    shape = (2, 2, *per_axis(10, 20))
-    options = {"stride": per_axis(1, 4), "dilation": per_axis(1, 3)}
-    widest = 4 if transposed else data.draw(st.sampled_from([4, 45]))
-    options["padding"] = list(zip(per_axis(0, widest), per_axis(0, widest), strict=True))
-    if transposed:
-        limits = map(max, options["stride"], options["dilation"])
-        options["output_padding"] = [data.draw(st.integers(0, limit - 1)) for limit in limits]
-    else:
-        options["padding_mode"] = data.draw(st.sampled_from(PADDING_MODES))
-    conv, *arrays = layer(HOST, shape, 2, per_axis(1, 4), 1, transposed, torch.float64)
-    chunks = (2, 2, *(data.draw(chunk_sizes(size)) for size in shape[2:]))
-    check(chunked(conv, chunks), *arrays, **options, pre=[cf.Add(1)])
+    conv, x, *parameters, options = any_convolution(data, {1: (10, 20), 2: (10, 20)}, 45)
+    chunks = (2, 2, *(data.draw(chunk_sizes(size)) for size in x.shape[2:]))
+    check(chunked(conv, chunks), x, *parameters, **options, pre=[cf.Add(1)])
 
 
 @pytest.mark.parametrize("padding_mode", PADDING_MODES)
@@ -124,10 +108,7 @@ def test_norms(chunks):
 
 
 def test_hard_statistics():
-    signs = np.resize(np.float32([1, -1]), 4096)
-    rows = np.stack([100 + signs / 128, np.full(4096, 1e10, "f4"), 0 * signs, signs])
-    rows[0, ::6] = 100  # No float32 is then the mean.
-    rows[2, 0], rows[3, -1] = 1e4, np.nan
+    rows = hard_rows()
     result = cf.layer_norm(da.from_array(rows, (4, 999)), 4096, post=cf.Add(0.5)).compute()
     expected = torch.layer_norm(torch.tensor(rows).double(), [4096]) + 0.5
     np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-6)

@@ -37,7 +37,7 @@ def fused(explanation):
 
 @pytest.mark.parametrize(
     ("name", "milliseconds", "resource"),
-    [  # The floors that the benchmark measured, in docs/performance.md.
+    [  # The floors at the rates in _explain/floor.py.
         ("deconv_gelu_gn", 1.531, "tensor cores"),
         ("conv_relu_hswish", 0.194, "memory"),
         ("conv3d_3x5x7", 0.169, "tensor cores"),

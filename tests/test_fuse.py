@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 from oracle import BOUNDS
 from torch import nn
-from twins import (  # noqa: F401
+from twins import (
+    IMAGES,
     Net,
     Residual,
-    _numpy_unless_asked,
     assert_same,
-    calls,
     compare,
     compare_training,
     data,
@@ -22,9 +21,7 @@ from twins import (  # noqa: F401
 
 from cupy_fused.torch import Conv2d, Conv2dReLUHardswish, fuse, fusion_report
 
-# ruff: noqa: F811
-
-IMAGES = (2, 4, 5, 6)
+pytestmark = pytest.mark.usefixtures("numpy_unless_asked")
 
 
 def both_modes(model, *args, **kwargs):

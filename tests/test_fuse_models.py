@@ -4,19 +4,11 @@ import pytest
 import torch
 import vision
 from torch import nn
-from twins import (  # noqa: F401
-    _numpy_unless_asked,
-    assert_same,
-    calls,
-    compare,
-    compare_training,
-    data,
-    twins,
-)
+from twins import assert_same, compare, compare_training, data, twins
 
 from cupy_fused.torch import fuse, fusion_report
 
-# ruff: noqa: F811
+pytestmark = pytest.mark.usefixtures("numpy_unless_asked")
 
 
 @pytest.mark.parametrize(

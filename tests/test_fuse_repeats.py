@@ -8,21 +8,9 @@ import torch
 from oracle import BOUNDS
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
-from twins import (  # noqa: F401
-    Net,
-    Residual,
-    _numpy_unless_asked,
-    assert_same,
-    calls,
-    compare,
-    compare_training,
-    data,
-    twins,
-)
+from twins import IMAGES, Net, Residual, assert_same, compare, compare_training, data, twins
 
-# ruff: noqa: F811
-
-IMAGES = (2, 4, 5, 6)
+pytestmark = pytest.mark.usefixtures("numpy_unless_asked")
 
 
 def warmed(model, *args):

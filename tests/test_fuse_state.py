@@ -9,24 +9,11 @@ import pytest
 import torch
 from oracle import BOUNDS
 from torch import nn
-from twins import (  # noqa: F401
-    Net,
-    Residual,
-    _numpy_unless_asked,
-    assert_same,
-    calls,
-    compare,
-    data,
-    randomized,
-    twins,
-)
+from twins import BLOCK, IMAGES, Residual, assert_same, compare, data, randomized, twins
 
 from cupy_fused.torch import fuse, fusion_report
 
-# ruff: noqa: F811
-
-IMAGES = (2, 4, 5, 6)
-BLOCK = "Conv2d BatchNorm Add relu"
+pytestmark = pytest.mark.usefixtures("numpy_unless_asked")
 
 
 class Model(nn.Module):

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
-from twins import (  # noqa: F401
+from twins import (
+    BLOCK,
+    IMAGES,
     Net,
     Residual,
-    _numpy_unless_asked,
     assert_same,
-    calls,
     compare,
     compare_training,
     data,
@@ -28,10 +28,8 @@ from twins import (  # noqa: F401
 
 from cupy_fused.torch import fuse, fusion_report
 
-# ruff: noqa: F811
+pytestmark = pytest.mark.usefixtures("numpy_unless_asked")
 
-IMAGES = (2, 4, 5, 6)
-BLOCK = "Conv2d BatchNorm Add relu"
 SCALE = 2
 SEEN = []
 Pair = namedtuple("Pair", "first second")

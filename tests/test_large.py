@@ -17,7 +17,7 @@ from search.kinds import kernels_in
 from search.places import recording_plans
 
 import cupy_fused as cf
-from cupy_fused._plan import batches, plan_for
+from cupy_fused._plan import batches
 
 # A thirtieth of each array lies past the power of two.
 HUGE = 2**31 + 2**26, 2**32 + 2**27
@@ -28,11 +28,8 @@ MAP_NORESERVE = 0x4000
 
 
 @pytest.fixture(params=[3000, 1], ids=["pieces", "wide"])
-def short_reach(request, monkeypatch):
-    monkeypatch.setattr(batches, "LARGEST_INT_OFFSET", request.param)
-    plan_for.cache_clear()
-    yield
-    plan_for.cache_clear()
+def short_reach(request, patch_planner):
+    patch_planner(batches, "LARGEST_INT_OFFSET", request.param)
 
 
 def test_convolution(conv_path, short_reach):

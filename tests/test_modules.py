@@ -8,10 +8,15 @@ import torch
 import torch.nn.functional as F
 from oracle import BOUNDS
 from torch import nn
-from twins import _numpy_unless_asked, assert_same, compare, compare_training, data, randomized  # noqa: F401
+from twins import assert_same, compare, compare_training, data, randomized
 
 import cupy_fused.torch as cft
 from cupy_fused import _runtime
+
+pytestmark = [
+    pytest.mark.usefixtures("numpy_unless_asked"),
+    pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel"),
+]
 
 
 class PlainDeconvolution(nn.Module):
@@ -92,7 +97,6 @@ OTHERS = [
 founding = pytest.mark.parametrize(("name", "shape", "args", "kwargs"), FOUNDING)
 others = pytest.mark.parametrize(("name", "shape", "args", "kwargs"), OTHERS)
 every = pytest.mark.parametrize(("name", "shape", "args", "kwargs"), FOUNDING + OTHERS)
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 
 
 def plain_class(name):

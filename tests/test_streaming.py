@@ -7,7 +7,7 @@ import emulator
 import numpy as np
 import pytest
 import torch
-from conftest import Path
+from cut_cases import HOST, any_convolution, hard_rows
 from fake_card import FakeCard
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -20,7 +20,6 @@ from cupy_fused._problem.conv import PADDING_MODES
 from cupy_fused._runtime import bus, gpu, transfer
 from cupy_fused._streaming import cuts, pipeline
 
-HOST = Path("numpy")
 ON_CARD = pytest.param("gpu", marks=pytest.mark.gpu)
 PIECE_BYTES = 6000
 
@@ -72,24 +71,9 @@ def assert_as_oracle(result, function, *args, **options):
 @settings(max_examples=80)
 @given(st.data())
 def test_halos_of_any_convolution(fake, pieces, data):
-    def per_axis(low, high):
-        return data.draw(st.lists(st.integers(low, high), min_size=rank, max_size=rank))
-
-    rank, transposed = data.draw(st.integers(1, 2)), data.draw(st.booleans())
-    sizes = per_axis(*((200, 400), (20, 60))[rank - 1])
-    options = {"stride": per_axis(1, 4), "dilation": per_axis(1, 3)}
-    widest = 4 if transposed else data.draw(st.sampled_from([4, 70]))
-    options["padding"] = list(zip(per_axis(0, widest), per_axis(0, widest), strict=True))
-    if transposed:
-        limits = map(max, options["stride"], options["dilation"])
-        options["output_padding"] = [data.draw(st.integers(0, limit - 1)) for limit in limits]
-    else:
-        options["padding_mode"] = data.draw(st.sampled_from(PADDING_MODES))
-    conv, x, *parameters = layer(
-        HOST, (2, 2, *sizes), 2, per_axis(1, 4), 1, transposed, torch.float64
-    )
+    conv, x, *parameters, options = any_convolution(data, {1: (200, 400), 2: (20, 60)}, 70)
     pieces.clear()
-    check(conv, x, *parameters, **options, pre=[cf.Add(1), cf.Mul(HOST.random(sizes[-1]))])
+    check(conv, x, *parameters, **options, pre=[cf.Add(1), cf.Mul(HOST.random(x.shape[-1]))])
     assume(len(pieces) > 2)
 
 
@@ -164,10 +148,7 @@ def test_norms_on_both_sides_of_a_convolution(card, pieces, dtype):
 
 
 def test_hard_statistics(any_card, pieces):
-    signs = np.resize(np.float32([1, -1]), 4096)
-    rows = np.stack([100 + signs / 128, np.full(4096, 1e10, "f4"), 0 * signs, signs])
-    rows[0, ::6] = 100  # No float32 is then the mean.
-    rows[2, 0], rows[3, -1] = 1e4, np.nan
+    rows = hard_rows()
     result = cf.layer_norm(rows, 4096, post=cf.Add(0.5))
     expected = torch.layer_norm(torch.tensor(rows).double(), [4096]) + 0.5
     np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-6)

@@ -9,29 +9,12 @@ from layers import MODES, layer
 from oracle import BOUNDS
 
 import cupy_fused as cf
-from cupy_fused import _call
-from cupy_fused._plan import batches, plan_for
+from cupy_fused._plan import batches
 from cupy_fused._plan.backward import weight_tiling
 
 
 @pytest.fixture
-def patch(monkeypatch):
-    """Changes the planner for one test, which no other test's plans may outlive or inherit."""
-
-    def forget():
-        plan_for.cache_clear()
-        _call.remembered.cache_clear()
-
-    def install(*attribute):
-        monkeypatch.setattr(*attribute)
-        forget()
-
-    yield install
-    forget()
-
-
-@pytest.fixture
-def tile(patch, kernel_path):
+def tile(patch_planner, kernel_path):
     """Takes a function that picks from all tilings, or None for the direct kernel."""
 
     def install(pick):
@@ -45,8 +28,8 @@ def tile(patch, kernel_path):
                 ]
             )
 
-        patch(weight_tiling, "best_tiling", best)
-        patch(weight_tiling, "cycles", lambda *_: 0)
+        patch_planner(weight_tiling, "best_tiling", best)
+        patch_planner(weight_tiling, "cycles", lambda *_: 0)
 
     return install
 
@@ -89,7 +72,7 @@ def test_only_the_taps_that_meet_a_nan_get_it(kernel_path, tile, pick):
 
 
 def test_truncation_does_not_build_up_over_a_long_sum(kernel_path, tile):
-    """With one part and terms of one sign, it would lose 1e-3."""
+    """One part and terms of one sign are the worst case."""
     tile(lambda options: max(options, key=lambda one: one.box.positions)._replace(parts=1))
     x, upstream = kernel_path.random(1, 4, 200_000).abs(), kernel_path.random(1, 4, 200_000).abs()
     right = torch.nn.grad.conv1d_weight(x.cpu().double(), (4, 4, 1), upstream.cpu().double())
@@ -98,7 +81,7 @@ def test_truncation_does_not_build_up_over_a_long_sum(kernel_path, tile):
 
 
 @pytest.mark.parametrize("pick", [None, min], ids=["direct", "tiled"])
-def test_64_bit_offsets(kernel_path, tile, patch, pick):
+def test_64_bit_offsets(kernel_path, tile, patch_planner, pick):
     tile(pick)
-    patch(batches, "gradient_index", lambda *_: "long long")
+    patch_planner(batches, "gradient_index", lambda *_: "long long")
     check_weight(*layer(kernel_path, (2, 8, 6, 7), 12, (3, 2)), precision="float32", padding=1)

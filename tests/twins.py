@@ -2,34 +2,15 @@
 
 import copy
 
-import pytest
 import torch
 from oracle import BOUNDS
 from torch import nn
 from torch.utils._pytree import tree_flatten
 
-from cupy_fused.torch import _layers, fuse
+from cupy_fused.torch import fuse
 
-
-@pytest.fixture(autouse=True)
-def _numpy_unless_asked(request, monkeypatch):
-    """Which operations are joined does not depend on the card, and every new layer compiles."""
-    if "public_path" not in request.fixturenames:
-        monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """Each call that a fused model makes, as text such as `Mul Conv2d BatchNorm relu`."""
-    made, apply = [], _layers.apply
-
-    def spy(layer, x, pre=(), post=()):
-        parts = (*pre, layer, *post)
-        made.append(" ".join(p if isinstance(p, str) else type(p).__name__ for p in parts))
-        return apply(layer, x, pre, post)
-
-    monkeypatch.setattr(_layers, "apply", spy)
-    return made
+IMAGES = (2, 4, 5, 6)
+BLOCK = "Conv2d BatchNorm Add relu"
 
 
 def randomized(model):

@@ -1,6 +1,8 @@
 """The kinds of plan: each kernel family, and each way of working that is compiled into it."""
 
-from cupy_fused._plan import FAMILIES, Launch
+from planning import kernels_of
+
+from cupy_fused._plan import FAMILIES
 
 # A switch is two kinds, on and off. Any other field is followed by the texts that it may contain.
 _SWITCHES = {
@@ -55,7 +57,7 @@ KINDS = {name: (family, holds) for name, family, holds in _tests()}
 
 
 def kernels_in(plans):
-    return {stage.kernel for plan in plans for stage in plan.stages if isinstance(stage, Launch)}
+    return {kernel for plan in plans for kernel in kernels_of(plan)}
 
 
 def kinds_of(kernels):

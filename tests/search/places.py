@@ -8,9 +8,10 @@ from unittest import mock
 
 import emulator
 import torch
+from planning import forget_plans
 
-from cupy_fused import _call, _host
-from cupy_fused._plan import H100, batches, cost, menu, plan_for
+from cupy_fused import _host
+from cupy_fused._plan import H100, batches, cost
 from cupy_fused._plan.builder import Builder
 from cupy_fused._runtime import gpu
 
@@ -55,12 +56,12 @@ def recording_plans():
         plans.append(finish(builder))
         return plans[-1]
 
-    _forget()
+    forget_plans()
     try:
         with mock.patch.object(Builder, "plan", recording):
             yield plans
     finally:
-        _forget()
+        forget_plans()
 
 
 def _adapted(card, layer):
@@ -71,8 +72,3 @@ def _adapted(card, layer):
 
 def _favouring_held(cycles, one, card, choice):
     return cycles(one, card, choice) / (1000 if getattr(choice, "normalizes", False) else 1)
-
-
-def _forget():
-    for cached in (plan_for, _call.remembered, menu._best, menu._best_tiling):
-        cached.cache_clear()
