@@ -50,6 +50,7 @@ def gradient_kernels(card, dtype, precision):
     ):
         steps = {"post": ["gelu", cf.GroupNorm(4)], "padding_mode": "reflect"}
         y = cf.conv2d(x, weight, padding=1, precision=precision, **steps)
+        y = cf.layer_norm(y, y.shape[1:], y[0], y[1])
         cf.conv2d(y, weight[:, :1], groups=32, precision=precision).backward(y[..., 2:, 2:])
     return [each for plan in plans for each in kernels_of(plan) if each.file.startswith("grad/")]
 

@@ -1,4 +1,4 @@
-// Passing moments between the blocks of a running grid. The launch must be cooperative.
+// Passing statistics between the blocks of a running grid. The launch must be cooperative.
 //
 // Mailboxes are filled with ones before the launch, and each is written once. A word that is no
 // longer all ones has arrived, so the data is its own flag and no fence is needed.
@@ -9,21 +9,50 @@
 
 constexpr unsigned long long kNotArrived = ~0ull;
 
+template <class Content>
 struct Letter {
-  static constexpr int kWords = sizeof(Moments) / 8;
+  static constexpr int kWords = sizeof(Content) / 8;
   unsigned long long word[kWords];
 };
 
-DEVICE void post_moments(Moments* mailbox, const Moments& moments) {
-  Letter letter = bit_cast<Letter>(moments);
+template <class Content>
+DEVICE void post_letter(Content* mailbox, const Content& content) {
+  auto letter = bit_cast<Letter<Content>>(content);
 #pragma unroll
   for (unsigned long long& word : letter.word) {
     // All ones is a NaN, and stays one without its lowest bit.
     word = lesser(word, kNotArrived - 1);
   }
 #pragma unroll
-  for (int i = 0; i < Letter::kWords; i += 2) {
+  for (int i = 0; i < letter.kWords; i += 2) {
     ptx::publish_words(reinterpret_cast<char*>(mailbox) + 8 * i, &letter.word[i]);
+  }
+}
+
+// Waits for the mailboxes at `place(0)`, `place(1)` and so on. The whole warp must call.
+template <class Content, int kCount, class Place>
+DEVICE void collect_letters(Content (&contents)[kCount], Place place) {
+  constexpr int kWords = Letter<Content>::kWords;
+  Letter<Content> letters[kCount];
+  bool missing;
+  do {
+#pragma unroll
+    for (int b = 0; b < kCount; ++b) {
+      const Content* mailbox = place(b);
+#pragma unroll
+      for (int i = 0; i < kWords; i += 2) {
+        ptx::poll_words(reinterpret_cast<const char*>(mailbox) + 8 * i, &letters[b].word[i]);
+      }
+    }
+    missing = false;
+#pragma unroll
+    for (int i = 0; i < kCount * kWords; ++i) {
+      missing |= letters[i / kWords].word[i % kWords] == kNotArrived;
+    }
+  } while (ptx::lanes_where(missing) != 0);
+#pragma unroll
+  for (int b = 0; b < kCount; ++b) {
+    contents[b] = bit_cast<Content>(letters[b]);
   }
 }
 
@@ -34,29 +63,12 @@ DEVICE Moments collect_moments(const Moments* mailboxes, Index stride, int count
   Moments total = {};
   for (int done = 0; done < count; done += kLanes * kBatch) {
     const int first = done + ptx::lane_index() % kLanes;
-    Letter letters[kBatch];
-    bool missing;
-    do {
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const Moments* mailbox = mailboxes + lesser(first + b * kLanes, count - 1) * stride;
-#pragma unroll
-        for (int i = 0; i < Letter::kWords; i += 2) {
-          ptx::poll_words(reinterpret_cast<const char*>(mailbox) + 8 * i, &letters[b].word[i]);
-        }
-      }
-      missing = false;
-#pragma unroll
-      for (int i = 0; i < kBatch * Letter::kWords; ++i) {
-        missing |= letters[i / Letter::kWords].word[i % Letter::kWords] == kNotArrived;
-      }
-    } while (ptx::lanes_where(missing) != 0);
     Moments arrived[kBatch];
+    collect_letters(
+        arrived, [&](int b) { return mailboxes + lesser(first + b * kLanes, count - 1) * stride; });
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
-      Moments& moments = arrived[b];
-      moments = bit_cast<Moments>(letters[b]);
-      moments.count = first + b * kLanes < count ? moments.count : 0;
+      arrived[b].count = first + b * kLanes < count ? arrived[b].count : 0;
     }
     const Moments batch = merge_lanes<kLanes>(arrived);
     total = done == 0 ? batch : merge(total, batch);

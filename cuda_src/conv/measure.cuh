@@ -173,8 +173,8 @@ DEVICE void measure_sums(const Args<Config>& args, const Tile& tile, const WarpS
   for (int half = 0; half < 2; ++half) {
     if (ptx::lane_index() % 4 == 0 && share.channel(half) < share.channel_end) {
       const Index part = share.part * Config::kBundle + share.channel(half) % Config::kBundle;
-      post_moments(&args.sink.partials.at(tile.panel, part, share.channel(half) / Config::kBundle),
-                   moments[half]);
+      post_letter(&args.sink.partials.at(tile.panel, part, share.channel(half) / Config::kBundle),
+                  moments[half]);
     }
   }
 }
@@ -199,7 +199,7 @@ DEVICE void normalize_sums(const Args<Config>& args, const Tile& tile, const War
         collect_moments<32, 9>(&partials.at(tile.panel, 0, channel), partials.channels, parts);
     for (int first = 0; first < parts; first += 32) {
       if (first + ptx::lane_index() < parts) {
-        post_moments(&partials.at(tile.panel, parts + first + ptx::lane_index(), channel), total);
+        post_letter(&partials.at(tile.panel, parts + first + ptx::lane_index(), channel), total);
       }
     }
   }

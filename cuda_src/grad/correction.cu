@@ -1,9 +1,8 @@
-// The table of a ThroughMoments step. With h the gradient at a normalised value n, what flows back
-// through the group's statistics is -mean(h) - n mean(h n).
+// The table of a ThroughMoments step, from the sums of a group's gradient.
 //
-// Products that were taken before the statistics were known (kLate) become those with n here,
-// and are stored if the weight's gradient needs them (kRewrites).
-#include "common/steps.cuh"
+// Products that were taken before the statistics were known (kLate) become those with the
+// normalised value here, and are stored if the weight's gradient needs them (kRewrites).
+#include "grad/totals.cuh"
 
 template <class Config>
 struct Args {
@@ -56,8 +55,7 @@ DEVICE void run(const Args<Config>& args) {
   }
   sum_pair<kTeam>(sum, product);
 
-  const Coefficients correction = {0, -product / args.count,
-                                   Config::kCentred ? -sum / args.count : 0, 0};
+  const Coefficients correction = correction_of<Config::kCentred>(sum, product, args.count);
   for (Index i = member; i < group_channels && own < args.total_groups; i += kTeam) {
     args.table[set * args.channels + first_channel + i] = correction;
   }

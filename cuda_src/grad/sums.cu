@@ -4,6 +4,7 @@
 // The same pass can take the value's moments (kMeasures), and its products are then those with the
 // distance from the part's mean. It can also store the gradient at the tape's start.
 #include "common/tape.cuh"
+#include "grad/totals.cuh"
 #include "norm/lines.cuh"
 
 template <class Config>
@@ -17,42 +18,30 @@ struct Args {
   Lines<Config> lines;
 };
 
-// One lane's share of one part of a channel. The moments are those of all the part's lanes.
-template <class Config>
-struct Totals {
-  Real sum;
-  Real product;
-  Moments moments;
-
-  template <int kCount>
-  DEVICE void add(const Real (&gradients)[kCount], const Real (&values)[1][kCount],
-                  const bool (&valid)[kCount]) {
-    Totals recent = {};
-    if constexpr (Config::kMeasures) {
-      recent.moments = LaneGroup<Config::kLanes>::template moments<Config::kCentred>(values, valid);
-    }
+// To one lane's share of one part of a channel. The moments are those of all the part's lanes.
+template <class Config, int kCount>
+DEVICE void add(Totals& totals, const Real (&gradients)[kCount], const Real (&values)[1][kCount],
+                const bool (&valid)[kCount]) {
+  Totals recent = {};
+  if constexpr (Config::kMeasures) {
+    recent.moments = LaneGroup<Config::kLanes>::template moments<Config::kCentred>(values, valid);
+  }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      recent.sum += valid[i] ? gradients[i] : 0;
-      recent.product += valid[i] ? gradients[i] * (values[0][i] - recent.moments.mean) : 0;
-    }
-    if constexpr (Config::kMeasures && Config::kCentred) {
-      const Moments merged = merge(moments, recent.moments);
-      recentre(merged);
+  for (int i = 0; i < kCount; ++i) {
+    recent.sum += valid[i] ? gradients[i] : 0;
+    recent.product += valid[i] ? gradients[i] * (values[0][i] - recent.moments.mean) : 0;
+  }
+  if constexpr (Config::kMeasures) {
+    const Moments merged = merge(totals.moments, recent.moments);
+    if constexpr (Config::kCentred) {
+      totals.recentre(merged);
       recent.recentre(merged);
     }
-    if constexpr (Config::kMeasures) {
-      moments = merge(moments, recent.moments);
-    }
-    sum += recent.sum;
-    product += recent.product;
+    totals.moments = merged;
   }
-
- private:
-  DEVICE void recentre(const Moments& merged) {
-    product += moments.count > 0 ? sum * (moments.mean - merged.mean) : 0;
-  }
-};
+  totals.sum += recent.sum;
+  totals.product += recent.product;
+}
 
 template <class Config>
 DEVICE void run(const Args<Config>& args) {
@@ -71,7 +60,7 @@ DEVICE void run(const Args<Config>& args) {
   const int lane = ptx::thread_index() % Config::kLanes;
   const Index start = part.index * lines.part_length + lane * kSpan;
 
-  Totals<Config> totals[kChannels] = {};
+  Totals totals[kChannels] = {};
   for (Index done = 0; done < lines.part_length; done += Config::kRuns * kRound) {
     Site sites[Config::kRuns];
     Real runs[Config::kRuns][kRun];
@@ -105,7 +94,7 @@ DEVICE void run(const Args<Config>& args) {
     }
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
-      totals[c].add(gradients[c], values[c], valid);
+      add<Config>(totals[c], gradients[c], values[c], valid);
     }
   }
 

@@ -86,8 +86,8 @@ struct Affine {
   }
 
   static DEVICE Values& slot(int r, int which) {
-    return (
-        &shared_at<Values>(kMergeBytes))[(2 * r + which) * Config::kThreads + ptx::thread_index()];
+    return (&shared_at<Values>(
+        kMergeBytes<Moments>))[(2 * r + which) * Config::kThreads + ptx::thread_index()];
   }
 };
 
@@ -223,7 +223,7 @@ DEVICE void normalize_in_team(const Args<Config>& args) {
     const Moments own = moments_in_block(share, held);
     Moments* mailboxes = args.mailboxes + row * blocks;
     if (ptx::thread_index() == 0) {
-      post_moments(mailboxes + member, own);
+      post_letter(mailboxes + member, own);
     }
     if (row + args.teams < args.rows) {
       prefetch_row(share, row + args.teams);

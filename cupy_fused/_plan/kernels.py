@@ -134,18 +134,14 @@ class Apply(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rows(Kernel):
-    file = "norm/rows.cu"
+class RowHolding(Kernel):
+    """What the kernels that keep a row on chip share."""
+
     input: str = FLOATS
     output: str = FLOATS
     weight: str = "Constant<1>"
-    bias: str = "Constant<0>"
-    pre: str = NO_STEPS
-    post: str = NO_STEPS
     centred: bool = True
-    many_channels: bool = False
     across_blocks: bool = False
-    across_warps: bool = False
     row_threads: int = 32
     run: int = 4
     runs: int = 8
@@ -155,6 +151,16 @@ class Rows(Kernel):
     @property
     def cooperative(self) -> bool:
         return self.across_blocks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows(RowHolding):
+    file = "norm/rows.cu"
+    bias: str = "Constant<0>"
+    pre: str = NO_STEPS
+    post: str = NO_STEPS
+    many_channels: bool = False
+    across_warps: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -279,6 +285,18 @@ class Correction(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RowGradients(RowHolding):
+    file = "grad/rows.cu"
+    upstream: str = FLOATS
+    sums: str = FLOATS
+    products: str = FLOATS
+    stores_sums: bool = True
+    stores_products: bool = True
+    surplus: bool = False
+    batch: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
 class Gather(Kernel):
     file = "grad/gather.cu"
     input: str = FLOATS
@@ -323,6 +341,7 @@ FAMILIES: tuple[type[Kernel], ...] = (
     Tiled,
     Sums,
     Correction,
+    RowGradients,
     Gather,
     WeightDirect,
     WeightTiled,

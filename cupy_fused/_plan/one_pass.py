@@ -8,7 +8,7 @@ from .chains import Chain, chain_arguments, chain_type
 from .launch import Scalar, ceil_div, divisor, power_of_two_from, round_up
 from .views import CHANNEL, INNER, SAMPLE, Cuts, View, optional_arguments, optional_tensor
 
-_BLOCK_THREADS = 512
+BLOCK_THREADS = 512
 
 # Registers of row data for each thread. Alone, a block leaves room for a second that loads while it
 # merges. In a team it has the multiprocessor to itself, and 128 registers in all.
@@ -36,6 +36,10 @@ class Sharing(NamedTuple):
     """None of them when a row fits one block."""
     team_blocks: int = 1
 
+    def slice_of(self, length: int) -> int:
+        """Slices start on whole rounds of a warp, so no two blocks write one sector."""
+        return round_up(ceil_div(length, self.team_blocks), 32 * self.run)
+
 
 def share_rows(builder: Builder, x: View, row: Row, fixed_length: bool) -> Sharing | None:
     """How threads hold the rows, or None if they do not fit or do not lie along memory.
@@ -45,12 +49,15 @@ def share_rows(builder: Builder, x: View, row: Row, fixed_length: bool) -> Shari
     if x.fast_axis() == CHANNEL and (x.shape[INNER] > 1 or row.channels == 1):
         return None
     run = x.longest_run(INNER, x.shape[INNER])
+    team_runs = _TEAM_REGISTERS // _run_registers(builder, x, run)
     if fixed_length:
-        return _in_fitted_block(builder, x, row, run) or _in_team(builder, x, row, run, 2)
+        # Unpacked rows spend more registers on addresses.
+        most_runs = min(64, team_runs)
+        return in_fitted_block(builder, x, row, run) or in_team(builder, x, row, run, 2, most_runs)
     if sharing := _in_any_block(builder, x, row):
         return sharing
-    half = _TEAM_REGISTERS // _run_registers(builder, x, run) // 2
-    return _in_team(builder, x, row, run, half) if run * x.item_size == 16 else None
+    packed = run * x.item_size == 16
+    return in_team(builder, x, row, run, team_runs // 2, team_runs) if packed else None
 
 
 def _run_registers(builder: Builder, x: View, run: int) -> int:
@@ -61,13 +68,13 @@ def _most_runs_alone(builder: Builder, x: View, run: int) -> int:
     return min(16, max(1, _ALONE_REGISTERS // _run_registers(builder, x, run)))
 
 
-def _in_fitted_block(builder: Builder, x: View, row: Row, run: int) -> Sharing | None:
+def in_fitted_block(builder: Builder, x: View, row: Row, run: int) -> Sharing | None:
     row_runs = row.channels * x.shape[INNER] // run
     lanes = min(
         32, max(power_of_two_from(ceil_div(row_runs, 4)), min(8, power_of_two_from(row_runs)))
     )
     threads = max(lanes, power_of_two_from(ceil_div(row_runs, _most_runs_alone(builder, x, run))))
-    return Sharing(run, ceil_div(row_runs, threads), threads) if threads <= _BLOCK_THREADS else None
+    return Sharing(run, ceil_div(row_runs, threads), threads) if threads <= BLOCK_THREADS else None
 
 
 def _in_any_block(builder: Builder, x: View, row: Row) -> Sharing | None:
@@ -77,28 +84,28 @@ def _in_any_block(builder: Builder, x: View, row: Row) -> Sharing | None:
     run = x.common_run(INNER, x.shape[INNER], most=4)
     runs = _most_runs_alone(builder, x, run)
     warps = ceil_div(length, 32 * runs * run)
-    return Sharing(run, runs, 32, warps) if 32 * warps <= _BLOCK_THREADS else None
+    return Sharing(run, runs, 32, warps) if 32 * warps <= BLOCK_THREADS else None
 
 
-def _in_team(builder: Builder, x: View, row: Row, run: int, runs_step: int) -> Sharing | None:
+def in_team(
+    builder: Builder, x: View, row: Row, run: int, runs_step: int, most_runs: int
+) -> Sharing | None:
     length = row.channels * x.shape[INNER]
     row_runs = length // run
     rows = x.shape[SAMPLE] * x.shape[CHANNEL] // row.channels
     multiprocessors = builder.card.multiprocessors
-    # Unpacked rows spend more registers on addresses.
-    most_runs = min(64, _TEAM_REGISTERS // _run_registers(builder, x, run))
-    fewest_blocks = ceil_div(row_runs, _BLOCK_THREADS * most_runs)
-    if fewest_blocks > min(multiprocessors, _BLOCK_THREADS):
+    fewest_blocks = ceil_div(row_runs, BLOCK_THREADS * most_runs)
+    if fewest_blocks > min(multiprocessors, BLOCK_THREADS):
         return None
 
     def duration(blocks: int) -> float:
         rounds = ceil_div(rows, multiprocessors // blocks)
         return rounds * (length * x.item_size / blocks + _EXCHANGE_BYTES)
 
-    most_blocks = min(multiprocessors, max(fewest_blocks, row_runs // (2 * _BLOCK_THREADS)))
+    most_blocks = min(multiprocessors, max(fewest_blocks, row_runs // (2 * BLOCK_THREADS)))
     blocks = min(range(fewest_blocks, most_blocks + 1), key=duration)
-    runs = min(most_runs, round_up(ceil_div(row_runs, blocks * _BLOCK_THREADS), runs_step))
-    return Sharing(run, runs, _BLOCK_THREADS, 0, min(rows, multiprocessors // blocks), blocks)
+    runs = min(most_runs, round_up(ceil_div(row_runs, blocks * BLOCK_THREADS), runs_step))
+    return Sharing(run, runs, BLOCK_THREADS, 0, min(rows, multiprocessors // blocks), blocks)
 
 
 def normalize(
@@ -120,9 +127,9 @@ def normalize(
     sample_rows = x.shape[CHANNEL] // row.channels
     rows = x.shape[SAMPLE] * sample_rows
     if sharing.warps:
-        threads, blocks = _BLOCK_THREADS, rows
+        threads, blocks = BLOCK_THREADS, rows
     elif sharing.teams:
-        threads, blocks = _BLOCK_THREADS, sharing.teams * sharing.team_blocks
+        threads, blocks = BLOCK_THREADS, sharing.teams * sharing.team_blocks
     else:
         threads = sharing.row_threads if sharing.row_threads > 32 else 128
         blocks = ceil_div(rows * sharing.row_threads, threads)
@@ -166,8 +173,7 @@ def normalize(
         "rows": rows,
         "row_channels": row.channels,
         "row_length": length,
-        # Slices start on whole rounds of a warp, so no two blocks write one sector.
-        "slice_length": round_up(ceil_div(length, sharing.team_blocks), 32 * run),
+        "slice_length": sharing.slice_of(length),
         "sample_rows": divisor(sample_rows),
         "inner": divisor(x.shape[INNER]),
         "team_blocks": divisor(sharing.team_blocks),

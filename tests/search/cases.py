@@ -194,6 +194,13 @@ def _upsampling(layer, stride):
     )
 
 
+def _rows_in_one_pass(layer, row):
+    """The longest are more than the small card holds."""
+    long = {"rank": 0, "channels": 1, "small_card": True} if row[0] > 900 else {}
+    dense = dict.fromkeys(("x_view", "other_view", "result_view"), "dense")
+    return replace(_alone(layer), row=row, gradients="all", **dense, **long)
+
+
 def _long_filter(layer):
     """Sums that the sliding kernel has to flush."""
     taps = ((65,), (13, 13), (7, 7, 7))[layer.rank - 1]
@@ -221,6 +228,13 @@ SORTS += [
     *(convolutions(core, False, False).map(_before_a_norm) for core in ("wgmma", "mma")),
     st.builds(_upsampling, convolutions("wgmma", True, False), one_of(2, 4)),
     convolutions("sliding", False, False).map(_long_filter),
+    *(
+        st.builds(_rows_in_one_pass, norms(operator, True), one_of(*rows))
+        for operator, rows in (
+            ("layer_norm", [(70_000,), (25_001,)]),
+            ("rms_norm", [(24,), (3, 7), (200,)]),
+        )
+    ),
 ]
 
 

@@ -15,6 +15,7 @@ _SWITCHES = {
     "Apply": "across_channels long_lines",
     "Sums": "pooled across_channels stores_products",
     "Correction": "centred",
+    "RowGradients": "centred across_blocks surplus remembered_runs stores_sums stores_products",
     "Gather": "across_channels",
 }
 _TEXTS = [

@@ -66,6 +66,15 @@ TOUR = {
     "rows in warps": _case("rms_norm", (3, 7, 201), "float16", row=(201,), x_view="misaligned"),
     "rows in blocks": _case("layer_norm", (2, 2, 4100), "float32", row=(4100,), post=("silu",)),
     "rows in teams": _case("layer_norm", (2, 2, 60_004), "float32", row=(60_004,)),
+    "gradients of rows in warps": _case(
+        "layer_norm", (9, 7, 50), "float16", row=(50,), gradients="all"
+    ),
+    "gradients of rows in blocks": _case(
+        "rms_norm", (8, 2, 4100), "float32", row=(4100,), gradients="all"
+    ),
+    "gradients of rows in teams": _case(
+        "layer_norm", (2, 2, 70_004), "float32", row=(70_004,), gradients="all"
+    ),
     "group norm, and its gradients": _case(
         "group_norm", (3, 6, 404), "float32", groups=2, gradients="all"
     ),

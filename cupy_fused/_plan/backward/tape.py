@@ -6,13 +6,12 @@ from ..._problem import ops
 from ..._problem.layout import Shape
 from .. import two_pass
 from ..builder import Builder
-from ..chains import Chain, Step, operands_of, rewound
+from ..chains import THROUGH_MOMENTS, Chain, Step, operands_of, rewound
 from ..slots import Slots
 from ..views import CHANNEL, CHANNELS_SECOND, View, fold_shape
 from . import sums
+from .rows import Arrays, in_one_pass
 from .sums import Pair, Reading
-
-_THROUGH_MOMENTS = "ThroughMoments<{}>"
 
 Points = tuple[int, int]
 """Where a gradient is read, and where the value that it is multiplied by."""
@@ -29,10 +28,11 @@ class Tape:
         self._targets = targets
         self._corrections: list[Callable[[View], None]] = []
         self._reductions: list[tuple[Points, Pair]] = []
+        self._lone_norm: ops.RowNorm | None = None
 
     @property
     def forward(self) -> Chain:
-        return [step for step in self.steps if step.template != _THROUGH_MOMENTS]
+        return [step for step in self.steps if step.template != THROUGH_MOMENTS]
 
     @property
     def has_duties(self) -> bool:
@@ -62,6 +62,8 @@ class Tape:
 
     def go_back(self, upstream: View, target: View | None = None, last: Chain = ()) -> None:
         """Writes the gradients of the steps' arrays, and to `target` that of `x`, after `last`."""
+        if target and not last and self._in_one_pass(upstream, target):
+            return
         for correct in reversed(self._corrections):
             correct(upstream)
         chain = self.backward(upstream)
@@ -81,6 +83,15 @@ class Tape:
         if not kept:
             return None
         return [*self.steps[: kept[0]], *rewound(self.steps[kept[0] : kept[-1] + 1], upstream)]
+
+    def _in_one_pass(self, upstream: View, target: View) -> bool:
+        op, shape = self._lone_norm, self.x.shape
+        if op is None:
+            return False
+        first = len(shape) - op.axes
+        weight = None if op.weight is None else self._slots.view(op.weight, shape, first)
+        targets = self._target(op.bias, first), self._target(op.weight, first)
+        return in_one_pass(self._builder, op, Arrays(self.x, upstream, target, weight, *targets))
 
     def _stored_norm(self, op: ops.StoredNorm) -> None:
         table = self._builder.table(self.x.shape[1:2])
@@ -119,6 +130,7 @@ class Tape:
         groups = fold_shape(shape, cuts)[CHANNEL] if cuts[1] == first else 1
         rows = sums.Rows(cuts, False, groups, op.centred, op.eps)
         before = self.forward
+        self._lone_norm = op if late and not before else None
         tables = self._normalize(rows, shape[: cuts[1]], passes, late)
         point = len(self.steps)
         self._reduce(*self._affine(op.weight, op.bias, first))
@@ -141,7 +153,7 @@ class Tape:
             x, pre = builder.fold(self.x, rows.cuts), builder.fold_chain(self.forward, rows.cuts)
             partials = two_pass.measure(builder, x, pre, rows.pooled, rows.centred)
             two_pass.finalize(builder, partials, rows.groups, tables[0], rows.eps)
-        for template, table in zip(("Normalize<{}>", _THROUGH_MOMENTS), tables, strict=False):
+        for template, table in zip(("Normalize<{}>", THROUGH_MOMENTS), tables, strict=False):
             self.steps.append(Step(template, table.broadcast(self.x.shape, 0)))
         return tables
 
