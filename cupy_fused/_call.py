@@ -8,6 +8,7 @@ from typing import Any
 
 from . import _runtime, _streaming
 from ._checks import Checked, Checker
+from ._runtime import Array
 from ._signature import Signature
 
 Describe = Callable[..., None]
@@ -53,38 +54,30 @@ def compute(describe: Describe, x: Any, out: Any, arguments: Sequence[Any]) -> A
             return lazy_result(check, x, out)
         known.append(check(Checker(signature, x)))
 
-    job, hazards, written, recorded = known[0]
-    for hazard in hazards:
+    checked = known[0]
+    for hazard in checked.hazards:
         hazard.check(arrays)
-    if recorded:
-        return arrays[0].library.record(describe, x, arguments)
+    if checked.recorded:
+        return arrays[0].library.record(describe, x, arguments, partial(run, checked, arrays))
+    result = run(checked, arrays)
+    return result if out is None else out
+
+
+def run(checked: Checked, arrays: Sequence[Array]) -> Any:
+    """Returns the new array that holds the result, if the call has one."""
+    job, first = checked.job, arrays[0]
     result = _runtime.compute(job, arrays) if job.resident else _streaming.compute(job, arrays)
-    for index in written:
+    for index in checked.written:
         arrays[index].library.mark_written(arrays[index].source)
-    return arrays[0].library.finish(arrays[0], result) if out is None else out
+    return job.result and first.library.finish(first, result)
 
 
-def compute_gradients(
-    describe: Describe, x: Any, arguments: Sequence[Any], upstream: Any, pairs: Sequence[Any]
-) -> None:
-    """Fills the dense second array of each pair with the gradient of the first, an argument.
-
-    No object may be given twice, so that each gradient belongs to one use.
-    """
-    signature = Signature((x, upstream, pairs, *arguments))
-    known = _known(signature, (compute_gradients, describe))
+def compute_gradients(kind: object, check: Callable[[Checker], Checked], *given: Any) -> Any:
+    """`given` starts with `x`. With `kind`, it holds all that `check` depends on."""
+    signature = Signature(given)
+    known = _known(signature, kind)
     if not known:
-        checker = Checker(signature, x, merges_views=False)
-        describe(checker, *arguments)
-        known.append(checker.finish_gradients(upstream, pairs))
-    _runtime.compute(known[0].job, signature.arrays)
-
-
-def compute_weight_gradient(check: Callable[..., Checked], x: Any, *arguments: Any) -> Any:
-    signature = Signature((x, *arguments))
-    known = _known(signature, check)
-    if not known:
-        known.append(check(Checker(signature, x, merges_views=False), *arguments))
+        known.append(check(Checker(signature, given[0], merges_views=False)))
     first = signature.arrays[0]
     return first.library.finish(first, _runtime.compute(known[0].job, signature.arrays))
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ._call import compute_weight_gradient
+from ._call import compute_gradients
 from ._checks import Checked, Checker
 from ._problem.conv import Settings
 from .conv import Padding, Sizes
@@ -29,7 +29,7 @@ def conv1d_weight(
         array([[[3., 5.]]])
     """
     settings = stride, padding, dilation, groups
-    return compute_weight_gradient(_check, input, 1, weight_size, grad_output, precision, *settings)
+    return _compute(input, 1, weight_size, grad_output, precision, *settings)
 
 
 def conv2d_weight(
@@ -59,7 +59,7 @@ def conv2d_weight(
         (4, 8, 3, 3)
     """
     settings = stride, padding, dilation, groups
-    return compute_weight_gradient(_check, input, 2, weight_size, grad_output, precision, *settings)
+    return _compute(input, 2, weight_size, grad_output, precision, *settings)
 
 
 def conv3d_weight(
@@ -81,14 +81,17 @@ def conv3d_weight(
         (4, 2, 3, 3, 3)
     """
     settings = stride, padding, dilation, groups
-    return compute_weight_gradient(_check, input, 3, weight_size, grad_output, precision, *settings)
+    return _compute(input, 3, weight_size, grad_output, precision, *settings)
 
 
-def _check(
-    checker: Checker, rank: int, size: Any, upstream: Any, precision: str | None, *settings: Any
-) -> Checked:
-    checker.expect_convolution(rank)
-    stride, padding, dilation, groups = settings
-    return checker.finish_weight_gradient(
-        size, upstream, precision, Settings(stride, padding, dilation, groups, "zeros")
-    )
+def _compute(
+    x: Any, rank: int, size: Any, upstream: Any, precision: str | None, *settings: Any
+) -> Any:
+    def check(checker: Checker) -> Checked:
+        checker.expect_convolution(rank)
+        stride, padding, dilation, groups = settings
+        return checker.finish_weight_gradient(
+            size, upstream, precision, Settings(stride, padding, dilation, groups, "zeros")
+        )
+
+    return compute_gradients(_compute, check, x, rank, size, upstream, precision, *settings)

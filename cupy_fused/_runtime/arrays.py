@@ -104,8 +104,14 @@ class Library(ABC):
         """The types of the convolution's operands and of the result, if autocast is on."""
         return None
 
-    def record(self, describe: Callable[..., None], x: Any, arguments: Sequence[Any]) -> Any:
-        """Makes a call on tracked arrays."""
+    def record(
+        self,
+        describe: Callable[..., None],
+        x: Any,
+        arguments: Sequence[Any],
+        run: Callable[[], Any],
+    ) -> Any:
+        """Makes a checked call on tracked arrays, by `run`."""
         raise NotImplementedError
 
     def mark_written(self, source: Any) -> None:

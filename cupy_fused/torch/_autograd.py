@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _call
+from .._checks import Checked, Checker
 from ._recipe import Recipe, decode, last_term
 
 
@@ -36,13 +37,20 @@ class Call(NamedTuple):
         residual: int | None = None,
     ) -> list[torch.Tensor]:
         """The gradient of the `residual` is added to that of `x`, which must be wanted first."""
+        # Each use of a tensor becomes an object of its own, and so gets a gradient of its own.
         own = [each.detach() if isinstance(each, torch.Tensor) else each for each in arrays]
-        pairs = [(own[index], torch.empty_like(own[index])) for index in wanted]
-        every = pairs if residual is None else [*pairs, (own[residual], pairs[0][1])]
-        with self.in_autocast(own[0]):
-            arguments = decode(self.tree, own)
-            _call.compute_gradients(self.describe, own[0], arguments, upstream.detach(), every)
-        return [gradient for _, gradient in pairs]
+        upstream = upstream.detach()
+        gradients = [torch.empty_like(own[index]) for index in wanted]
+
+        def check(checker: Checker) -> Checked:
+            pairs = [(own[index], each) for index, each in zip(wanted, gradients, strict=True)]
+            pairs += [] if residual is None else [(own[residual], gradients[0])]
+            with self.in_autocast(own[0]):
+                self.describe(checker, *decode(self.tree, own))
+                return checker.finish_gradients(upstream, pairs)
+
+        _call.compute_gradients((self, residual, *wanted), check, *own, upstream, *gradients)
+        return gradients
 
 
 def autocast_type(x: torch.Tensor) -> torch.dtype | None:
@@ -67,19 +75,26 @@ def all_gradients(
     return [found.get(index) for index in range(len(arrays))]
 
 
-def record(describe: _call.Describe, x: torch.Tensor, arguments: Sequence[Any]) -> torch.Tensor:
+def record(
+    describe: _call.Describe,
+    x: torch.Tensor,
+    arguments: Sequence[Any],
+    run: Callable[[], torch.Tensor],
+) -> torch.Tensor:
     recipe = Recipe(x, arguments)
     call = Call(describe, recipe.tree, autocast_type(x))
-    return Fused.apply(call, recipe.statistics, *recipe.arrays)
+    return Fused.apply(call, run, *recipe.arrays)
 
 
 class Fused(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, call: Call, statistics: list[Any], *arrays: Any) -> torch.Tensor:
+    def forward(
+        context: Any, call: Call, run: Callable[[], torch.Tensor], *arrays: Any
+    ) -> torch.Tensor:
         context.call = call
         context.others = [None if isinstance(each, torch.Tensor) else each for each in arrays]
         context.save_for_backward(*(a if isinstance(a, torch.Tensor) else None for a in arrays))
-        result = call.result(arrays, statistics)
+        result = run()
         # Autograd would take a pass of its own to add the two gradients of `x`.
         term = last_term(call.tree)
         adds_x = (

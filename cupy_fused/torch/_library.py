@@ -74,10 +74,16 @@ class _Torch(Library):
                 dtype = torch.float32
         return type_name(dtype if dtype == torch.float64 else operands), type_name(dtype)
 
-    def record(self, describe: Callable[..., None], x: Any, arguments: Sequence[Any]) -> Any:
+    def record(
+        self,
+        describe: Callable[..., None],
+        x: Any,
+        arguments: Sequence[Any],
+        run: Callable[[], Any],
+    ) -> Any:
         from ._autograd import record  # It brings SymPy, which would double a first call's time.
 
-        return record(describe, x, arguments)
+        return record(describe, x, arguments, run)
 
     def mark_written(self, source: Any) -> None:
         torch.autograd.graph.increment_version(source)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ... import _call, _runtime, _streaming
+from ... import _call, _runtime
 from ..._checks import Checked, Checker
 from ..._signature import Signature
 from .. import _drop_ins
@@ -39,7 +39,7 @@ _ARRAYS = ("weight", "bias", "running_mean", "running_var")
 
 
 class Repeat(NamedTuple):
-    job: _runtime.Job
+    checked: Checked
     parameters: list[_runtime.Array]
     """Without their tensors, which stay free to be replaced."""
 
@@ -57,8 +57,7 @@ class Visit:
     def repeat(self) -> Tensor | None:
         if len(self.earlier) < 2 or (known := self.earlier[-1]) is None:
             return None
-        compute = _runtime.compute if known.job.resident else _streaming.compute
-        return compute(known.job, self.signature.arrays + known.parameters)
+        return _call.run(known.checked, self.signature.arrays + known.parameters)
 
     def learn(self, x: Tensor, call: Callable[[Any], Any]) -> None:
         """`call(x)` is all that the chain did."""
@@ -78,7 +77,7 @@ class Visit:
             or any(array.pointer != array.source.data_ptr() for array in fixed)  # A lazy sign.
         ):
             return None
-        return Repeat(checked.job, [replace(array, source=None, owner=None) for array in fixed])
+        return Repeat(checked, [replace(array, source=None, owner=None) for array in fixed])
 
 
 def visit_of(chain: object, x: Any, members: Sequence[Any]) -> Visit | None:
