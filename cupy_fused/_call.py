@@ -37,6 +37,10 @@ def is_traced(torch: Any) -> bool:
         torch.compiler.is_compiling()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
+        or (
+            torch._C._len_torch_function_stack()
+            and torch._ops._len_torch_dispatch_stack_pre_dispatch()
+        )
     )
 
 

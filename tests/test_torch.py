@@ -127,7 +127,8 @@ def test_tracers_that_run_a_call_record_it(public_path):
         return cf.conv1d(x, weight, post="relu")
 
     first, second = (layer(public_path, (2, 4, 9), 4, (3,))[1:3] for _ in range(2))
-    for recorded in (torch.jit.trace(function, first), make_fx(function)(*first)):
+    graphs = [make_fx(function, pre_dispatch=early)(*first) for early in (False, True)]
+    for recorded in (torch.jit.trace(function, first), *graphs):
         assert torch.equal(recorded(*second), function(*second))
 
 

@@ -81,14 +81,8 @@ class View(NamedTuple):
     def as_dense(self, shape: Shape) -> "View":
         return self._replace(shape=shape, strides=dense_strides(shape))
 
-    def from_column(self, column: int) -> "View":
-        """Of a folded view."""
-        return self.shifted(INNER, column)._replace(
-            shape=(*self.shape[:INNER], self.shape[INNER] - column)
-        )
-
-    def shifted(self, axis: int, by: int) -> "View":
-        skipped = by * self.strides[axis] * self.item_size
+    def from_sample(self, sample: int) -> "View":
+        skipped = sample * self.strides[0] * self.item_size
         address = Address(self.address.slot, self.address.offset + skipped)
         return self._replace(address=address, alignment=gcd(self.alignment, skipped))
 
