@@ -50,6 +50,16 @@ struct Point {
   Index x;
 };
 
+// The input coordinate that an output and a tap meet.
+DEVICE Index reach(const Axis& axis, Index output, Index tap) {
+  return output * axis.stride + (tap * axis.dilation - axis.padding);
+}
+
+DEVICE Point reach(const Geometry& geometry, Point output, Point tap) {
+  return {reach(geometry.depth, output.z, tap.z), reach(geometry.height, output.y, tap.y),
+          reach(geometry.width, output.x, tap.x)};
+}
+
 DEVICE Index wrap(Index index, Index period) {
   const Index rest = index % period;
   return rest < 0 ? rest + period : rest;

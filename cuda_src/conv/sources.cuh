@@ -15,13 +15,8 @@ class Sources {
   DEVICE Sources(const Args<Config>& args, const Tile& tile, const Window& window, int first)
       : first(first) {
     const Geometry& geometry = args.geometry;
-    const auto reach = [](const Axis& axis, Index staged, Index tap) {
-      return staged * axis.stride + (tap * axis.dilation - axis.padding);
-    };
     const auto input_point = [&](Point staged) {
-      return Point{reach(geometry.depth, staged.z, window.first_tap.z),
-                   reach(geometry.height, staged.y, window.first_tap.y),
-                   reach(geometry.width, tile.column + staged.x, window.first_tap.x)};
+      return reach(geometry, {staged.z, staged.y, tile.column + staged.x}, window.first_tap);
     };
 #pragma unroll
     for (int p = 0; p < kCount; ++p) {

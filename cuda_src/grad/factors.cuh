@@ -42,16 +42,6 @@ struct Factor {
   }
 };
 
-// The input coordinate that an output and a tap meet.
-DEVICE Index reach(const Axis& axis, Index output, Index tap) {
-  return output * axis.stride + (tap * axis.dilation - axis.padding);
-}
-
-DEVICE Point reach(const Geometry& geometry, Point output, Point tap) {
-  return {reach(geometry.depth, output.z, tap.z), reach(geometry.height, output.y, tap.y),
-          reach(geometry.width, output.x, tap.x)};
-}
-
 // Numbers the points of a box, columns first. Axes above kRank have size 1.
 struct Numbering {
   Divisor planes;

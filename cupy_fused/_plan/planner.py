@@ -11,7 +11,7 @@ from .._problem import ops
 from .._problem.layout import axis_order, is_channels_last
 from . import one_pass, two_pass
 from .builder import Builder
-from .chains import MOST_FUSED_STEPS, Step, operands_of
+from .chains import MOST_FUSED_STEPS, Chain, Step, operands_of
 from .convolution import Convolver
 from .slots import Slots
 from .tiled import HeldNorm
@@ -85,9 +85,7 @@ class _Planner:
         convolves = any(isinstance(later, ops.Convolution) for later in self.ops)
         if has_rows and convolves and x.fast_axis() != CHANNEL:
             shape = self.value.shape
-            while isinstance(step := self.ops[0], ops.Pointwise) and self.has_room(self.pending):
-                self.ops.popleft()
-                self.pending.append(self.step(step, shape))
+            self.pending = self.following_steps(shape, earlier=self.pending)
             self.flush(self.destination(shape, CHANNELS_SECOND))
 
     def row_norm(self, op: ops.RowNorm) -> None:
@@ -155,9 +153,11 @@ class _Planner:
         two_pass.apply(self.builder, self.value, self.pending, target)
         self.value, self.pending = target, []
 
-    def following_steps(self, shape: tuple[int, ...], few_channels: bool = False) -> list[Step]:
+    def following_steps(
+        self, shape: tuple[int, ...], few_channels: bool = False, earlier: Chain = ()
+    ) -> list[Step]:
         """A thread that keeps to few channels can work from stored statistics, without a table."""
-        steps: list[Step] = []
+        steps = [*earlier]
         while self.ops and isinstance(op := self.ops[0], ops.Pointwise) and self.has_room(steps):
             self.ops.popleft()
             if few_channels and isinstance(op, ops.StoredNorm):

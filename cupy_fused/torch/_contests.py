@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from ._fusion import fuse
-from ._peers import Tensors, allow_tf32, unfused
+from ._peers import Tensors, allow_tf32, relative_error, unfused
 
 if TYPE_CHECKING:
     from .._cli.workloads import Workload
@@ -40,7 +40,7 @@ def _forward(workload: "Workload", arrays: Tensors) -> Contest:
         return partial(_compiled(unfused, workload, mode), workload, _turned(arrays, turn))
 
     ours = partial(workload.call, arrays)
-    error = _error(ours(), unfused(workload, _doubled(arrays)))
+    error = relative_error(ours(), unfused(workload, _doubled(arrays)))
     return Contest(ours, error, workload.error_bound, peer)
 
 
@@ -65,7 +65,7 @@ def _training(workload: "Workload", arrays: Tensors) -> Contest:
 
     ours = step(workload.call, arrays, upstream)
     expected = step(partial(unfused, workload), _doubled(arrays), upstream.double())()
-    return Contest(ours, max(map(_error, ours(), expected)), 2 * workload.error_bound, peer)
+    return Contest(ours, max(map(relative_error, ours(), expected)), 2 * workload.error_bound, peer)
 
 
 def _network(workload: "Workload", arrays: Tensors) -> Contest:
@@ -86,7 +86,7 @@ def _network(workload: "Workload", arrays: Tensors) -> Contest:
 
     allow_tf32(workload.precision == "tf32")
     ours = partial(fuse(model), x)
-    error = _error(ours(), deepcopy(model).double()(x.double()))
+    error = relative_error(ours(), deepcopy(model).double()(x.double()))
     layers = sum(isinstance(layer, torch.nn.Conv2d) for layer in model.modules())
     return Contest(ours, error, workload.error_bound * layers**0.5, peer)
 
@@ -98,11 +98,6 @@ def _compiled(function: Any, workload: "Workload", mode: str | None) -> Any:
         return function
     torch.compiler.reset()
     return torch.compile(function, mode=mode, dynamic=False)
-
-
-def _error(result: torch.Tensor, expected: torch.Tensor) -> float:
-    size = expected.norm()
-    return float(expected.sub_(result).norm() / size)
 
 
 def _doubled(arrays: Tensors) -> Tensors:

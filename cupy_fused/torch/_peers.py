@@ -60,8 +60,13 @@ def round_trip(workload: "Workload", arrays: dict[str, Any]) -> Callable[[], Any
 
 def host_error(workload: "Workload", arrays: dict[str, Any], result: Any) -> float:
     doubled = {name: torch.from_numpy(array).cuda().double() for name, array in arrays.items()}
-    expected = unfused(workload, doubled)
-    return float((expected - torch.from_numpy(result).cuda()).norm() / expected.norm())
+    return relative_error(torch.from_numpy(result).cuda(), unfused(workload, doubled))
+
+
+def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
+    """Overwrites `expected`, which may be too large to copy."""
+    size = expected.norm()
+    return float(expected.sub_(result).norm() / size)
 
 
 def conv2d_relu_hardswish(
