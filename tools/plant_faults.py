@@ -84,6 +84,15 @@ FAULTS = {
     "store past the last tap": Fault(
         "cuda_src/grad/weight_direct.cu", " && tap < args.taps)", ")", "gradients"
     ),
+    "a team without a row adds to the sums": Fault(
+        "cuda_src/grad/rows.cu", "if (columns.wanted) {", "{", "row_gradients"
+    ),
+    "products left about the old centre": Fault(
+        "cuda_src/grad/tally.cuh", "product -= step * sum;", "", "row_gradients"
+    ),
+    "surplus before its barrier": Fault(
+        "cuda_src/grad/row_memory.cuh", "ptx::sync_block();", "", "row_gradients"
+    ),
     "padding's gradient one short": Fault(
         "cuda_src/grad/gather.cu", ": before + after;", ": before + after - 1;", "gradients"
     ),

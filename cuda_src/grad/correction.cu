@@ -55,7 +55,8 @@ DEVICE void run(const Args<Config>& args) {
   }
   sum_pair<kTeam>(sum, product);
 
-  const Coefficients correction = correction_of<Config::kCentred>(sum, product, args.count);
+  const Coefficients correction =
+      correction_of<Config::kCentred>(sum, product, Real(1) / args.count);
   for (Index i = member; i < group_channels && own < args.total_groups; i += kTeam) {
     args.table[set * args.channels + first_channel + i] = correction;
   }

@@ -23,8 +23,9 @@ DEVICE Totals merge_lanes(Totals own) {
 }
 
 // With h the gradient at a normalised value n, what flows back through the statistics is
-// -mean(h) - n mean(h n). Takes the sums of h and of h n, and gives a function of n.
+// -mean(h) - n mean(h n). Takes the sums of h and of h n, and one over their count, and gives a
+// function of n.
 template <bool kCentred>
-DEVICE Coefficients correction_of(Real sum, Real product, Real count) {
-  return {0, -product / count, kCentred ? -sum / count : 0, 0};
+DEVICE Coefficients correction_of(Real sum, Real product, Real share) {
+  return {0, -product * share, kCentred ? -sum * share : 0, 0};
 }

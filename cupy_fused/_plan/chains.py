@@ -9,8 +9,6 @@ from .views import INNER, View, optional_arguments
 # Longer chains take a pass of their own, which bounds code size and the 4 KB of kernel arguments.
 MOST_FUSED_STEPS = 16
 
-THROUGH_MOMENTS = "ThroughMoments<{}>"
-
 
 class Step(NamedTuple):
     template: str

@@ -8,10 +8,13 @@ from .launch import Arguments, ceil_div, divisor, round_up
 from .views import CHANNEL, INNER, View
 
 # Threads for each multiprocessor that a pass is cut into: enough for two full waves.
-_THREADS_TO_FILL = 4096
+THREADS_TO_FILL = 4096
 
 # Up to this length a line does not take a whole warp.
 _SHORT_LINE = 128
+
+# This many elements keep a part's sums small beside it.
+LEAST_PART = 128
 
 # A warp sums this many elements sooner than a second launch could start.
 _BRIEF_PART = 4096
@@ -29,7 +32,12 @@ class Lines(NamedTuple):
 
 
 def lines_of(
-    builder: Builder, x: View, pooled: bool, thread_bytes: int, brief: bool = False
+    builder: Builder,
+    x: View,
+    pooled: bool,
+    thread_bytes: int,
+    brief: bool = False,
+    least_part: int = LEAST_PART,
 ) -> Lines:
     """`x` is folded, and a thread loads `thread_bytes` of its values at a time.
 
@@ -49,9 +57,8 @@ def lines_of(
         lanes = 8 if short_lines else 32
         channel_runs, stretch = channels, lanes * run * runs
 
-    # A part is at least 128 elements, which keeps its sums small beside it.
-    wanted = ceil_div(builder.card.multiprocessors * _THREADS_TO_FILL, sets * channel_runs * lanes)
-    least = _BRIEF_PART if brief else 128
+    wanted = ceil_div(builder.card.multiprocessors * THREADS_TO_FILL, sets * channel_runs * lanes)
+    least = _BRIEF_PART if brief else least_part
     part_length = round_up(min(line_length, max(least, ceil_div(line_length, wanted))), stretch)
     parts = ceil_div(line_length, part_length)
     configuration = {

@@ -17,7 +17,7 @@ class Slots(NamedTuple):
         view = self.views[slot]
         if first_axis is None:
             first_axis = len(shape) - len(view.shape)
-        return view.broadcast(shape, first_axis).shifted(0, self.first_sample)
+        return view.broadcast(shape, first_axis).from_sample(self.first_sample)
 
     def per_channel(self, slot: int | None) -> View | None:
         return None if slot is None else self.view(slot, (1, self.views[slot].shape[0], 1), 1)

@@ -8,7 +8,7 @@ from .. import kernels, two_pass
 from ..builder import Builder, copied_bytes
 from ..chains import Chain, chain_arguments, operands_of, rewound, step_types
 from ..launch import ceil_div, divisor
-from ..lines import lines_of
+from ..lines import LEAST_PART, lines_of
 from ..two_pass import Partials
 from ..views import CHANNEL, INNER, Cuts, View, optional_arguments, optional_tensor
 
@@ -17,6 +17,9 @@ _THREAD_BYTES = 64
 
 # Up to this many terms, a pass takes as long as its longest chain of loads.
 _FEW_TERMS = 2**19
+
+# Partial sums are too few to fill the card with longer parts.
+_PART_OF_TERMS = 32
 
 
 class Reading(NamedTuple):
@@ -27,6 +30,7 @@ class Reading(NamedTuple):
     gradient_point: int = 0
     value_point: int = 0
     brief: bool = False
+    least_part: int = LEAST_PART
 
     def permuted(self, axes: Shape) -> "Reading":
         tape = [
@@ -92,7 +96,9 @@ def reduce_into(
 
 def add_up(builder: Builder, terms: View, target: View) -> None:
     """`target` has size 1 along the axes that are summed."""
-    reading = Reading(terms, rewound([], terms), brief=prod(terms.shape) <= _FEW_TERMS)
+    reading = Reading(
+        terms, rewound([], terms), brief=prod(terms.shape) <= _FEW_TERMS, least_part=_PART_OF_TERMS
+    )
     reduce_into(builder, reading, (target.broadcast(terms.shape, 0), None))
 
 
@@ -107,7 +113,7 @@ def _in_parts(
 ) -> tuple[Pair, Partials]:
     """Arrays of [set][part][channel]. Given `totals`, only those, and there if in one part."""
     x, tape = builder.fold(reading.x, cuts), builder.fold_chain(reading.tape, cuts)
-    lines = lines_of(builder, x, pooled, _THREAD_BYTES, reading.brief)
+    lines = lines_of(builder, x, pooled, _THREAD_BYTES, reading.brief, reading.least_part)
     shape = lines.sets, lines.parts, x.shape[CHANNEL]
     partials = builder.allocate(prod(shape) * builder.moments_bytes if measured else 0)
 

@@ -6,12 +6,14 @@ from ..._problem import ops
 from ..._problem.layout import Shape
 from .. import two_pass
 from ..builder import Builder
-from ..chains import THROUGH_MOMENTS, Chain, Step, operands_of, rewound
+from ..chains import Chain, Step, operands_of, rewound
 from ..slots import Slots
 from ..views import CHANNEL, CHANNELS_SECOND, View, fold_shape
 from . import sums
 from .rows import Arrays, in_one_pass
 from .sums import Pair, Reading
+
+_THROUGH_MOMENTS = "ThroughMoments<{}>"
 
 Points = tuple[int, int]
 """Where a gradient is read, and where the value that it is multiplied by."""
@@ -32,7 +34,7 @@ class Tape:
 
     @property
     def forward(self) -> Chain:
-        return [step for step in self.steps if step.template != THROUGH_MOMENTS]
+        return [step for step in self.steps if step.template != _THROUGH_MOMENTS]
 
     @property
     def has_duties(self) -> bool:
@@ -153,7 +155,7 @@ class Tape:
             x, pre = builder.fold(self.x, rows.cuts), builder.fold_chain(self.forward, rows.cuts)
             partials = two_pass.measure(builder, x, pre, rows.pooled, rows.centred)
             two_pass.finalize(builder, partials, rows.groups, tables[0], rows.eps)
-        for template, table in zip(("Normalize<{}>", THROUGH_MOMENTS), tables, strict=False):
+        for template, table in zip(("Normalize<{}>", _THROUGH_MOMENTS), tables, strict=False):
             self.steps.append(Step(template, table.broadcast(self.x.shape, 0)))
         return tables
 

@@ -9,6 +9,7 @@ from ..builder import Builder
 from ..chains import Chain, operands_of
 from ..cost import instructions_of
 from ..launch import Arguments, ceil_div, divisor, round_up
+from ..lines import THREADS_TO_FILL
 from ..tiling import OPERANDS
 from ..views import View
 from . import sums, weight_tiling
@@ -17,7 +18,6 @@ from .weight_tiling import Reach, WeightTiling
 
 # What a thread of the direct kernel holds: a sum and three coordinates for each tap.
 _MOST_DIRECT_TAPS = 9
-_THREADS_TO_FILL = 4096
 
 
 def weight_gradient(
@@ -68,7 +68,7 @@ def _launch_direct(builder: Builder, factors: Factors) -> View:
     tap_blocks = ceil_div(taps, _MOST_DIRECT_TAPS)
     lanes = 1 if dense.channels_last and shifted.channels_last else 32
     part_threads = factors.groups * dense.channels * shifted.channels * tap_blocks * lanes
-    wanted = ceil_div(builder.card.multiprocessors * _THREADS_TO_FILL, part_threads)
+    wanted = ceil_div(builder.card.multiprocessors * THREADS_TO_FILL, part_threads)
     part_length = round_up(max(ceil_div(factors.positions, wanted), 32 * lanes), lanes)
     parts = ceil_div(factors.positions, part_length)
     partials = _partials(builder, factors, parts, shifted.channels)
