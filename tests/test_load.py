@@ -40,7 +40,7 @@ def test_threads_of_two_processes_share_an_empty_cache(public_path, tmp_path):
 
 
 def waiting_calls(path, choose):
-    """A norm whose rows span blocks, and a norm in a convolution's sums."""
+    """A norm whose rows span blocks, its gradient, and a norm in a convolution's sums."""
     choose(
         lambda options: max(options, key=lambda one: getattr(one, "normalizes", 0) and one.blocks)
     )
@@ -51,7 +51,13 @@ def waiting_calls(path, choose):
         partial(*layer(path, (3, 8, side, side), 32, (3, 3)), post=cf.GroupNorm(4)),
     ]
     assert all(kernels_of(plan_of(call))[-1].cooperative for call in calls)
-    return calls, [check(call.func, *call.args, **call.keywords) for call in calls]
+    results = [check(call.func, *call.args, **call.keywords) for call in calls]
+
+    def gradient():
+        x = calls[0].args[0].detach().requires_grad_()
+        return torch.autograd.grad(cf.layer_norm(x, *calls[0].args[1:]), x, results[0])[0]
+
+    return [*calls, gradient], [*results, gradient()]
 
 
 def test_waiting_blocks_give_the_same_bits_each_time(kernel_path, choose):
@@ -61,7 +67,7 @@ def test_waiting_blocks_give_the_same_bits_each_time(kernel_path, choose):
 
 def test_waiting_blocks_finish_on_a_busy_card(gpu_path, choose):
     calls, expected = waiting_calls(gpu_path, choose)
-    hog, *streams = (torch.cuda.Stream() for _ in range(3))
+    hog, *streams = (torch.cuda.Stream() for _ in range(1 + len(calls)))
     ballast, results = torch.zeros(2**27, device="cuda").sin_(), []
     torch.cuda.synchronize()
     for _ in range(30):
