@@ -7,7 +7,7 @@
 #include "common/moments.cuh"
 #include "ptx/memory.cuh"
 
-constexpr unsigned long long kNotArrived = ~0ull;
+[[maybe_unused]] constexpr unsigned long long kNotArrived = ~0ull;
 
 template <class Content>
 struct Letter {
