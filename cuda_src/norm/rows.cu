@@ -114,12 +114,14 @@ DEVICE void load_row(const Share<Config>& share, Index row, Held<Config>& held) 
   }
 }
 
-// Memory would otherwise idle while the team waits for its slowest block.
-template <class Config>
-DEVICE void prefetch_row(const Share<Config>& share, Index row) {
+// Memory would otherwise idle while a block merges its moments, and
+// while the team waits for its slowest block.
+template <int kFirstRun, int kEndRun, class Config>
+DEVICE void prefetch_runs(const Share<Config>& share, Index row) {
   constexpr int kLine = 128 / sizeof(typename Config::Input::Element);
-  const int start = share.first - ptx::thread_index() * Config::kRun;
-  const int end = lesser(share.end, start + Config::kPrefetchRuns * share.kRound);
+  const int slice = share.first - ptx::thread_index() * Config::kRun;
+  const int start = slice + kFirstRun * share.kRound;
+  const int end = lesser(share.end, slice + kEndRun * share.kRound);
 #pragma unroll 1
   for (int at = start + ptx::thread_index() * kLine; at < end; at += Config::kThreads * kLine) {
     ptx::prefetch_to_l2(Config::Input::address(share.args.x, share.site_at(row, at)));
@@ -127,7 +129,7 @@ DEVICE void prefetch_row(const Share<Config>& share, Index row) {
 }
 
 template <class Config>
-DEVICE Moments moments_in_block(const Share<Config>& share, const Held<Config>& held) {
+DEVICE Moments moments_in_warp(const Share<Config>& share, const Held<Config>& held) {
   constexpr int kCount = Config::kRuns * Config::kRun;
   Real values[1][kCount];
   bool valid[kCount];
@@ -137,7 +139,11 @@ DEVICE Moments moments_in_block(const Share<Config>& share, const Held<Config>& 
     valid[i] = share.has(i / Config::kRun);
   }
   using Lanes = LaneGroup<lesser(Config::kRowThreads, 32)>;
-  const Moments moments = Lanes::template moments<Config::kCentred>(values, valid);
+  return Lanes::template moments<Config::kCentred>(values, valid);
+}
+
+template <class Config>
+DEVICE Moments moments_in_block(const Share<Config>& share, const Moments& moments) {
   if constexpr (Config::kAcrossWarps) {
     const int warps = (share.end - 1) / (Config::kRuns * share.kRound) + 1;
     return merge_warps<Config::kThreads / 32>(moments, 0, warps);
@@ -190,7 +196,7 @@ DEVICE void normalize_in_block(const Args<Config>& args) {
                                own_row < args.rows ? args.row_length : 0};
   Held<Config> held;
   load_row(share, row, held);
-  store_row(share, row, held, moments_in_block(share, held));
+  store_row(share, row, held, moments_in_block(share, moments_in_warp(share, held)));
 }
 
 template <class Config>
@@ -200,7 +206,7 @@ DEVICE void normalize_in_warps(const Args<Config>& args) {
   const Index row = ptx::block_index();
   Held<Config> held;
   load_row(share, row, held);
-  store_row(share, row, held, moments_in_block(share, held));
+  store_row(share, row, held, moments_in_block(share, moments_in_warp(share, held)));
 }
 
 template <class Config>
@@ -210,7 +216,7 @@ DEVICE void normalize_in_team(const Args<Config>& args) {
   const int start = member * args.slice_length;
   const Share<Config> share = {args, start + ptx::thread_index() * Config::kRun,
                                lesser(start + args.slice_length, args.row_length)};
-  prefetch_row(share, Index(team));
+  prefetch_runs<0, Config::kPrefetchRuns>(share, Index(team));
 #pragma unroll
   for (int r = 0; r < Config::kRememberedRuns; ++r) {
     Affine<Config> affine;
@@ -220,13 +226,17 @@ DEVICE void normalize_in_team(const Args<Config>& args) {
   for (Index row = team; row < args.rows; row += args.teams) {
     Held<Config> held;
     load_row(share, row, held);
-    const Moments own = moments_in_block(share, held);
+    const Moments in_warp = moments_in_warp(share, held);
+    if (Config::kEarlyRuns > 0 && row + args.teams < args.rows) {
+      prefetch_runs<0, Config::kEarlyRuns>(share, row + args.teams);
+    }
+    const Moments own = moments_in_block(share, in_warp);
     Moments* mailboxes = args.mailboxes + row * blocks;
     if (ptx::thread_index() == 0) {
       post_letter(mailboxes + member, own);
     }
     if (row + args.teams < args.rows) {
-      prefetch_row(share, row + args.teams);
+      prefetch_runs<Config::kEarlyRuns, Config::kPrefetchRuns>(share, row + args.teams);
     }
     store_row(share, row, held, moments_in_team<Config>(mailboxes, blocks));
   }

@@ -161,6 +161,7 @@ class Rows(RowHolding):
     post: str = NO_STEPS
     many_channels: bool = False
     across_warps: bool = False
+    early_runs: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,10 @@ _TEAM_REGISTERS = 96
 # Waiting for the team takes about as long as moving this many bytes of a slice.
 _EXCHANGE_BYTES = 24_000
 
+# Of the next row, fetched while a block merges. More hold up the loads of the slowest blocks, and
+# rows that do not move in whole packs have no registers to spare for it.
+_EARLY_RUNS = 2
+
 
 class Row(NamedTuple):
     cuts: Cuts
@@ -142,6 +146,7 @@ def normalize(
         room = builder.card.shared_bytes - builder.merge_bytes
         remembered_runs = min(sharing.runs, room // remembered_run_bytes)
 
+    prefetch_runs = sharing.runs // 2 if sharing.teams else 0
     kernel = kernels.Rows(
         threads=threads,
         resident_blocks=1 if sharing.teams else 1024 // threads,
@@ -159,7 +164,8 @@ def normalize(
         run=run,
         runs=sharing.runs,
         remembered_runs=remembered_runs,
-        prefetch_runs=sharing.runs // 2 if sharing.teams else 0,
+        prefetch_runs=prefetch_runs,
+        early_runs=min(_EARLY_RUNS, prefetch_runs) if run * x.item_size == 16 else 0,
     )
     mailbox_bytes = rows * sharing.team_blocks * builder.moments_bytes
     arguments = {

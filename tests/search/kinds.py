@@ -10,7 +10,7 @@ _SWITCHES = {
     "pack_rounds unbroken_input unbroken_output input_channels_last output_channels_last",
     "Sliding": "measures flushes skew",
     "Direct": "measures",
-    "Rows": "centred many_channels across_blocks across_warps remembered_runs",
+    "Rows": "centred many_channels across_blocks across_warps remembered_runs early_runs",
     "Statistics": "pooled across_channels",
     "Apply": "across_channels long_lines",
     "Sums": "pooled across_channels stores_products",
