@@ -1,5 +1,6 @@
 """How a kernel that sums over each channel divides its work; see norm/lines.cuh."""
 
+from math import prod
 from typing import Any, NamedTuple
 
 from .builder import Builder
@@ -14,7 +15,13 @@ THREADS_TO_FILL = 4096
 _SHORT_LINE = 128
 
 # This many elements keep a part's sums small beside it.
-LEAST_PART = 128
+_LEAST_PART = 128
+
+# Partial sums are too few to fill the card with longer parts.
+_PART_OF_PARTIALS = 32
+
+# Up to this many of them, a pass is brief: it takes as long as its longest chain of loads.
+_FEW_PARTIALS = 2**19
 
 # A warp sums this many elements sooner than a second launch could start.
 _BRIEF_PART = 4096
@@ -32,19 +39,15 @@ class Lines(NamedTuple):
 
 
 def lines_of(
-    builder: Builder,
-    x: View,
-    pooled: bool,
-    thread_bytes: int,
-    brief: bool = False,
-    least_part: int = LEAST_PART,
+    builder: Builder, x: View, pooled: bool, thread_bytes: int, of_partials: bool = False
 ) -> Lines:
     """`x` is folded, and a thread loads `thread_bytes` of its values at a time.
 
-    In a `brief` pass, which mostly waits for single loads, lanes share a line in any layout.
+    In a brief pass `of_partials`, lanes share a line in any layout.
     """
     samples, channels, inner = x.shape
     sets, line_length = (1, samples * inner) if pooled else (samples, inner)
+    brief = of_partials and prod(x.shape) <= _FEW_PARTIALS
     axis = INNER if brief else x.fast_axis()
     across_channels = axis == CHANNEL
     run = x.longest_run(axis, channels, most=4) if across_channels else x.common_run(axis, inner)
@@ -58,7 +61,7 @@ def lines_of(
         channel_runs, stretch = channels, lanes * run * runs
 
     wanted = ceil_div(builder.card.multiprocessors * THREADS_TO_FILL, sets * channel_runs * lanes)
-    least = _BRIEF_PART if brief else least_part
+    least = _BRIEF_PART if brief else _PART_OF_PARTIALS if of_partials else _LEAST_PART
     part_length = round_up(min(line_length, max(least, ceil_div(line_length, wanted))), stretch)
     parts = ceil_div(line_length, part_length)
     configuration = {

@@ -8,18 +8,12 @@ from .. import kernels, two_pass
 from ..builder import Builder, copied_bytes
 from ..chains import Chain, chain_arguments, operands_of, rewound, step_types
 from ..launch import ceil_div, divisor
-from ..lines import LEAST_PART, lines_of
+from ..lines import lines_of
 from ..two_pass import Partials
 from ..views import CHANNEL, INNER, Cuts, View, optional_arguments, optional_tensor
 
 # Of the value, for each thread. The gradient takes as many registers again.
 _THREAD_BYTES = 64
-
-# Up to this many terms, a pass takes as long as its longest chain of loads.
-_FEW_TERMS = 2**19
-
-# Partial sums are too few to fill the card with longer parts.
-_PART_OF_TERMS = 32
 
 
 class Reading(NamedTuple):
@@ -29,8 +23,7 @@ class Reading(NamedTuple):
     tape: Chain
     gradient_point: int = 0
     value_point: int = 0
-    brief: bool = False
-    least_part: int = LEAST_PART
+    of_partials: bool = False
 
     def permuted(self, axes: Shape) -> "Reading":
         tape = [
@@ -96,9 +89,7 @@ def reduce_into(
 
 def add_up(builder: Builder, terms: View, target: View) -> None:
     """`target` has size 1 along the axes that are summed."""
-    reading = Reading(
-        terms, rewound([], terms), brief=prod(terms.shape) <= _FEW_TERMS, least_part=_PART_OF_TERMS
-    )
+    reading = Reading(terms, rewound([], terms), of_partials=True)
     reduce_into(builder, reading, (target.broadcast(terms.shape, 0), None))
 
 
@@ -113,7 +104,7 @@ def _in_parts(
 ) -> tuple[Pair, Partials]:
     """Arrays of [set][part][channel]. Given `totals`, only those, and there if in one part."""
     x, tape = builder.fold(reading.x, cuts), builder.fold_chain(reading.tape, cuts)
-    lines = lines_of(builder, x, pooled, _THREAD_BYTES, reading.brief, reading.least_part)
+    lines = lines_of(builder, x, pooled, _THREAD_BYTES, reading.of_partials)
     shape = lines.sets, lines.parts, x.shape[CHANNEL]
     partials = builder.allocate(prod(shape) * builder.moments_bytes if measured else 0)
 
