@@ -115,7 +115,6 @@ class Arguments:
         self, problem: Problem | Gradients, scalars: Sequence[float], result: Layout | None
     ) -> Job:
         firsts = {use.slot: use.index_given for use in reversed(self._uses)}
-        on_device = [use.array for use in self._uses if use.array.device is not None]
         return Job(
             problem,
             scalars,
@@ -123,9 +122,7 @@ class Arguments:
             read={use.slot for use in self._uses if use.role is not Role.OUT},
             written={*problem.results, *(use.slot for use in self._uses if use.role in _WRITTEN)},
             result=result,
-            device=on_device[0].device if on_device else None,
-            foreign={array.library for array in on_device} - {self.arrays[0].library},
-            resident=len(on_device) == len(self._uses),
+            arrays=[use.array for use in self._uses],
         )
 
     def written(self) -> list[int]:

@@ -91,7 +91,6 @@ def _run(
     result: Layout | None = None,
     updated: Sequence[int] = (),
 ) -> Any:
-    on_device = [array for array in arrays if array.device is not None]
     job = _runtime.Job(
         problem,
         scalars,
@@ -99,8 +98,6 @@ def _run(
         read=set(range(len(arrays))),
         written={problem.out, *updated},
         result=result,
-        device=on_device[0].device if on_device else None,
-        foreign={array.library for array in on_device} - {arrays[0].library},
-        resident=len(on_device) == len(arrays),
+        arrays=arrays,
     )
     return _runtime.compute(job, arrays)

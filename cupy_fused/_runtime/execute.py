@@ -1,7 +1,7 @@
 """Runs a checked call: its plan on a GPU, or else the NumPy implementation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -32,13 +32,21 @@ class Job:
     written: set[int]
     result: Layout | None
     """Of a new array for the last slot, unless the call has `out`."""
-    device: int | None
+    arrays: InitVar[Sequence[Array]]
+    """`x` first. Only where they are is kept."""
+    device: int | None = field(init=False)
     """Of the arrays that are on one."""
-    foreign: set[Library]
+    foreign: set[Library] = field(init=False)
     """The libraries of device arrays, other than that of `x`."""
-    resident: bool
+    resident: bool = field(init=False)
     """Whether no array is on the host."""
     programs: dict[object, Program] = field(default_factory=dict)
+
+    def __post_init__(self, arrays: Sequence[Array]) -> None:
+        on_device = [array for array in arrays if array.device is not None]
+        self.device = on_device[0].device if on_device else None
+        self.foreign = {array.library for array in on_device} - {arrays[0].library}
+        self.resident = len(on_device) == len(arrays)
 
 
 def compute(job: Job, given: Sequence[Array]) -> Any:
