@@ -5,24 +5,20 @@ import torch
 from gradient_oracle import check_gradients
 from layers import affine, misaligned
 from planning import kernels_of
+from search.places import recording_plans
 
 import cupy_fused as cf
 from cupy_fused._plan import kernels
 from cupy_fused._plan.backward import rows
-from cupy_fused._plan.builder import Builder
 
 
 @pytest.fixture
-def launched(patch_planner):
-    """The one-pass kernels that the test's calls plan."""
-    found, plan = [], Builder.plan
-
-    def spy(builder):
-        found.extend(k for k in kernels_of(plan(builder)) if isinstance(k, kernels.RowGradients))
-        return plan(builder)
-
-    patch_planner(Builder, "plan", spy)
-    return found
+def launched():
+    """Lists the one-pass kernels that the test's calls have planned."""
+    with recording_plans() as plans:
+        yield lambda: [
+            k for plan in plans for k in kernels_of(plan) if isinstance(k, kernels.RowGradients)
+        ]
 
 
 def past_the_card(path):
@@ -45,7 +41,7 @@ def past_the_card(path):
 def test_rows_that_fit(kernel_path, launched, shape, row_threads, across_blocks):
     x = kernel_path.random(*shape) * (1e-3 if shape[-1] == 2 else 1)  # Else the gradient cancels.
     check_gradients(cf.layer_norm, x, shape[-1], *affine(kernel_path, shape[-1]))
-    (kernel,) = launched
+    (kernel,) = launched()
     assert (kernel.row_threads, kernel.across_blocks) == (row_threads, across_blocks)
 
 
@@ -56,7 +52,7 @@ def test_types(kernel_path, launched, dtype):
         weight, bias = affine(kernel_path, length)
         check_gradients(cf.layer_norm, x, length, weight.to(dtype), bias.to(dtype))
         check_gradients(cf.rms_norm, x, length, weight.double())
-    assert [kernel.surplus for kernel in launched] == [False, False, True, True]
+    assert [kernel.surplus for kernel in launched()] == [False, False, True, True]
 
 
 @pytest.mark.parametrize(("count", "odd"), [(1, 0), (3, 0), (3, 1)])
@@ -64,7 +60,7 @@ def test_surplus_columns(kernel_path, launched, count, odd):
     length = past_the_card(kernel_path) + odd
     x = kernel_path.random(count, length) + torch.linspace(-9, 9, length, device=kernel_path.device)
     check_gradients(cf.layer_norm, x, length, *affine(kernel_path, length))
-    assert launched[0].surplus
+    assert launched()[0].surplus
 
 
 @pytest.mark.parametrize("long", [False, True])
@@ -75,7 +71,7 @@ def test_some_of_the_gradients(kernel_path, launched, long):
     for wanted in range(2):
         arrays = affine(kernel_path, length)
         check_gradients(cf.layer_norm, x, length, *arrays, only=[x, arrays[wanted]])
-    assert [k.stores_sums + 2 * k.stores_products for k in launched] == [0, 2, 1]
+    assert [k.stores_sums + 2 * k.stores_products for k in launched()] == [0, 2, 1]
 
 
 @pytest.mark.parametrize("length", [96, 3000, 40_000])
@@ -102,7 +98,7 @@ def test_rows_with_gaps_between_them(kernel_path, launched):
     x, arrays = kernel_path.random(40, 200)[:, 8:136], affine(kernel_path, 128)
     check_gradients(cf.layer_norm, x, 128, *arrays)
     check_gradients(cf.layer_norm, x, 128, *arrays, lay_out=misaligned)
-    assert [kernel.run for kernel in launched] == [4, 1]
+    assert [kernel.run for kernel in launched()] == [4, 1]
 
 
 def test_many_rows_get_more_blocks(kernel_path, patch_planner):
@@ -114,4 +110,4 @@ def test_many_rows_get_more_blocks(kernel_path, patch_planner):
 def test_a_norm_after_a_long_chain_works_in_place(kernel_path, launched):
     x, arrays = kernel_path.random(9, 40), affine(kernel_path, 40)
     check_gradients(cf.layer_norm, x, 40, *arrays, pre=[cf.Mul(1.5), "tanh"] * 6)
-    assert launched
+    assert launched()
