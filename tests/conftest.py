@@ -14,7 +14,6 @@ from planning import forget_plans
 from cupy_fused import _host
 from cupy_fused._plan.conv import menu
 from cupy_fused._runtime import gpu
-from cupy_fused.torch import _layers
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 GPU_REQUIRED = os.environ.get("CUPY_FUSED_DEVICE") == "gpu"
@@ -150,15 +149,20 @@ def numpy_unless_asked(request, monkeypatch):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Each call that a fused model makes, as text such as `Mul Conv2d BatchNorm relu`."""
-    made, apply = [], _layers.apply
+    """Each forward call of ours on host arrays, as text such as `multiply conv batch relu`."""
+    made, compute = [], _host.compute
 
-    def spy(layer, x, pre=(), post=()):
-        parts = (*pre, layer, *post)
-        made.append(" ".join(p if isinstance(p, str) else type(p).__name__ for p in parts))
-        return apply(layer, x, pre, post)
+    def word(op):
+        names = {"Convolution": "conv", "StoredNorm": "batch", "RowNorm": "row"}
+        return getattr(op, "name", None) or names.get(type(op).__name__) or op.kind
 
-    monkeypatch.setattr(_layers, "apply", spy)
+    def spy(problem, *others):
+        words = [word(node.op) for node in getattr(problem, "nodes", ())]
+        if words:
+            made.append(" ".join(each for each in words if each != "bias"))
+        return compute(problem, *others)
+
+    monkeypatch.setattr(_host, "compute", spy)
     return made
 
 

@@ -105,7 +105,7 @@ class FakeCard:
         for module in (gpu, placement):
             monkeypatch.setattr(module, "require_gpu", lambda: None)
         monkeypatch.setattr(execute, "_stream", lambda device, handle: self.streams[handle])
-        monkeypatch.setattr(execute, "_queue", self._queue)
+        monkeypatch.setattr(execute, "queue", self._queue)
         monkeypatch.setenv("CUPY_FUSED_DEVICE", "gpu")
 
     def asarray(self, array):
@@ -187,7 +187,7 @@ class FakeDriver(FakeCard):
     """
 
     def __init__(self, monkeypatch, card, emulates=False):
-        self._real_queue, self._own = execute._queue, threading.local()
+        self._real_queue, self._own = execute.queue, threading.local()
         super().__init__(monkeypatch)
         self.started, self.status, self.has_context = [], 0, True
         self._card, self._emulates, self._kernels = card, emulates, []

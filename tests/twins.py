@@ -1,6 +1,7 @@
 """Compares a model of ours with the plain PyTorch model, in float64."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -8,10 +9,10 @@ from oracle import BOUNDS
 from torch import nn
 from torch.utils._pytree import tree_flatten
 
-from cupy_fused.torch import fuse
+from cupy_fused.torch import fuse, fusion_report
 
 IMAGES = (2, 4, 5, 6)
-BLOCK = "Conv2d BatchNorm Add relu"
+BLOCK = "conv batch add relu"
 
 
 def jit(name):
@@ -56,10 +57,15 @@ def assert_same(result, expected, bound=BOUNDS["float64"]):
         torch.testing.assert_close(found, value, rtol=0, atol=bound * scale, check_device=False)
 
 
-def twins(model):
+def twins(model, **settings):
     """A fused model, and a plain one with the same values in other tensors."""
     plain = copy.deepcopy(randomized(model))
-    return fuse(model), plain
+    return fuse(model, **settings), plain
+
+
+def totals(model):
+    """Convolutions fused and left, then norms fused and left."""
+    return tuple(map(int, re.findall(r"\d+", " ".join(fusion_report(model).splitlines()[:2]))))
 
 
 def compare(ours, plain, *args, **kwargs):
@@ -103,6 +109,13 @@ class Net(nn.Module):
 
     def forward(self, x, *args, **kwargs):
         return self.function(self, x, *args, **kwargs)
+
+
+class Each(nn.ModuleList):
+    """Many cases in one graph, since a capture takes longer than all else in a test."""
+
+    def forward(self, *arguments):
+        return [each(*given) for each, given in zip(self, arguments, strict=True)]
 
 
 class Residual(nn.Module):

@@ -4,7 +4,7 @@ import pytest
 
 
 def package(name):
-    """`torchvision` or `timm`, or the test is skipped."""
+    """`torchvision`, `timm` or `transformers`, or the test is skipped."""
     return pytest.importorskip(name)
 
 

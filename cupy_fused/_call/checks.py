@@ -61,6 +61,8 @@ class Checker:
         self.scalars: list[float] = []
         self.wide = self.x.dtype in WIDE_TYPES
         """Whether something that is known by now needs arithmetic in float64."""
+        self.types: tuple[str, str] | None = None
+        """Of a convolution's operands and of the result, if they do not follow from the arrays."""
 
     def expect_convolution(self, rank: int) -> None:
         self.convolves = True
@@ -192,6 +194,8 @@ class Checker:
         conv.check_precision(asked)
         factor = self.arguments.arrays[weight.slot if other_factor is None else other_factor]
         operands = "float64" if self.wide else precision.product_type(self.x.dtype, factor.dtype)
+        if self.types is not None:
+            operands = self.types[0]
         if operands == "float32" and (asked or self.x.library.precision(self.x)) == "tf32":
             operands = "tf32"
         convolution = conv.convolution(self.shape, weight, operands, settings)
@@ -200,6 +204,8 @@ class Checker:
 
     def _settle_types(self) -> str:
         """The result's type. Under autocast, also lowers the convolution's precision."""
+        if self.types is not None:
+            return self.types[1]
         types = self.x.library.autocast(self.nodes, self.arguments.arrays)
         if types is None:
             return float_type(self.x.dtype)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from .. import _host
-from .._plan import plan_for
+from .._plan import Card, Plan, plan_for
 from . import bus
 from .arrays import Array, Library
 from .contexts import multiprocessors_of
@@ -30,7 +30,7 @@ def _runner_of(prepared: Prepared) -> Callable[[Given], Any]:
             with using(device):
                 return run(given)
         result, pointer = allocate()
-        _queue(prepared, [*pick(given.pointers), pointer], library, device, stream_of(device))
+        queue(prepared, [*pick(given.pointers), pointer], library, device, stream_of(device))
         return result
 
     return run
@@ -72,13 +72,13 @@ def _run_and_wait(prepared: Prepared, arrays: list[Array], device: int) -> None:
         for slot in prepared.read.intersection(copies):
             bus.move(copies[slot].uploads(Part.whole(arrays[slot])), device)
         pointers = [(copies[i].array if i in copies else a).pointer for i, a in enumerate(arrays)]
-        _queue(prepared, pointers, library, device, handle)
+        queue(prepared, pointers, library, device, handle)
         stream.synchronize()
         for slot in prepared.written.intersection(copies):
             bus.move(copies[slot].downloads(Part.whole(arrays[slot])), device)
 
 
-def _queue(
+def queue(
     prepared: Prepared, pointers: list[int], library: Library, device: int, stream: int
 ) -> None:
     """Scratch memory comes from `library`, whose allocator knows the stream."""
@@ -97,11 +97,14 @@ def _queue(
         stage(pointers, stream)
 
 
+def plan_of(prepared: Prepared, card: Card) -> Plan:
+    return plan_for(prepared.problem, prepared.layouts, card)
+
+
 def _plan(prepared: Prepared, device: int, part: int | None = None) -> Launches:
     """For the whole card, or for so many of its multiprocessors."""
     card = card_of(device) if part is None else replace(card_of(device), multiprocessors=part)
-    plan = plan_for(prepared.problem, prepared.layouts, card)
-    launches = launches_of(plan, prepared.scalars, device, card)
+    launches = launches_of(plan_of(prepared, card), prepared.scalars, device, card)
     prepared.launches[device if part is None else (device, part)] = launches
     return launches
 

@@ -2,6 +2,7 @@
 
 from .._runtime import adapters as _adapters
 from . import _library, _operator  # Saved programs name its operators.
+from ._backend import backend
 from ._blocks import BatchNormReLUConv1dResidual, Conv2dReLUHardswish, ConvTranspose2dGELUGroupNorm
 from ._drop_ins import (
     Conv1d,
@@ -31,6 +32,7 @@ __all__ = [
     "GroupNorm",
     "LayerNorm",
     "RMSNorm",
+    "backend",
     "fuse",
     "fusion_report",
 ]

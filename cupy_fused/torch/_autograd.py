@@ -13,8 +13,8 @@ from .._call.checks import Checker
 from .._call.signature import Signature
 from .._runtime import Prepared, is_array
 from .._runtime.arrays import Allocate
-from ._compat import is_functorch_active
-from ._describers import describe_layer
+from ._compat import is_functorch_active, version_of
+from ._describers import describe_layer, describe_region
 from ._eager import evaluate
 from ._recipe import Recipe, decode, last_term, read_statistics
 from ._snapshots import snapshot
@@ -26,17 +26,24 @@ class Call(NamedTuple):
     tree: Any
     autocast: torch.dtype | None
 
+    @property
+    def stands_for_layer(self) -> bool:
+        return self.describe is describe_layer or self.describe is describe_region
+
     def in_autocast(self, x: torch.Tensor) -> AbstractContextManager[object]:
         """As it was in the call. Backward passes and compiled graphs run without."""
         if self.autocast == autocast_type(x):
             return nullcontext()
         return torch.autocast(x.device.type, self.autocast, enabled=self.autocast is not None)
 
-    def result(self, arrays: Sequence[Any], statistics: Sequence[Any]) -> torch.Tensor:
-        with self.in_autocast(arrays[0]):
-            return entry.compute(
-                self.describe, (arrays[0], None, *decode(self.tree, arrays, statistics))
-            )
+    def prepare(self, arrays: Sequence[Any], statistics: Sequence[Any]) -> Prepared:
+        """It is to be given the arrays, and then the statistics."""
+        own = [each.detach() for each in arrays]
+        signature = Signature((*own, *statistics), every_use=True)
+        for place, each in enumerate(own):
+            signature.index_of("an argument" if place else "x", each)
+        with self.in_autocast(own[0]):
+            return entry.prepare(self.describe, signature, decode(self.tree, own, statistics))
 
     def gradients(
         self,
@@ -49,7 +56,7 @@ class Call(NamedTuple):
         signature = Signature((*arrays, upstream), every_use=True)
         known = entry.known_as(signature, (self, residual, *wanted))
         if not known:
-            known.append(self._prepare_gradients(arrays, upstream, wanted, residual))
+            known.append(self.prepare_gradients(arrays, upstream, wanted, residual))
         assert signature.library, "the checks refuse whatever a signature leaves out here"
         prepared, allocators = known[0]
         for allocate in allocators:
@@ -57,7 +64,7 @@ class Call(NamedTuple):
         _runtime.compute(prepared, signature)
         return signature.sources[-len(allocators) :]
 
-    def _prepare_gradients(
+    def prepare_gradients(
         self,
         arrays: Sequence[Any],
         upstream: torch.Tensor,
@@ -84,14 +91,21 @@ class Call(NamedTuple):
 
     def needs_pytorch(self, upstream: torch.Tensor) -> bool:
         """Whether this is a layer's backward pass, and will be differentiated or is batched."""
-        return self.describe is describe_layer and (
+        return self.stands_for_layer and (
             torch.is_grad_enabled() or is_transformed() or is_wrapped(upstream)
         )
 
     def pytorch_gradients(
-        self, arrays: Sequence[torch.Tensor], upstream: torch.Tensor, needed: Sequence[bool]
+        self,
+        arrays: Sequence[torch.Tensor],
+        upstream: torch.Tensor,
+        needed: Sequence[bool],
+        moved: Sequence[tuple[int, torch.Tensor]] = (),
     ) -> list[torch.Tensor | None]:
-        """One for each array, from PyTorch's own operations. No statistic is updated again."""
+        """One for each array, from PyTorch's own operations. No statistic is updated again.
+
+        `moved` has running statistics that were updated since. PyTorch's backward pass reads those.
+        """
         x, differentiable = arrays[0], torch.is_grad_enabled()
         with torch.enable_grad(), self.in_autocast(x):
             # Autograd stops at these views, even if one argument was computed from another.
@@ -99,7 +113,11 @@ class Call(NamedTuple):
             # Unlike our calls, PyTorch's operations take no mix of types or devices.
             dtype = reduce(torch.promote_types, [each.dtype for each in own])
             alike = [each.to(x.device, dtype) for each in own]
+            for index, _ in moved:
+                alike[index] = alike[index].clone()
             result = evaluate(alike[0], *decode(self.tree, alike)).to(upstream.dtype)
+        for index, statistic in moved:
+            alike[index].data.copy_(statistic)
         wanted = [each for each, needs in zip(own, needed, strict=True) if needs]
         found = iter(torch.autograd.grad(result, wanted, upstream, create_graph=differentiable))
         return [next(found) if needs else None for needs in needed]
@@ -194,6 +212,8 @@ class Fused(torch.autograd.Function):
         result = entry.run(prepared, signature)
         recording = context.recording = prepared.recording
         kept: Sequence[Any] = arrays
+        watched = recording.statistics if recording.call.stands_for_layer else ()
+        context.watched = [(index, arrays[index], version_of(arrays[index])) for index in watched]
         if recording.statistics or not recording.all_tensors:
             kept = lasting(arrays, recording.statistics)
         if not recording.all_tensors:
@@ -210,10 +230,13 @@ class Fused(torch.autograd.Function):
             pairs = zip(arrays, context.others, strict=True)
             arrays = [other if tensor is None else tensor for tensor, other in pairs]
         needed = context.needs_input_grad[2:]
-        if call.needs_pytorch(upstream) or (
-            call.describe is describe_layer and is_subclass(upstream)
+        moved = [(i, each) for i, each, version in context.watched if version_of(each) != version]
+        if (
+            moved
+            or call.needs_pytorch(upstream)
+            or (call.stands_for_layer and is_subclass(upstream))
         ):
-            return None, None, *call.pytorch_gradients(arrays, upstream, needed)
+            return None, None, *call.pytorch_gradients(arrays, upstream, needed, moved)
 
         def compute(wanted: list[int]) -> Sequence[torch.Tensor]:
             if is_wrapped(upstream) or is_functorch_active():

@@ -7,6 +7,7 @@ import torch
 from torch._C import _functorch
 from torch._library import simple_registry
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 is_functorch_active = torch._C._are_functorch_transforms_active
 is_functorch_wrapped = _functorch.is_functorch_wrapped_tensor
@@ -41,6 +42,10 @@ def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def version_of(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
@@ -48,6 +53,14 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 def register_fake(name: str, shapes: Callable[..., Any], library: torch.library.Library) -> None:
     source = shapes.__code__.co_filename
     simple_registry.singleton.find(name).fake_impl.register(shapes, source, library)
+
+
+def teach_counters(formulas: dict[Any, Callable[..., int]]) -> None:
+    """Tells each running `FlopCounterMode`. Registering for all would import Triton."""
+    for mode in _get_current_dispatch_mode_stack():
+        if (known := getattr(getattr(mode, "counter", None), "flop_registry", None)) is not None:
+            for op, formula in formulas.items():
+                known.setdefault(op.overloadpacket, formula)
 
 
 def own_parameters(module: torch.nn.Module) -> Any:

@@ -1,5 +1,6 @@
 """The kinds of call, by the names that saved programs know them by."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from .. import conv, norm, pointwise
@@ -24,6 +25,14 @@ def describe_layer(
     return pytorch_strides(checker, first == "operand", instance_norm)
 
 
+def describe_region(
+    checker: Checker, pre: Steps, post: Steps, types: Sequence[str], *layer: Any
+) -> Shape:
+    """A layer that was cut out of a graph. That has settled the types, whatever autocast says."""
+    checker.types = types[0], types[1]
+    return describe_layer(checker, pre, post, "value", *layer)
+
+
 DESCRIBERS: dict[str, Describe] = {
     "convolve": conv._convolve,
     "row_norm": norm._row_norm,
@@ -31,4 +40,5 @@ DESCRIBERS: dict[str, Describe] = {
     "channel_norm": norm._channel_norm,
     "apply": pointwise._apply,
     "layer": describe_layer,
+    "region": describe_region,
 }

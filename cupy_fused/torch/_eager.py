@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,11 +12,20 @@ from .. import steps
 
 _FORWARD: tuple[Callable[..., Tensor], ...] = (F.conv1d, F.conv2d, F.conv3d)
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
-_RENAMED = {"gelu_tanh": partial(F.gelu, approximate="tanh")}
+_RENAMED: dict[str, Callable[..., Tensor]] = {
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "power": torch.pow,
+    "equal": torch.eq,
+    "and": torch.logical_and,
+    "or": torch.logical_or,
+    "not": torch.logical_not,
+    "where": lambda condition, one, other: torch.where(condition != 0, one, other),
+}
+_WITH_SETTINGS = ("leaky_relu", "hardtanh", "elu", "softplus")
 
 
-def evaluate(x: Tensor, pre: Any, post: Any, first: str, kind: str, *arguments: Any) -> Tensor:
-    """Takes the arguments of `describe_layer`."""
+def evaluate(x: Tensor, pre: Any, post: Any, first: Any, kind: str, *arguments: Any) -> Tensor:
+    """Takes the arguments of `describe_layer`, or those of `describe_region`."""
     operands_lead = first == "operand"
     unbatched = kind == "convolve" and x.ndim == arguments[0] + 1
     value = _run(x[None] if unbatched else x, pre, operands_lead)
@@ -36,6 +46,8 @@ def _run(x: Tensor, listed: Any, operands_lead: bool) -> Tensor:
                 x = step.value + x if operands_lead else x + step.value
             case steps.Mul():
                 x = step.value * x if operands_lead else x * step.value
+            case steps.Traced():
+                x = _function(x, step)
             case steps.BatchNorm():
                 x = _channel_norm(x, "batch_norm", step)
             case steps.GroupNorm():
@@ -43,6 +55,18 @@ def _run(x: Tensor, listed: Any, operands_lead: bool) -> Tensor:
             case _:
                 x = F.instance_norm(x, weight=step.weight, bias=step.bias, eps=step.eps)
     return x
+
+
+def _function(x: Tensor, step: steps.Traced) -> Tensor:
+    """Conditions are numbers here too."""
+    values = [x]
+    for name, *references in step.code:
+        inputs = [values[each] if each >= 0 else step.operands[~each] for each in references]
+        if name not in _WITH_SETTINGS:
+            inputs = [each if isinstance(each, Tensor) else x.new_tensor(each) for each in inputs]
+        function = _RENAMED.get(name) or getattr(F, name, None) or getattr(torch, name)
+        values.append(function(*inputs).to(x.dtype))
+    return values[-1]
 
 
 def _convolve(
@@ -62,23 +86,25 @@ def _convolve(
     if transposed:
         settings = stride, padding, output_padding, groups, dilation
         return _TRANSPOSED[rank - 1](x, weight, bias, *settings)
-    if padding_mode != "zeros":
-        widths: list[int] = []
-        for axis in reversed(range(rank)):
-            total = padding_along(padding, dilation, weight.shape[2:], axis)
-            widths += total // 2, total - total // 2
-        x, padding = F.pad(x, widths, padding_mode), 0
+    if padding_mode != "zeros" or _has_pairs(padding):
+        pairs = [_sides(padding, dilation, weight.shape[2:], axis) for axis in range(rank)]
+        widths = [side for pair in reversed(pairs) for side in pair]
+        x, padding = F.pad(x, widths, "constant" if padding_mode == "zeros" else padding_mode), 0
     return _FORWARD[rank - 1](x, weight, bias, stride, padding, dilation, groups)
 
 
-def padding_along(padding: Any, dilation: Any, taps: Any, axis: int) -> int:
-    """On both sides together."""
+def _has_pairs(padding: Any) -> bool:
+    return not isinstance(padding, str | int) and isinstance(padding[0], list | tuple)
+
+
+def _sides(padding: Any, dilation: Any, taps: Any, axis: int) -> tuple[int, int]:
     if isinstance(padding, str):
-        return along(dilation, axis) * (taps[axis] - 1) if padding == "same" else 0
-    return 2 * along(padding, axis)
+        total = _along(dilation, axis) * (taps[axis] - 1) if padding == "same" else 0
+        return total // 2, total - total // 2
+    return padding[axis] if _has_pairs(padding) else (_along(padding, axis),) * 2
 
 
-def along(setting: Any, axis: int) -> int:
+def _along(setting: Any, axis: int) -> int:
     return setting if isinstance(setting, int) else setting[axis % len(setting)]
 
 
@@ -98,6 +124,7 @@ def _channel_norm(x: Tensor, name: str, norm: steps.BatchNorm) -> Tensor:
 
 
 _LAYERS: dict[str, Callable[..., Tensor]] = {
+    "apply": lambda x: x,
     "convolve": _convolve,
     "row_norm": _row_norm,
     "group_norm": _group_norm,

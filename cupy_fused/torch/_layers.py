@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import steps
-from .._call.entry import Diversion, call
+from .._call.entry import call
 from ..steps import Steps
 from . import _compat
 from ._describers import describe_layer
-from ._eager import along, evaluate, padding_along
+from ._eager import evaluate
 from ._tensors import is_transformed
 
 CONVOLUTIONS = (
@@ -27,14 +27,14 @@ CHANNEL_NORMS = (*BATCH_NORMS, *INSTANCE_NORMS, nn.GroupNorm)
 ROW_NORMS = (nn.LayerNorm, nn.RMSNorm)
 LAYERS = (*CONVOLUTIONS, *CHANNEL_NORMS, *ROW_NORMS)
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
-def is_ordinary(x: Any) -> bool:
+def _is_ordinary(x: Any) -> bool:
     """A dense, real tensor on a device of ours. A subclass may give operations a new meaning."""
     return (
         (type(x) is Tensor or type(x) is nn.Parameter)
-        and x.dtype in _FLOATS
+        and x.dtype in FLOATS
         and (x.is_cuda or x.is_cpu)
         and x.layout == torch.strided
         and not x.is_nested
@@ -48,10 +48,10 @@ def accepts(layer: Any, x: Any) -> bool:
     What `torch.jit.trace` records is meant to run without Python, and so without us.
     """
     scripted = not torch.compiler.is_dynamo_compiling() and _compat.is_jit_tracing()
-    return not scripted and is_ordinary(x) and accepts_rank(layer, x.ndim)
+    return not scripted and _is_ordinary(x) and _accepts_rank(layer, x.ndim)
 
 
-def accepts_rank(layer: Any, ndim: int) -> bool:
+def _accepts_rank(layer: Any, ndim: int) -> bool:
     if not _holds_plain_tensors(layer):
         return False
     if isinstance(layer, CONVOLUTIONS):
@@ -65,13 +65,17 @@ def accepts_rank(layer: Any, ndim: int) -> bool:
     return ndim == 3 or not isinstance(layer, nn.InstanceNorm1d)
 
 
-def apply(layer: Any, x: Tensor, pre: Steps = (), post: Steps = ()) -> Tensor:
-    return call(describe_layer, (x, None, pre, post, "value", *_arguments(layer)))
+def apply(layer: Any, x: Tensor) -> Tensor:
+    return call(describe_layer, (x, None, (), (), "value", *_arguments(layer)))
 
 
-def divert(layer: Any, diversion: Diversion, pre: Steps, post: Steps) -> Any:
-    """Hands over the call that `apply` would make."""
-    return call(describe_layer, (diversion, None, pre, post, "value", *_arguments(layer)))
+def apply_or_leave(layer: Any, x: Tensor) -> Tensor:
+    """What our checks refuse, PyTorch computes, or refuses with its own error."""
+    arguments: tuple[Any, ...] = (), (), "value", *_arguments(layer)
+    try:
+        return call(describe_layer, (x, None, *arguments))
+    except ValueError:
+        return evaluate(x, *arguments)
 
 
 def apply_block(block: nn.Module, layer: Any, x: Tensor, pre: Steps, post: Steps) -> Tensor:
@@ -89,23 +93,6 @@ def apply_block(block: nn.Module, layer: Any, x: Tensor, pre: Steps, post: Steps
 def convolve_to_size(layer: Any, x: Tensor, output_size: list[int] | None) -> Tensor:
     output_padding = _compat.output_padding(layer, x, output_size)
     return call(describe_layer, (x, None, (), (), "value", *_convolution(layer, output_padding)))
-
-
-def result_shape(layer: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if not isinstance(layer, CONVOLUTIONS):
-        return shape
-    rank = len(layer.kernel_size)
-    sizes = []
-    for axis in range(rank):
-        size, stride = shape[axis - rank], along(layer.stride, axis)
-        span = along(layer.dilation, axis) * (layer.kernel_size[axis] - 1)
-        padding = padding_along(layer.padding, layer.dilation, layer.kernel_size, axis)
-        if layer.transposed:
-            extra = along(layer.output_padding, axis)
-            sizes.append((size - 1) * stride + span + 1 - padding + extra)
-        else:
-            sizes.append((size + padding - span - 1) // stride + 1)
-    return (*shape[: -rank - 1], layer.out_channels, *sizes)
 
 
 def norm_step(layer: Any) -> steps.Step:

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 import torch
@@ -12,13 +13,14 @@ from .._call.checks import Checker
 from .._call.numbers import with_plain_numbers
 from .._call.signature import Signature
 from .._call.tracing import has_functions, with_traced_functions
+from .._problem.operations import Convolution
 from .._runtime import Array
 from ._autograd import Call, FusedGradients, all_gradients, autocast_type, lasting
-from ._compat import disable_dynamo, register_fake
+from ._compat import disable_dynamo, register_fake, teach_counters
 from ._compiled_functions import around_functions
 from ._describers import DESCRIBERS
 from ._library import TORCH, type_name
-from ._recipe import Recipe, decode, last_term, read_statistics
+from ._recipe import Recipe, decode, last_term, read_statistics, weight_index
 from ._tensors import is_transformed, is_wrapped, refuse_transform
 
 
@@ -30,6 +32,8 @@ def traced(describe: entry.Describe, x: Any, out: Any, arguments: Sequence[Any])
     arguments = with_traced_functions(arguments)
     if is_transformed():  # The operator would lose tangents without a word.
         return _untraced(describe, (x, out, *arguments))
+    if not torch.compiler.is_dynamo_compiling():
+        teach_counters({forward: _forward_flops, backward: _backward_flops})
     recipe = Recipe(x, arguments)
     given = [*recipe.arrays, *recipe.statistics, *([] if out is None else [out])]
     all_tensors = all(isinstance(each, torch.Tensor) for each in given)
@@ -85,8 +89,14 @@ def _repeats(recipe: Recipe) -> bool:
 
 
 @lru_cache(maxsize=1024)
+def parsed(recipe: str) -> tuple[str, Any]:
+    """The describer's name, and the tree of its arguments."""
+    return ast.literal_eval(recipe)
+
+
+@lru_cache(maxsize=1024)
 def _read(text: str, autocast: torch.dtype | None) -> Call:
-    name, tree = ast.literal_eval(text)
+    name, tree = parsed(text)
     return Call(DESCRIBERS[name], tree, autocast)
 
 
@@ -98,8 +108,11 @@ def _forward(
 ) -> list[torch.Tensor]:
     """The result, then the updated statistics: an operator that writes cannot have a gradient."""
     updated = [each.clone() for each in statistics]
-    with torch.no_grad():
-        return [_read(recipe, autocast).result(arrays, updated), *updated]
+    signature = Signature((*arrays, *updated), every_use=True)
+    known = entry.known_as(signature, (recipe, autocast))
+    if not known:
+        known.append(_read(recipe, autocast).prepare(arrays, updated))
+    return [entry.run(known[0], signature), *updated]
 
 
 def _backward(
@@ -148,6 +161,27 @@ def _backward_shapes(
     autocast: torch.dtype | None,
 ) -> list[torch.Tensor]:
     return [torch.empty_like(arrays[index]) for index in wanted]
+
+
+def _forward_flops(recipe: str, arrays: list[torch.Tensor], *_: Any, **__: Any) -> int:
+    """As PyTorch counts them: those of the convolution alone."""
+    call, x = _read(recipe, None), arrays[0]
+    checker = Checker(_Shapes(), x, merges_views=False)
+    call.describe(checker, *decode(call.tree, arrays))
+    for op, inputs in checker.nodes:
+        if isinstance(op, Convolution):
+            sizes = checker.input_shape if op.transposed else op.result_shape
+            weight = checker.arguments.arrays[inputs[1].slot]
+            return 2 * prod(sizes) * prod(weight.shape[1:])
+    return 0
+
+
+def _backward_flops(
+    recipe: str, arrays: list[torch.Tensor], _upstream: Any, wanted: list[int], *_: Any, **__: Any
+) -> int:
+    """As many again for the gradient of either factor."""
+    factors = {0, weight_index(parsed(recipe)[1])}
+    return _forward_flops(recipe, arrays) * len(factors.intersection(wanted))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:

@@ -113,6 +113,12 @@ def read_statistics(tree: Any) -> frozenset[int]:
     return frozenset()
 
 
+def weight_index(tree: Any) -> int | None:
+    """Of a convolution: the first array among its arguments, which follow the steps."""
+    arrays = (part[1] for part in tree[3:] if isinstance(part, tuple) and part[0] == "array")
+    return next(arrays, None)
+
+
 def last_term(tree: Any) -> int | None:
     """The index of the array that the last step of `post` adds, if it does."""
     step = tree[2]

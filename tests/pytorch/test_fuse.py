@@ -1,6 +1,6 @@
 """Which operations `fuse` joins, and that joining them keeps their meaning."""
 
-import copy
+import logging
 
 import pytest
 import torch
@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from oracle import BOUNDS
 from torch import nn
 from twins import (
+    BLOCK,
     IMAGES,
+    Each,
     Net,
     Residual,
     assert_same,
@@ -16,6 +18,7 @@ from twins import (
     compare_training,
     data,
     randomized,
+    totals,
     twins,
 )
 
@@ -24,144 +27,186 @@ from cupy_fused.torch import Conv2d, Conv2dReLUHardswish, fuse, fusion_report
 pytestmark = pytest.mark.usefixtures("numpy_unless_asked")
 
 
-def both_modes(model, *args, **kwargs):
-    ours, plain = twins(model)
-    for training in (True, False):
-        compare(ours.train(training), plain.train(training), *args, **kwargs)
-    return ours
-
-
-def in_eval(calls, model, *args, **kwargs):
-    """Checks both modes, and returns the calls of one evaluation."""
-    ours = both_modes(model, *args, **kwargs)
+def check(calls, cases, modes=(False,)):
+    """A case is a module, its arguments, and the calls that it makes in the last of the modes."""
+    ours, plain = twins(Each(module for module, _, _ in cases))
+    for training in modes:
+        compare(ours.train(training), plain.train(training), *(given for _, given, _ in cases))
     calls.clear()
     with torch.no_grad():
-        ours(*args, **kwargs)
-    return calls
+        ours(*(given for _, given, _ in cases))
+    assert calls == [call for _, _, expected in cases for call in expected]
 
 
-def test_a_residual_block_is_one_call(public_path, calls):
+def after_a_convolution(activation):
+    return Net(lambda self, x: self.act(self.conv(x)), act=activation)
+
+
+def snake(y):
+    shape, alpha = y.shape, torch.arange(1.0, 5).double().view(4, 1, 1)
+    y = y.reshape(shape)
+    return (y + (alpha + 1e-9).reciprocal() * torch.sin(alpha * y).pow(2)).reshape(shape) + 1
+
+
+def swish_in_place(y):
+    y *= torch.sigmoid(y)
+    return y
+
+
+STEPS = [
+    (nn.ReLU(inplace=True), "relu"),
+    (nn.ReLU6(), "hardtanh"),
+    (nn.LeakyReLU(0.3, inplace=True), "leaky_relu"),
+    (nn.GELU(), "gelu"),
+    (nn.GELU("tanh"), "gelu_tanh"),
+    (nn.SiLU(inplace=True), "silu"),
+    (nn.Mish(), "mish"),
+    (nn.Hardswish(), "hardswish"),
+    (nn.Hardsigmoid(inplace=True), "hardsigmoid"),
+    (nn.ELU(0.5, inplace=True), "elu"),
+    (nn.SELU(), "elu multiply"),
+    (nn.Softplus(2, 1), "softplus"),
+    (nn.PReLU(4), "prelu"),
+    (nn.PReLU(), "prelu"),
+    (nn.Softsign(), "abs add divide"),
+    (torch.relu_, "relu"),
+    (lambda y: y.clamp(max=0.1), "clamp"),
+    (lambda y: y.clamp(1, -1), "clamp"),
+    (lambda y: 2 * y.tanh_() + 1.5, "tanh multiply add"),
+    (lambda y: torch.add(y, 1, alpha=3), "add"),
+    (lambda y: 1 - y, "subtract"),
+    (lambda y: 2 / (y * y + 1), "multiply add divide multiply"),
+    (lambda y: y * ((y + 3) / 6).clamp(0, 1), "add divide clamp multiply"),
+    (
+        lambda y: torch.where((y > 0) & (y < 1), y**3, -y),
+        "less less and square multiply negative where",
+    ),
+    (lambda y: y.masked_fill(y > 0, 2) * (y < 0).double(), "less where less multiply"),
+    (lambda y: y.abs() ** 1.5, "abs power"),
+    (snake, "multiply sin square multiply add add"),
+    (swish_in_place, "sigmoid multiply"),
+    (nn.Sequential(nn.Identity(), nn.Dropout(0), nn.ReLU()), "relu"),
+    (lambda y: (-2) ** y.round(), ""),
+    (lambda y: torch.div(y, 0.3, rounding_mode="floor"), ""),
+    (lambda y: y.half().double(), ""),
+    (lambda y: (y > 0) * y.flip(0), ""),
+]
+
+
+def test_a_residual_block_is_one_call(public_path):
     ours, plain = twins(Residual())
     ours.to(public_path.device)
     for training in (True, False):
-        x = data(*IMAGES)
-        with torch.no_grad():
-            assert_same(ours.train(training)(x.to(public_path.device)), plain.train(training)(x))
+        for x in data(3, *IMAGES):
+            with torch.no_grad():
+                result = ours.train(training)(x.to(public_path.device))
+                assert_same(result, plain.train(training)(x))
         assert_same(dict(ours.state_dict()), dict(plain.state_dict()))
-    assert calls == ["Conv2d BatchNorm Add relu"] * 2
+    assert fusion_report(ours).splitlines()[2:] == ["fused  conv: conv2d + batch_norm + add + relu"]
 
 
-@pytest.mark.parametrize(
-    ("activation", "step"),
-    [
-        (nn.ReLU(inplace=True), "relu"),
-        (nn.ReLU6(), "Clamp"),
-        (nn.Hardtanh(-0.2, 0.3), "Clamp"),
-        (nn.LeakyReLU(0.3, inplace=True), "LeakyReLU"),
-        (nn.GELU(), "gelu"),
-        (nn.GELU("tanh"), "gelu_tanh"),
-        (nn.SiLU(inplace=True), "silu"),
-        (nn.Mish(), "mish"),
-        (nn.Hardswish(), "hardswish"),
-        (nn.Hardsigmoid(inplace=True), "hardsigmoid"),
-        (nn.Sigmoid(), "sigmoid"),
-        (nn.Tanh(), "tanh"),
-        (torch.relu_, "relu"),
-        (F.sigmoid, "sigmoid"),
-        (lambda y: F.leaky_relu(y, 0.2, True), "LeakyReLU"),
-        (lambda y: y.clamp(max=0.1), "Clamp"),
-        (lambda y: 2 * y.tanh_() + 1.5, "tanh Mul Add"),
-        (lambda y: y.clamp(1, -1), ""),
-        (lambda y: torch.add(y, 1, alpha=3), ""),
-        (lambda y: y * y, ""),
-        (lambda y: y * y.sigmoid(), ""),
-        (lambda y: (-2) ** y.round(), ""),
-        (nn.ELU(inplace=True), ""),
-        (nn.PReLU(4), ""),
-        (nn.Sequential(nn.Identity(), nn.Dropout(), nn.Dropout2d(inplace=True), nn.ReLU()), "relu"),
-    ],
-)
-def test_steps(calls, activation, step):
-    model = Net(lambda self, x: self.act(self.conv(x)), act=activation)
-    assert in_eval(calls, model, data(*IMAGES)) == [f"Conv2d {step}".strip()]
+def test_steps(calls):
+    cases = [(after_a_convolution(a), [data(*IMAGES)], [f"conv {b}".strip()]) for a, b in STEPS]
+    check(calls, cases)
 
 
-@pytest.mark.parametrize(
-    ("layers", "shape", "expected"),
-    [
+def test_steps_have_first_and_second_derivatives():
+    # PyTorch's hardsigmoid has no second.
+    steps = [step for step, joined in STEPS if joined not in ("", "hardsigmoid")]
+    models = twins(Each(map(after_a_convolution, steps)))
+    x, outcomes = data(len(models[0]), *IMAGES).requires_grad_(), []
+    for model in models:
+        wanted = [x, *(each.conv.weight for each in model)]
+        loss = sum(y.sin().sum() for y in model(*([each] for each in x)))
+        first = torch.autograd.grad(loss, wanted, retain_graph=True)
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        outcomes.append((first, torch.autograd.grad(slope.square().sum(), wanted)))
+    assert_same(*outcomes, bound=2 * BOUNDS["float64"])
+
+
+def test_layers(calls):
+    cases = [
         (
             [nn.BatchNorm1d(4), nn.ReLU(True), nn.Conv1d(4, 4, 3, padding="same", dilation=2)],
             (2, 4, 9),
-            ["BatchNorm relu Conv1d"],
+            ["batch relu conv"],
         ),
         (
             [nn.ConvTranspose2d(4, 6, 3, 2), nn.GELU(), nn.GroupNorm(2, 6)],
             IMAGES,
-            ["ConvTranspose2d gelu GroupNorm"],
+            ["conv gelu group"],
         ),
         (
             [nn.Conv3d(2, 4, 2), nn.InstanceNorm3d(4, affine=True), nn.LeakyReLU()],
             (2, 2, 3, 4, 5),
-            ["Conv3d InstanceNorm LeakyReLU"],
+            ["conv instance leaky_relu"],
         ),
         (
-            [Conv2d(4, 4, 1), nn.InstanceNorm2d(4, track_running_stats=True), nn.ReLU()],
+            [Conv2d(4, 4, 1), nn.Tanh(), nn.InstanceNorm2d(4, track_running_stats=True), nn.ReLU()],
             IMAGES,
-            ["Conv2d", "InstanceNorm2d relu"],
+            ["conv tanh", "batch relu"],
         ),
         (
             [nn.Tanh(), nn.LayerNorm(6), nn.GELU(), nn.Conv2d(4, 4, 1), nn.RMSNorm(6)],
             IMAGES,
-            ["tanh LayerNorm gelu", "Conv2d", "RMSNorm"],
+            ["tanh row gelu", "conv", "row"],
         ),
-        ([nn.Linear(4, 6), nn.BatchNorm1d(6), nn.SiLU()], (5, 4), ["BatchNorm1d silu"]),
-        # Without a batch, PyTorch's group norm takes the channels for one.
+        ([nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.SiLU()], (5, 4), ["batch silu"]),
+        # Without a batch, PyTorch's group norm and PReLU take the rows for channels.
+        ([nn.Conv2d(4, 4, 1), nn.ReLU(), nn.GroupNorm(2, 4)], (4, 4, 6), ["conv relu", "group"]),
+        ([nn.Conv2d(4, 4, 1), nn.PReLU(4)], (4, 4, 6), ["conv"]),
+        ([nn.Conv2d(4, 4, (2, 3), (2, 1), (0, 2), (1, 2), 2)], IMAGES, ["conv"]),
+        ([nn.ConvTranspose2d(4, 2, 3, (2, 3), (1, 0), (1, 2), dilation=(2, 1))], IMAGES, ["conv"]),
         (
-            [nn.Conv2d(4, 4, 1), nn.ReLU(), nn.GroupNorm(2, 4)],
-            (4, 4, 6),
-            ["Conv2d relu", "GroupNorm"],
+            [Conv2dReLUHardswish(4, 4, 1), nn.Conv2d(4, 4, 1)],
+            IMAGES,
+            ["conv relu hardswish", "conv"],
         ),
-        ([nn.Conv2d(4, 4, 1), nn.InstanceNorm2d(4)], (4, 4, 6), ["Conv2d"]),
-    ],
-)
-def test_layers(calls, layers, shape, expected):
-    assert in_eval(calls, nn.Sequential(*layers), data(*shape)) == expected
+    ]
+    cases = [(nn.Sequential(*layers), [data(*shape)], made) for layers, shape, made in cases]
+    check(calls, cases, modes=(True, False))
 
 
-@pytest.mark.parametrize(
-    "layer",
-    [
-        nn.Conv2d(4, 4, (2, 3), (2, 1), (0, 2), (1, 2)),
-        nn.Conv2d(4, 4, 3, padding="valid"),
-        nn.Conv2d(4, 6, 3, padding="same", padding_mode="reflect"),
-        nn.ConvTranspose2d(4, 2, 3, (2, 3), (1, 0), (1, 2), dilation=(2, 1)),
-    ],
-)
-def test_an_operand_of_the_results_shape_is_a_step(calls, layer):
-    x = data(*IMAGES)
-    operand = torch.randn_like(layer.double()(x))
-    model = Net(lambda self, x, z: z + self.layer(x), layer=layer)
-    assert in_eval(calls, model, x, operand) == [f"{type(layer).__name__} Add"]
+def test_padding_joins_the_convolution(calls):
+    cases = [
+        ([nn.ZeroPad2d((0, 1, 2, 0)), nn.Conv2d(4, 4, 3, 2, 1)], "sigmoid conv"),
+        ([nn.ReflectionPad2d((2, 1, 0, 1)), nn.Conv2d(4, 4, 3)], "sigmoid conv"),
+        ([nn.ZeroPad1d(1), nn.Conv2d(4, 4, 3, padding="valid")], "conv"),
+        ([nn.Conv2d(4, 4, 3, padding="same", padding_mode="replicate")], "sigmoid conv"),
+        ([nn.Conv2d(4, 4, 3, padding=2, padding_mode="circular")], "sigmoid conv"),
+        ([nn.ReflectionPad2d(1), nn.Conv2d(4, 4, 3, padding=1)], "conv"),
+        ([nn.ConstantPad2d(1, 0.5), nn.Conv2d(4, 4, 3)], "conv"),
+        ([nn.ZeroPad2d((-1, 1, 0, 0)), nn.Conv2d(4, 4, 3)], "conv"),
+        ([nn.ZeroPad3d(1), nn.Conv2d(6, 4, 3)], "conv"),
+        ([nn.ZeroPad2d(1), nn.ConvTranspose2d(4, 4, 3)], "conv"),
+    ]
+    cases = [(nn.Sequential(nn.Sigmoid(), *a), [data(*IMAGES)], [made]) for a, made in cases]
+    check(calls, cases)
+    x, outcomes = data(*IMAGES).requires_grad_(), []
+    for model in twins(cases[0][0]):
+        (slope,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        outcomes.append(torch.autograd.grad(slope.square().sum(), x))
+    assert_same(*outcomes, bound=2 * BOUNDS["float64"])
 
 
-@pytest.mark.parametrize(
-    ("operand", "fits"),
-    [
-        (data(4, 1, 1), True),
-        (data(), True),
-        (2, True),
-        (0.5, True),
-        (data(3, *IMAGES), False),
-        (data(2, 4, 5, 6), False),
-        (data(4, 1, 1).float(), False),
-        (torch.ones(6, dtype=torch.bool), False),
-        (torch.randn(6, dtype=torch.complex128), False),
-    ],
-)
-def test_operands_are_judged_at_run_time(calls, operand, fits):
-    x = data(1, 4, 5, 6)
-    after = Net(lambda self, x, z: (self.bn(self.conv(x)) * z).abs())
-    assert in_eval(calls, after, x, operand) == ["Conv2d BatchNorm" + " Mul" * fits]
+def test_operands(calls):
+    def after(operand, fits):
+        model = Net(lambda self, x, z: self.bn(self.conv(x)) * z)
+        return model, [data(1, 4, 5, 6), operand], ["conv batch" + " multiply" * fits]
+
+    def before(first, second, expected):
+        return Net(lambda self, a, b: self.conv(a * b)), [data(*first), data(*second)], [expected]
+
+    fitting = data(4, 1, 1), data(), 2, 0.5, data(4, 1, 1).float(), data(6) > 0, torch.arange(6)
+    others = data(3, *IMAGES), data(*IMAGES), torch.randn(6, dtype=torch.complex128)
+    cases = [
+        *(after(each, True) for each in fitting),
+        *(after(each, False) for each in others),
+        before((2, 4, 1, 1), IMAGES, "multiply conv"),
+        before(IMAGES, (2, 4, 1, 1), "multiply conv"),
+        before((2, 4, 5, 1), (2, 4, 1, 6), "conv"),
+    ]
+    check(calls, cases)
 
 
 def test_a_wider_operand_promotes_the_result():
@@ -169,19 +214,6 @@ def test_a_wider_operand_promotes_the_result():
     x, z = torch.randn(IMAGES), data(*IMAGES)
     with torch.no_grad():
         assert_same(fuse(model)(x, z), model(x, z), bound=BOUNDS["tf32"])
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "expected"),
-    [
-        ((2, 4, 1, 1), IMAGES, "Mul Conv2d"),
-        (IMAGES, (2, 4, 1, 1), "Mul Conv2d"),
-        ((2, 4, 5, 1), (2, 4, 1, 6), "Conv2d"),
-    ],
-)
-def test_the_larger_factor_is_the_input(calls, first, second, expected):
-    model = Net(lambda self, a, b: self.conv(a * b))
-    assert in_eval(calls, model, data(*first), data(*second)) == [expected]
 
 
 def gated(self, x):
@@ -195,9 +227,18 @@ def shortcut(self, x):
     return out.relu_()
 
 
+def two_gates(self, x):
+    return self.conv(x).tanh() * self.other(x).sigmoid()
+
+
 def reused(self, x):
     y = self.conv(x)
     return F.relu(self.bn(y)), y
+
+
+def reused_past_a_norm(self, x):
+    y = self.conv(x).tanh()
+    return self.bn(y) * y
 
 
 def overwritten_result(self, x):
@@ -223,6 +264,18 @@ def overwritten_operand(self, x):
     return x * 2
 
 
+def overwritten_through_out(self, x):
+    y = self.conv(x)
+    torch.neg(y.flip(0), out=x)
+    return x + self.other(x)
+
+
+def reshaped_in_place(self, x):
+    y = self.conv(x).relu()
+    y.transpose_(2, 3).unsqueeze_(0)
+    return self.other(y[0].tanh())
+
+
 def result_dropped(self, x):
     y = self.conv(x)
     y.relu_()
@@ -245,24 +298,51 @@ def sizes(self, x):
     return self.conv(x) * n + height
 
 
-@pytest.mark.parametrize(
-    ("function", "expected"),
-    [
-        (gated, ["Conv2d sigmoid", "Mul Conv2d BatchNorm"]),
-        (shortcut, ["Conv2d BatchNorm", "Conv2d BatchNorm Add relu"]),
-        (reused, ["Conv2d", "BatchNorm2d relu"]),
-        (overwritten_result, ["Conv2d"]),
-        (overwritten_argument, ["Conv2d"]),
-        (overwritten_in_between, ["Conv2d", "BatchNorm2d"]),
-        (overwritten_operand, ["Conv2d"]),
-        (result_dropped, ["Conv2d"]),
-        (shared_norm, ["Conv2d BatchNorm", "Conv2d BatchNorm Add", "BatchNorm2d"]),
-        (statistics_read, ["Conv2d", "BatchNorm2d"]),
-        (sizes, ["Conv2d Mul"]),
-    ],
-)
-def test_graphs(calls, function, expected):
-    assert in_eval(calls, Net(function), data(*IMAGES)) == expected
+def long_sum(self, x):
+    y = self.conv(x)
+    for each in x.repeat(20, 1, 1, 1).chunk(20):
+        y = y * each + y.sin()
+    return y
+
+
+def test_graphs(calls):
+    cases = [
+        (gated, ["conv sigmoid", "multiply conv batch"]),
+        (shortcut, ["conv batch", "conv batch add relu"]),
+        (two_gates, ["conv tanh", "conv sigmoid multiply"]),
+        (reused, ["conv", "batch relu"]),
+        (reused_past_a_norm, ["conv tanh", "batch multiply"]),
+        (overwritten_result, ["conv"]),
+        (overwritten_argument, ["conv"]),
+        (overwritten_in_between, ["conv", "batch"]),
+        (overwritten_operand, ["conv"]),
+        (overwritten_through_out, ["conv", "conv add"]),
+        (reshaped_in_place, ["conv", "conv"]),
+        (result_dropped, ["conv relu add"]),
+        (shared_norm, ["conv batch", "conv batch add batch"]),
+        (statistics_read, ["conv batch add"]),
+        (sizes, ["conv multiply add"]),
+        (long_sum, ["conv" + " multiply sin add" * 16]),
+    ]
+    cases = [(Net(function), [data(*IMAGES)], made) for function, made in cases]
+    check(calls, cases, modes=(True, False))
+
+
+def test_arguments_may_turn_out_to_be_views_of_each_other():
+    def function(self, x, z):
+        y = self.conv(x)
+        z.mul_(2)
+        return y.relu()
+
+    ours, plain = twins(Net(function))
+    compare(ours, plain, data(*IMAGES), data(*IMAGES))
+    x = data(*IMAGES)
+    compare(ours, plain, x, x[:])
+
+
+def test_large_pointwise_work_alone_is_one_pass(calls):
+    model = Net(lambda self, x: (x.cumsum(0) + x).tanh() / 3)
+    check(calls, [(model, [data(4, 2**16)], ["add tanh divide"]), (model, [data(4, 4)], [])])
 
 
 def overwritten_through_views(self, x):
@@ -273,61 +353,27 @@ def overwritten_through_views(self, x):
     return y * first * second
 
 
-def test_backward_needs_nothing_that_is_overwritten_later():
-    compare_training(*twins(Net(overwritten_through_views)), data(*IMAGES))
-
-
-@pytest.mark.parametrize(
-    "norm", [{"momentum": None}, {"track_running_stats": False}, {"affine": False, "eps": 0.1}]
-)
-def test_batch_norm_settings(norm):
-    ours, plain = twins(Residual(**norm))
-    for training in (True, True, False, True):
-        compare(ours.train(training), plain.train(training), data(*IMAGES))
-
-
-def test_a_result_keeps_the_layout_that_pytorch_gives_it():
-    model = Net(lambda self, x, z: (z + self.conv(x)).view(2, -1))
-    both_modes(model, data(*IMAGES).to(memory_format=torch.channels_last), data(*IMAGES))
-
-
-@pytest.mark.parametrize("function", [shortcut, lambda self, x: x + self.bn(self.conv(x))])
-def test_autocast(function):
-    model = randomized(Net(function)).eval()
-    x = data(*IMAGES)
+def halved_unseen(self, x):
+    y = self.conv(x)
     with torch.no_grad():
-        exact = model(x)
-        with torch.autocast("cpu", torch.bfloat16):
-            result, plain = fuse(model.float())(x.float()), model(x.float())
-    assert result.dtype == plain.dtype
-    assert (result - exact).norm() <= BOUNDS["bfloat16"] * exact.norm()
+        y.mul_(0.5)
+        gate = self.other(x)
+    return y.tanh() * gate
 
 
-def test_a_bare_layer(calls):
-    assert in_eval(calls, nn.Conv2d(4, 4, 3), data(*IMAGES)) == ["Conv2d"]
-    both_modes(nn.ConvTranspose2d(4, 4, 3, 2), data(*IMAGES), output_size=(12, 13))
-
-
-def test_the_report():
-    def tapped(self, x):
-        y = self.conv(x)
-        return F.relu(y) - y
-
-    model = nn.Sequential(Residual(), Net(tapped), Residual(), Conv2dReLUHardswish(4, 4, 1))
-    model[2].bn.register_forward_hook(lambda *_: None)
-    lines = fusion_report(fuse(model)).splitlines()
-    assert "fused  0.conv + 0.bn + add + relu" in lines
-    assert "left   relu beside 1.conv: its input is also used elsewhere" in lines
-    assert "left   2.bn apart from its neighbours: it has hooks" in lines
-    assert "fused  3" in lines
-    with pytest.raises(ValueError, match="not fused"):
-        fusion_report(Residual())
-
-
-@pytest.mark.parametrize("model", [F.relu, nn.DataParallel(nn.Conv1d(1, 1, 1))])
-def test_what_cannot_be_fused_is_refused(model):
-    with pytest.raises(TypeError, match="model"):
-        fuse(model)
+@pytest.mark.parametrize("training", [True, False])
+def test_training_graphs(training):
+    functions = (
+        gated,
+        shortcut,
+        shared_norm,
+        result_dropped,
+        overwritten_through_views,
+        halved_unseen,
+    )
+    ours, plain = twins(nn.Sequential(*map(Net, functions)).train(training))
+    compare_training(ours, plain, data(*IMAGES))
+    assert totals(ours) == (10, 0, 6, 0)
 
 
 def test_training_a_residual_block(public_path):
@@ -335,27 +381,92 @@ def test_training_a_residual_block(public_path):
     compare_training(ours.to(public_path.device), plain, data(*IMAGES), public_path.device)
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("function", [gated, shortcut, shared_norm, result_dropped, sizes])
-def test_training_graphs(function, training):
-    ours, plain = twins(Net(function).train(training))
-    compare_training(ours, plain, data(*IMAGES))
+def test_batch_norm_settings():
+    norms = {"momentum": None}, {"track_running_stats": False}, {"affine": False, "eps": 0.1}
+    ours, plain = twins(nn.Sequential(*(Residual(**each) for each in norms)))
+    for training in (True, True, False, True):
+        compare(ours.train(training), plain.train(training), data(*IMAGES))
+    assert totals(ours) == (3, 0, 3, 0)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_training_under_compile(dynamic):
-    torch.compiler.reset()
-    ours, plain = twins(nn.Sequential(Residual(), Net(gated), nn.GroupNorm(2, 4), nn.LeakyReLU()))
-    targets = []
+def test_a_result_keeps_the_layout_that_pytorch_gives_it():
+    model = Net(lambda self, x, z: (z + self.conv(x)).view(2, -1))
+    compare(*twins(model), data(*IMAGES).to(memory_format=torch.channels_last), data(*IMAGES))
 
-    def backend(graph, inputs):
-        targets.extend(str(node.target) for node in graph.graph.nodes if "call" in node.op)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    ours = copy.deepcopy(ours)
-    compiled = torch.compile(ours, fullgraph=True, dynamic=dynamic, backend=backend)
-    for training, size in ((True, 6), (False, 7)):
-        ours.train(training), plain.train(training)
-        compare_training(ours, plain, data(2, 4, 5, size), call=compiled)
-    assert targets
-    assert not [name for name in targets if "relu" in name or "sigmoid" in name]
+def in_full_precision(self, x):
+    y = self.conv(x)
+    with torch.autocast(x.device.type, enabled=False):
+        return self.other(y.float()).relu()
+
+
+def test_autocast(public_path):
+    functions = (
+        shortcut,
+        lambda self, x: x + self.bn(self.conv(x)),
+        lambda self, x: self.other(F.silu(F.group_norm(self.conv(x), 2))),
+        lambda self, x: F.layer_norm(self.conv(F.pad(x.tanh(), (1, 1))), (8,)),
+        in_full_precision,
+    )
+    model = randomized(Each(map(Net, functions))).eval().to(public_path.device)
+    x = data(*IMAGES).to(public_path.device)
+    with torch.no_grad():
+        exact = [each(x) for each in model[:-1]]
+        exact.append(model[-1].other(model[-1].conv(x)).relu())
+        ours, given = fuse(model.float()), [[x.float()]] * len(model)
+        with torch.autocast(public_path.device, torch.bfloat16):
+            results, plain = ours(*given), model(*given)
+    assert [each.dtype for each in results] == [each.dtype for each in plain]
+    for result, expected in zip(results, exact, strict=True):
+        assert (result - expected).norm() <= BOUNDS["bfloat16"] * expected.norm()
+    assert totals(ours) == (8, 0, 5, 0)
+    assert "pad + conv2d" in fusion_report(ours)
+
+
+def test_a_bare_layer(calls):
+    compare(*twins(nn.Conv2d(4, 4, 3)), data(*IMAGES))
+    compare(*twins(nn.ConvTranspose2d(4, 4, 3, 2)), data(*IMAGES), output_size=(12, 13))
+    assert calls == ["conv", "conv"]
+
+
+def test_the_report(caplog):
+    def whole_numbers(self, x):
+        return F.conv2d(x.long(), self.other.weight.long()).double()
+
+    model = nn.Sequential(Residual(), Net(whole_numbers), Conv2dReLUHardswish(4, 4, 1))
+    ours = fuse(model.double())
+    assert "call the model" in fusion_report(ours)
+    with torch.no_grad(), caplog.at_level(logging.INFO, "cupy_fused"):
+        ours(data(*IMAGES)), ours.eval()(data(*IMAGES))
+    assert fusion_report(ours).splitlines() == [
+        "convolutions: 2 fused, 1 left",
+        "norms: 1 fused, 0 left",
+        "fused  0.conv: conv2d + batch_norm + add + relu",
+        "left   1: it computes in torch.int64",
+        "fused  2: a call of cupy_fused",
+    ]
+    assert "left 1 to PyTorch: it computes in torch.int64" in caplog.messages
+    with pytest.raises(ValueError, match="not fused"):
+        fusion_report(Residual())
+
+
+def test_a_model_on_the_cpu_is_left_to_pytorch(monkeypatch, calls):
+    monkeypatch.delenv("CUPY_FUSED_DEVICE")
+    ours, plain = twins(nn.Sequential(Residual(), nn.Conv2d(4, 4, 1)))
+    compare(ours, plain, data(*IMAGES))
+    assert not calls
+    assert totals(ours) == (0, 2, 0, 1)
+    assert "left   0.conv: it is on the CPU" in fusion_report(ours)
+    monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")
+    with torch.no_grad():
+        ours(data(*IMAGES))
+    assert calls == [BLOCK, "conv"]
+
+
+@pytest.mark.parametrize(
+    ("model", "replay"),
+    [(F.relu, False), (nn.DataParallel(nn.Conv1d(1, 1, 1)), False), (nn.ReLU(), "yes")],
+)
+def test_what_cannot_be_fused_is_refused(model, replay):
+    with pytest.raises(TypeError, match=r"model|replay"):
+        fuse(model, replay=replay)

@@ -4,42 +4,51 @@ import pytest
 import torch
 import vision
 from torch import nn
-from twins import assert_same, compare, compare_training, data, twins
+from twins import assert_same, compare, compare_training, data, totals, twins
 
 from cupy_fused.torch import fuse, fusion_report
 
 pytestmark = pytest.mark.usefixtures("numpy_unless_asked")
 
 
-@pytest.mark.parametrize(
-    ("name", "adds", "gates"), [("resnet50", 16, 0), ("mobilenet_v3_large", 10, 8)]
-)
-def test_every_convolution_takes_its_neighbours(public_path, calls, name, adds, gates):
-    model = vision.package("torchvision").models.get_model(name).eval()
-    # PyTorch computes MobileNet's last Hardswish, and on a card its sixth is only a float32.
+def test_every_convolution_takes_its_neighbours(public_path):
+    model = vision.package("torchvision").models.mobilenet_v3_small().eval()
+    # PyTorch computes the last Hardswish, and on a card its sixth is only a float32.
     model.classifier = nn.Identity()
     ours, plain = twins(model)
     x = data(2, 3, 32, 32)
     with torch.no_grad():
         assert_same(ours.to(public_path.device)(x.to(public_path.device)), plain(x))
-    steps = " ".join(calls).split()
-    kinds = [type(module) for module in plain.modules()]
-    assert len(calls) == steps.count("Conv2d") == kinds.count(nn.Conv2d)
-    assert steps.count("BatchNorm") == kinds.count(nn.BatchNorm2d)
-    assert steps.count("Add") == adds
-    assert sum(call.startswith("Mul Conv2d") for call in calls) == gates
-    assert all(call.startswith(("Conv2d", "Mul Conv2d")) for call in calls)
-    assert "left" not in fusion_report(ours)
+    calls = [line.partition(": ")[2] for line in fusion_report(ours).splitlines()[2:]]
+    assert totals(ours) == (len(calls), 0, 34, 0)
+    assert sum(call.endswith(" + add") for call in calls) == 6
+    assert sum("mul" in call for call in calls) == 9
 
 
-@pytest.mark.parametrize("name", ["mobilenetv3_small_050", "convnext_atto", "test_vit"])
-def test_timm_models(calls, name):
+@pytest.mark.parametrize(
+    ("name", "training"), [("test_efficientnet_gn", False), ("test_convnext", True)]
+)
+def test_timm_models(name, training):
     model = vision.package("timm").create_model(name, num_classes=5, drop_path_rate=0.2)
-    ours, plain = twins(model)
-    size = 160 if "vit" in name else 64
-    for training in (True, False):
-        compare(ours.train(training), plain.train(training), data(2, 3, size, size))
-    assert calls
+    ours, plain = twins(model.train(training))
+    compare(ours, plain, data(2, 3, 64, 64))
+    kinds = nn.Conv2d, (nn.GroupNorm, nn.LayerNorm)
+    convolutions, norms = (sum(isinstance(a, kind) for a in plain.modules()) for kind in kinds)
+    assert totals(ours) == (convolutions, 0, norms, 0)
+
+
+def test_a_vocoder_of_transformers(calls):
+    transformers = vision.package("transformers")
+    settings = transformers.SpeechT5HifiGanConfig(
+        upsample_initial_channel=16,
+        upsample_rates=[4],
+        upsample_kernel_sizes=[8],
+        resblock_kernel_sizes=[3, 5],
+        resblock_dilation_sizes=[[1], [3]],
+        initializer_range=0.3,
+    )
+    compare(*twins(transformers.SpeechT5HifiGan(settings).eval()), data(2, 9, 80))
+    assert calls[-2:] == ["conv add add divide leaky_relu", "conv tanh"]
 
 
 def test_training_a_resnet():

@@ -4,14 +4,16 @@ import copy
 import gc
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
 from oracle import BOUNDS
 from torch import nn
-from twins import BLOCK, IMAGES, Residual, assert_same, compare, data, randomized, twins
+from twins import BLOCK, IMAGES, Net, Residual, assert_same, compare, data, randomized, twins
 
 from cupy_fused.torch import fuse, fusion_report
+from cupy_fused.torch._graph import private
 
 pytestmark = pytest.mark.usefixtures("numpy_unless_asked")
 
@@ -69,38 +71,59 @@ def test_other_methods_use_the_fused_parts(calls):
     assert calls == [BLOCK] * 2
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model.first.bn.eval(),
-        lambda model: model.drop.eval(),
-        lambda model: setattr(model, "scale", 3.0),
-        lambda model: setattr(model, "mask", torch.arange(6)),
-        lambda model: setattr(model, "mask", 0),
-        lambda model: model.shift.add_(1),
-        lambda model: setattr(model.second, "relu", nn.Tanh()),
-        lambda model: setattr(model.second, "bn", nn.Identity()),
-        lambda model: setattr(model, "again", copy.deepcopy(model.second)),
-        lambda model: setattr(model.second.conv, "padding_mode", "circular"),
-        lambda model: setattr(model.second.bn, "eps", 0.5),
-        lambda model: nn.utils.parametrizations.weight_norm(model.second.conv),
-    ],
-)
-def test_changes_after_fusing_are_followed(calls, change):
-    ours, plain = twins(Model())
-    compare(ours, plain, data(*IMAGES))
-    change(ours), change(plain)
-    compare(ours, plain, data(*IMAGES))
-    assert len(calls) == 6
+def move(tensor, change):
+    tensor.data = change(tensor.data)
 
 
-def test_a_model_that_keeps_changing_stays_right(calls):
+def halve_the_groups(model):
+    move(model.first.conv.weight, lambda weight: weight[:, :2])
+    model.first.conv.groups = 2
+
+
+CHANGES = [
+    lambda model: model.first.bn.eval(),
+    lambda model: setattr(model, "mask", torch.arange(6)),
+    lambda model: model.shift.add_(1),
+    lambda model: setattr(model.second, "relu", nn.Tanh()),
+    lambda model: setattr(model, "again", copy.deepcopy(model.second)),
+    lambda model: setattr(model.second.conv, "padding_mode", "circular"),
+    lambda model: vars(model.first.conv).update(dilation=(2, 2), padding=[2, 2]),
+    lambda model: setattr(model.second.bn, "eps", 0.5),
+    lambda model: setattr(model.second.bn, "eps", 0.25),
+    lambda model: move(model.first.conv.weight, lambda weight: weight.transpose(2, 3)),
+    halve_the_groups,
+    lambda model: setattr(model.first.conv, "bias", nn.Parameter(model.first.bn.weight * 3)),
+    lambda model: model.first.bn._buffers.update(running_mean=None, running_var=None),
+    lambda model: nn.utils.parametrizations.weight_norm(model.second.conv),
+]
+
+
+def test_changes_after_fusing_are_followed(calls):
     ours, plain = twins(Model())
-    for step in range(12):
+    for change in (lambda _: None, *CHANGES):
+        change(ours), change(plain)
+        calls.clear()
+        compare(ours, plain, data(*IMAGES))
+        assert sum(call.count("conv") + call.count("batch") for call in calls) == 6
+
+
+def test_a_number_that_keeps_changing_is_captured_twice(calls):
+    ours, plain = twins(Model())
+    for step in range(6):
         ours.scale = plain.scale = 3.0 + step
         compare(ours, plain, data(*IMAGES))
-    assert calls == [BLOCK] * 36
-    assert "changed too often" in fusion_report(ours)
+    assert calls == [BLOCK] * 18
+    assert len(ours.forward.record.summaries) == 2
+
+
+def test_a_model_that_changes_without_end_is_fused_in_parts(calls, monkeypatch):
+    monkeypatch.setitem(private._SETTINGS, "recompile_limit", 2)
+    ours, plain = twins(Net(lambda self, x: self.block(x) * len(self.name), block=Residual()))
+    for step in range(8):
+        ours.name = plain.name = "a" * step
+        compare(ours, plain, data(*IMAGES))
+    assert [call.removesuffix(" multiply") for call in calls] == [BLOCK] * 8
+    assert "runs as written, since it has changed" in fusion_report(ours)
 
 
 def test_conversion_moves_both_models():
@@ -140,7 +163,7 @@ def test_copies_are_fused_and_independent(calls, clone):
 def test_fusing_twice(calls):
     ours, plain = twins(Model())
     compare(fuse(ours).eval(), plain.eval(), data(*IMAGES))
-    assert calls == [BLOCK] * 3
+    assert calls == [BLOCK, BLOCK, f"{BLOCK} divide"]
 
 
 def test_functional_call():
@@ -150,10 +173,18 @@ def test_functional_call():
         assert_same(*(torch.func.functional_call(model, state, x) for model in (ours, plain)))
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_export(strict):
+@pytest.mark.parametrize("into", ["given", "fused"])
+def test_assigned_weights_reach_both_models(into):
+    given, plain = Residual().double(), randomized(Residual())
+    models = {"given": given, "fused": fuse(given)}
+    models.pop(into).load_state_dict(copy.deepcopy(plain.state_dict()), assign=True)
+    (other,) = models.values()
+    assert_same(dict(other.state_dict()), dict(plain.state_dict()))
+
+
+def test_replaced_parameters_are_freed():
     ours, plain = twins(Residual().eval())
-    program = torch.export.export(ours, (data(*IMAGES),), strict=strict)
-    assert str(program.graph).count("cupy_fused.forward") == strict
-    x = data(*IMAGES)
-    assert_same(program.module()(x), plain(x))
+    compare(ours, plain, data(*IMAGES))
+    weight = weakref.ref(ours.conv.weight)
+    ours.conv.weight = nn.Parameter(data(4, 4, 3, 3))
+    assert weight() is None

@@ -1,56 +1,66 @@
-"""What `fuse` made of a model, as text."""
+"""What has become of a model in its calls so far, as text."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from torch import nn
 
-from .forwards import LayerForward, TracedForward, walk
-from .kinds import BLOCKS, Forward, holds_layers, why_closed
-from .program import Program
+from .._backend import graphs_of
+from .._record import Layer, Part, Summary
+from .forwards import Forward
 
 
 def fusion_report(model: nn.Module) -> str:
-    """For a result of `fuse`, in its present mode: what is fused, what is left, and why.
+    """For a result of `fuse`, or of `torch.compile` with our backend: what is fused, and what not.
 
-    A line that starts with `fused` is one call. One that starts with `left` gives a reason.
+    It opens with totals. Then a line that starts with `fused` is one call, and one that starts
+    with `left` gives a reason. Each layer is shown as in its latest call.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    lines: list[str] = []
-    reasons: dict[str, str | None] = {}
-    for path, module, program in walk(model):
-        if program is not None:
-            reasons |= {_join(path, name): why for name, why in program.summary.others}
-        lines += _describe(path, module, program, reasons.get(path))
-    fused = any(isinstance(vars(module).get("forward"), Forward) for module in model.modules())
-    if not fused and not lines and holds_layers(model):
-        raise ValueError("model is not fused; pass the result of fuse(model)")
+    compiled = "_orig_mod" in dict(model.named_children())
+    root = model.get_submodule("_orig_mod") if compiled else model
+    forwards = {path: vars(module).get("forward") for path, module in root.named_modules()}
+    records = {path: each.record for path, each in forwards.items() if isinstance(each, Forward)}
+    found = [(path, each) for path, record in records.items() for each in record.summaries]
+    found += _compiled(root) if compiled or not records else ()
+    if not found and (compiled or records):
+        return "No call has been captured yet: call the model, and ask again."
+    if not found:
+        raise ValueError(
+            "model is not fused; pass the result of fuse(model), or of "
+            'torch.compile(model, backend="cupy_fused") after a call'
+        )
+
+    latest: dict[object, tuple[str, Part]] = {}
+    for prefix, summary in found:
+        for part in summary.parts:
+            keys: list[object] = [
+                each._replace(path=_join(prefix, each.path)) for each in part.layers
+            ]
+            path = _join(prefix, part.path)
+            latest |= dict.fromkeys(keys or [(part.fused and path, part.text)], (path, part))
+    counts = Counter((a.kind, part.fused) for a, (_, part) in latest.items() if type(a) is Layer)
+    lines = [
+        f"{kind}s: {counts[kind, True]} fused, {counts[kind, False]} left"
+        for kind in ("convolution", "norm")
+    ]
+    for path, part in dict.fromkeys(latest.values()):
+        lines.append(f"{'fused' if part.fused else 'left '}  {path or _name(root)}: {part.text}")
+    for path, record in records.items():
+        lines += (f"not replayed  {path or _name(root)}: {each}" for each in record.unreplayed)
     return "\n".join(lines)
 
 
-def _describe(
-    path: str, module: nn.Module, program: Program | None, reason: str | None
-) -> Iterator[str]:
-    name = path or type(module).__name__
-    forward = vars(module).get("forward")
-    if isinstance(forward, LayerForward) or type(module) in BLOCKS:
-        yield f"fused  {name}"
-    if program is not None and program.function is None:
-        reason = program.summary.refusal
-    elif program is None and isinstance(forward, TracedForward):
-        reason = "it has changed too often"
-    elif reason is None and path:
-        reason = why_closed(module)
-    if reason is not None and type(module) not in BLOCKS:
-        apart = isinstance(forward, LayerForward) or (program and program.function)
-        yield f"left   {name}{' apart from its neighbours' if apart else ''}: {reason}"
-    if program is not None:
-        for call in program.summary.calls:
-            labels = (_join(path, label) if is_path else label for label, is_path in call)
-            yield f"fused  {' + '.join(labels)}"
-        for layer, neighbour, why in program.summary.left:
-            yield f"left   {neighbour} beside {_join(path, layer)}: {why}"
+def _compiled(root: nn.Module) -> Iterator[tuple[str, Summary]]:
+    tensors = [a for a in (*root.parameters(), *root.buffers()) if not nn.parameter.is_lazy(a)]
+    for owner in (*root.modules(), *(each.untyped_storage() for each in tensors)):
+        yield from (("", summary) for summary in graphs_of.get(owner, ()))
+
+
+def _name(module: nn.Module) -> str:
+    return type(module).__name__
 
 
 def _join(path: str, name: str) -> str:
-    return f"{path}.{name}".lstrip(".")
+    return f"{path}.{name}".strip(".")

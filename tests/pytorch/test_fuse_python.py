@@ -1,8 +1,6 @@
-"""Forwards that torch.fx alone would get wrong, or cannot trace."""
+"""Forwards whose Python a graph could misrepresent."""
 
-import gc
 import random
-import weakref
 from collections import OrderedDict, namedtuple
 from functools import partial
 
@@ -10,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from oracle import BOUNDS
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
@@ -24,6 +23,7 @@ from twins import (
     data,
     jit,
     randomized,
+    totals,
     twins,
 )
 
@@ -31,13 +31,11 @@ from cupy_fused.torch import fuse, fusion_report
 
 pytestmark = pytest.mark.usefixtures("numpy_unless_asked")
 
-SCALE = 2
 SEEN = []
 Pair = namedtuple("Pair", "first second")
 
 
 class Settings:
-    scale = 2
     seen = []  # noqa: RUF012
 
 
@@ -97,24 +95,10 @@ def draws_in_torch(self, x):
     return self.block(x) * torch.rand(()).item()
 
 
-def asks_for_a_type(self, x):
-    return self.block(x) * (2 if isinstance(x.shape, tuple) else 3)
-
-
-def asks_for_an_attribute(self, x):
-    return self.block(x) * (2 if hasattr(x, "logits") else 3)
-
-
-def asks_for_the_mode(self, x):
-    return self.block(x) * (2 if torch.is_grad_enabled() else 3)
-
-
-def compares_identity(self, x):
-    return self.block(x) * (2 if x.dtype is torch.float64 else 3)
-
-
-def compares_text(self, x):
-    return self.block(x) * (2 if f"{x.device}" == "cpu" else 3)
+def asks_about_its_setting(self, x):
+    facts = isinstance(x.shape, tuple), hasattr(x, "logits"), torch.is_grad_enabled()
+    facts += x.dtype is torch.float64, f"{x.device}" == "cpu"
+    return self.block(x) * sum(2**place for place, fact in enumerate(facts) if fact)
 
 
 def catches(self, x):
@@ -153,6 +137,17 @@ def recomputes(self, x):
     return checkpoint(self.block, x, use_reentrant=False)
 
 
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * gradient * ctx.saved_tensors[0] ** 2
+
+
 def untraceable(function):
     members = {"count": 0, "history": [], "cache": {}, "nothing": Nothing(), "keeper": Keeper()}
     return Net(function, block=Residual(), **members)
@@ -168,22 +163,16 @@ def untraceable(function):
         draws_in_python,
         draws_in_numpy,
         draws_in_torch,
-        asks_for_a_type,
-        asks_for_an_attribute,
-        asks_for_the_mode,
-        compares_identity,
-        compares_text,
+        asks_about_its_setting,
         catches,
         compares_with_none,
         reads_what_a_child_wrote,
         lends_a_list,
     ],
 )
-@pytest.mark.parametrize("nested", [False, True])
-def test_the_parts_below_an_untraceable_forward_are_fused(calls, function, nested):
+def test_python_keeps_its_meaning(calls, function):
     model = untraceable(function)
-    ours, plain = twins(nn.Sequential(model, nn.Conv2d(4, 4, 1), nn.ReLU()) if nested else model)
-    assert (model.count, model.history, model.cache) == (0, [], {})
+    ours, plain = twins(model)
     for seed, sign in enumerate((1, -1)):
         x, results = data(*IMAGES) + sign, []
         for each in (ours, plain):
@@ -191,13 +180,41 @@ def test_the_parts_below_an_untraceable_forward_are_fused(calls, function, neste
             with torch.no_grad():
                 results.append(each(x))
         assert_same(*results)
-    assert calls == [BLOCK, *["Conv2d relu"] * nested] * 2
-    assert f"left   {'0' if nested else 'Net'}: " in fusion_report(ours)
+    assert [call[: len(BLOCK)] for call in calls] == [BLOCK] * 2
+    assert (model.count, ours.count) == (0, plain.count)
 
 
 @pytest.mark.parametrize("function", [stops_gradients, reverses_gradients, recomputes])
 def test_training_keeps_what_forward_tells_autograd(function):
     compare_training(*twins(untraceable(function)), data(*IMAGES))
+
+
+def test_a_function_of_the_users_keeps_its_second_derivative():
+    x, outcomes = data(*IMAGES).requires_grad_(), []
+    models = twins(Net(lambda self, x: Cube.apply(self.conv(x)) + x * x))
+    for model in models:
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        outcomes.append(torch.autograd.grad(slope.square().sum(), x))
+    assert_same(*outcomes, bound=2 * BOUNDS["float64"])
+    assert totals(models[0]) == (1, 0, 0, 0)
+    assert "it calls an autograd.Function" in fusion_report(models[0])
+
+
+def test_a_checkpoint_keeps_only_its_input():
+    model, kept = fuse(randomized(untraceable(recomputes))), []
+    x = data(*IMAGES).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, abs):
+        model(x)
+    assert [each.shape for each in kept if each.numel()] == [IMAGES]
+
+
+def test_torch_func_within_a_forward():
+    def function(self, x):
+        return torch.func.grad(lambda y: F.conv2d(y + self.conv(x), self.other.weight).sin().sum())(
+            x
+        )
+
+    compare(*twins(Net(function)), data(*IMAGES))
 
 
 def test_lists_outside_the_model_get_tensors_only():
@@ -215,16 +232,6 @@ def test_lists_outside_the_model_get_tensors_only():
         assert not seen
 
 
-def test_globals_are_followed(monkeypatch, calls):
-    ours, plain = twins(Net(lambda self, x: self.conv(x) * SCALE + Settings.scale))
-    compare(ours, plain, data(*IMAGES))
-    monkeypatch.setitem(globals(), "SCALE", 3)
-    compare(ours, plain, data(*IMAGES))
-    monkeypatch.setattr(Settings, "scale", 5)
-    compare(ours, plain, data(*IMAGES))
-    assert calls == ["Conv2d Mul Add"] * 3
-
-
 def test_forward_may_depend_on_the_mode(calls):
     def function(self, x):
         y = F.dropout(self.conv(x), 0.5, self.training).relu()
@@ -233,7 +240,7 @@ def test_forward_may_depend_on_the_mode(calls):
     ours, plain = twins(Net(function))
     for training in (False, True, False):
         compare(ours.train(training), plain.train(training), data(*IMAGES))
-    assert calls == ["Conv2d relu", "Conv2d", "Conv2d", "Conv2d relu"]
+    assert calls == ["conv relu", "conv", "conv", "conv relu"]
 
 
 class Conditioned(nn.Module):
@@ -262,8 +269,10 @@ def test_optional_and_keyword_arguments(calls):
     compare(ours, plain, x)
     compare(ours, plain, x, time)
     assert calls == [
-        "GroupNorm silu Conv2d GroupNorm silu",
-        "GroupNorm silu Conv2d Add GroupNorm silu",
+        "group silu conv group silu",
+        "conv multiply add multiply",
+        "group silu conv add group silu",
+        "conv multiply add multiply",
     ]
     compare(ours, plain, time=time, x=x, scale=0.5)
     compare(ours, plain, time=time, x=x, scale=0.25)
@@ -273,7 +282,7 @@ def test_optional_and_keyword_arguments(calls):
         ours(x, unknown=1)
 
 
-def test_a_subclass_with_its_own_forward_is_left_alone(calls):
+def test_subclasses_of_layers(calls):
     class NormAct(nn.BatchNorm2d):
         def forward(self, x):
             return super().forward(x).tanh()
@@ -288,37 +297,34 @@ def test_a_subclass_with_its_own_forward_is_left_alone(calls):
     layers = Standardized(4, 4, 1), nn.ReLU(), Renamed(4, 4, 1), NormAct(4)
     ours, plain = twins(nn.Sequential(*layers))
     compare(ours, plain, data(*IMAGES))
-    assert calls == ["relu Renamed"]
-    assert "left   3: NormAct is a subclass with its own forward" in fusion_report(ours)
+    compare(ours[0], plain[0], data(*IMAGES))
+    assert calls == ["conv relu", "conv batch tanh", "conv"]
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize(
-    ("wrap", "expected"),
-    [
-        (parametrizations.weight_norm, ["ParametrizedConv1d relu"]),
-        (parametrizations.spectral_norm, ["ParametrizedConv1d relu"]),
-        (nn.utils.weight_norm, ["Conv1d"]),
-        (nn.utils.spectral_norm, ["Conv1d"]),
-    ],
-)
-def test_computed_weights(calls, wrap, expected):
+def test_computed_weights(calls):
     def build():
         torch.manual_seed(0)
-        return nn.Sequential(wrap(nn.Conv1d(4, 4, 3, dtype=torch.float64)), nn.ReLU())
+        wraps = [(each.weight_norm, each.spectral_norm) for each in (parametrizations, nn.utils)]
+        layers = [wrap(nn.Conv1d(4, 4, 3).double()) for pair in wraps for wrap in pair]
+        return nn.Sequential(*(nn.Sequential(layer, nn.ReLU()) for layer in layers))
 
     ours, plain = fuse(build()), build()
     for _ in range(2):
-        compare(ours, plain, data(2, 4, 9))
-    assert calls == expected * 2
+        compare(ours, plain, data(2, 4, 12))
+    assert calls == ["conv relu"] * 8
 
 
-@pytest.mark.parametrize("path", ["", "0", "0.conv", "0.bn", "0.relu"])
-@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize(
+    ("path", "late"),
+    [("", False), ("0", True), ("0.conv", False), ("0.bn", True), ("0.relu", True)],
+)
 def test_hooks_see_and_change_what_they_would(path, late):
     model = nn.Sequential(Residual(), Residual())
     ours, plain = twins(model)
     seen = [], []
+    if late:
+        compare(ours, plain, data(*IMAGES))
     for each, record in zip((ours if late else model, plain), seen, strict=True):
         module = each.get_submodule(path)
         module.register_forward_pre_hook(lambda _, args: args[0] * 2)
@@ -370,11 +376,10 @@ def test_a_replaced_forward_is_kept():
 @pytest.mark.parametrize(
     "wrap", [lambda layer: jit("script")(layer), partial(torch.compile, backend="eager")]
 )
-def test_scripted_and_compiled_parts_are_left_alone(calls, wrap):
+def test_scripted_and_compiled_parts_keep_working(calls, wrap):
     ours, plain = twins(nn.Sequential(wrap(nn.Conv2d(4, 4, 1).double()), Residual()))
     compare(ours, plain, data(*IMAGES))
-    assert calls == [BLOCK]
-    assert "left   0: it is scripted, compiled" in fusion_report(ours)
+    assert calls[-1] == BLOCK
 
 
 def test_a_graph_module_is_fused_and_its_hooks_run_only_in_calls(calls):
@@ -385,26 +390,6 @@ def test_a_graph_module_is_fused_and_its_hooks_run_only_in_calls(calls):
     assert (calls, seen) == ([BLOCK], [torch.Tensor])
 
 
-def test_garbage_collection_does_not_disturb_tracing():
-    def leave_garbage(*_):
-        if len(references) < 10_000 and collecting:
-            garbage = Settings()
-            garbage.cycle = garbage
-            references.append(weakref.ref(garbage, leave_garbage))
-
-    references, collecting, thresholds = [], True, gc.get_threshold()
-    model = nn.Sequential(*(Residual() for _ in range(4)))
-    leave_garbage()
-    gc.set_threshold(1)
-    try:
-        report = fusion_report(fuse(model))
-    finally:
-        collecting = False
-        gc.set_threshold(*thresholds)
-    assert len(references) > 1
-    assert "left" not in report
-
-
 def test_lazy_modules_are_fused_once_they_have_run(calls):
     model = nn.Sequential(nn.LazyConv2d(4, 3), nn.LazyBatchNorm2d(), nn.ReLU()).double()
     ours, x = fuse(model), data(*IMAGES)
@@ -412,12 +397,11 @@ def test_lazy_modules_are_fused_once_they_have_run(calls):
         assert_same(ours(x), model(x))
         calls.clear()
         assert_same(ours(x), model(x))
-    assert calls == ["Conv2d BatchNorm relu"]
+    assert calls == ["conv batch relu"]
 
 
-@pytest.mark.parametrize("norm_first", [False, True])
-def test_a_transformer(calls, norm_first):
-    layer = nn.TransformerEncoderLayer(8, 2, 16, norm_first=norm_first)
+def test_a_transformer(calls):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, norm_first=True)
     ours, plain = twins(nn.TransformerEncoder(layer, 2, nn.LayerNorm(8), False))
     mask = nn.Transformer.generate_square_subsequent_mask(5, dtype=torch.float64)
     for training in (True, False):

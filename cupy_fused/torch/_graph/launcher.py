@@ -1,0 +1,91 @@
+"""Runs one region of a fused model."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._call import entry
+from ..._call.signature import Signature
+from ..._runtime import Prepared
+from ..._runtime.execute import queue
+from .._compat import current_stream
+from .._describers import describe_region
+from .._library import TORCH
+from . import private
+from .region import Form
+
+# A service that meets more sizes than this checks some of them again.
+_MOST_SIZES = 1024
+
+_pointer_of = Tensor.data_ptr
+
+
+class _Allocator(type(TORCH)):  # type: ignore[misc]
+    """A fused model runs no graph under a dispatch mode, so nothing can intercept these."""
+
+    def scratch(self, size: int, device: int) -> tuple[object, int]:
+        tensor = private.empty_on_card((size,), (1,), torch.uint8)
+        return tensor, tensor.data_ptr()
+
+
+_ALLOCATOR = _Allocator()
+
+
+def general_call(form: Form) -> Callable[..., Tensor]:
+    """As a public call, and so under autograd as one node."""
+
+    def region(_: object, *given: Any) -> Tensor:
+        return entry.compute(describe_region, (given[0], None, *form.arguments(given)))
+
+    return region
+
+
+def direct_call(form: Form, varying: Sequence[int], device: int) -> Callable[..., Tensor]:
+    """For tensors on a card, in a call that records nothing and updates no statistics.
+
+    The graph fixes all types, and Dynamo has checked the layouts of all inputs but the `varying`.
+    """
+    general = general_call(form)
+    known: dict[object, Callable[[list[int]], Tensor] | None] = {}
+
+    def region(habits: object, *given: Tensor) -> Tensor:
+        pointers = [*map(_pointer_of, given)]
+        skews = reduce(or_, pointers) & 15 and tuple([each & 15 for each in pointers])
+        key = habits, skews, *[(given[i].shape, given[i].stride()) for i in varying]
+        if 0 in pointers or private.current_device() != device:
+            return general(habits, *given)
+        try:
+            launch = known[key]
+        except KeyError:
+            if len(known) >= _MOST_SIZES:
+                known.clear()
+            launch = known[key] = _launch_of(prepare(form, given), device)
+        return launch(pointers) if launch else general(habits, *given)
+
+    return region
+
+
+def prepare(form: Form, given: Sequence[Any]) -> Prepared:
+    """Each input gets a slot of its own, since the next call's need not share memory as these."""
+    own = [each.detach() if isinstance(each, Tensor) else each for each in given]
+    signature = Signature(each for each in own if isinstance(each, Tensor))
+    return entry.prepare(describe_region, signature, form.arguments(own))
+
+
+def _launch_of(prepared: Prepared, device: int) -> Callable[[list[int]], Tensor] | None:
+    if not prepared.has_work or prepared.result is None:
+        return None
+    shape, strides, name, _ = prepared.result
+    dtype, pick, empty = getattr(torch, name), prepared.pick, private.empty_on_card
+
+    def launch(pointers: list[int]) -> Tensor:
+        result = empty(shape, strides, dtype)
+        addresses = [*pick(pointers), result.data_ptr()]
+        queue(prepared, addresses, _ALLOCATOR, device, current_stream(device))
+        return result
+
+    return launch

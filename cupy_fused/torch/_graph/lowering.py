@@ -1,0 +1,306 @@
+"""Turns the nodes of Dynamo's graph into ATen calls, as far as a region could take those.
+
+Each node runs on fake tensors under a dispatch mode. So modules, functions, methods and operators
+all come out alike, and autocast's casts become calls of their own. Every other node stays as it was
+written, and so keeps whatever it means to autograd.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_map_only
+
+from . import layers, pointwise, private
+from .effects import Effects
+from .values import (
+    Storage,
+    are_equal,
+    is_dense,
+    is_ordinary,
+    name_of,
+    storages_in,
+    tensors_in,
+    value_of,
+)
+
+# Their functions do nothing but call operators, or compute with numbers.
+_PLAIN_MODULES = (
+    *("torch", "torch.functional", "torch.nn.functional", "_operator", "builtins", "math"),
+    *(f"torch._C._{part}" for part in ("nn", "fft", "linalg", "special")),
+)
+_SWITCHES = (
+    "_set_grad_enabled",
+    *(f"_{way}_{mode}" for way in ("enter", "exit") for mode in ("autocast", "inference_mode")),
+)
+_VIEWS = ("view", "reshape", "flatten", "expand")
+_DROPOUTS = tuple(f"{a}{b}dropout" for a in ("", "feature_") for b in ("", "alpha_"))
+
+# These make the host wait for the card: for a size, a number, or a solver's status.
+_WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_WAITING_NAMES = ("linalg", "cholesky", "multinomial", "lift_fresh", "assert")
+
+
+class _Call(NamedTuple):
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+
+
+class _Unknown(Exception):
+    """An operator that no region takes."""
+
+
+class _Recorder(private.TorchDispatchMode):
+    def __init__(self, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self._run = run
+        self.calls: list[_Call] = []
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prim":  # A fake tensor is asked for its device.
+            return op(*args, **kwargs)
+        self.calls.append(_Call(op, args, kwargs, self._run(op, *args, **kwargs)))
+        return self.calls[-1].result
+
+
+def lower(graph: fx.Graph) -> Effects:
+    """Changes the graph in place. It computes the same, and overwrites less."""
+    lowering = _Lowering(graph)
+    fakes = [each for node in graph.nodes for each in tensors_in(value_of(node))]
+    with private.faking(list(filter(private.is_plain_fake, fakes))), _modes_kept():
+        for node in list(graph.nodes):
+            if node.op.startswith("call"):
+                lowering.lower(node)
+        lowering.spare_writes()
+    return lowering.effects
+
+
+@contextmanager
+def _modes_kept() -> Iterator[None]:
+    """A graph that ends within a `with` block leaves it to later code to switch back."""
+    devices = "cpu", "cuda"
+    kept = [(torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in devices]
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        for device, (enabled, dtype) in zip(devices, kept, strict=True):
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+
+class _Lowering:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.effects = Effects(graph)
+        self.switched: dict[fx.Node, Any] = {}
+        self.unrecorded: set[fx.Node] = set()
+        """ATen calls that run with gradients switched off."""
+        # Dynamo keeps only the last shape of such a tensor, for all its nodes.
+        reshaped = [value_of(node.args[0]) for node in graph.nodes if _reshapes_in_place(node)]
+        self.reshaped = storages_in(reshaped)
+
+    def lower(self, node: fx.Node) -> None:
+        inputs = list(map(value_of, node.all_input_nodes))
+        name = getattr(node.target, "__name__", str(node.target))
+        if name in _SWITCHES:
+            self.effects.barriers.add(node)
+            if "inference" not in name:
+                self.switched[node] = _run(node, *fx.map_arg((node.args, {}), self.switched.get))
+        elif not _is_plain(node) or not self.reshaped.isdisjoint(storages_in(inputs)):
+            self.effects.barriers.add(node)
+            self.effects.needs_host[node] = f"{name} runs Python code"
+        elif tensors_in((inputs, value_of(node))) and not self._replace(node):
+            self._observe(node, name)
+
+    def _replace(self, node: fx.Node) -> bool:
+        """By its ATen calls, if they are all known."""
+        value = value_of(node)
+        inputs = tensors_in(list(map(value_of, node.all_input_nodes)))
+        if not inputs or not all(map(is_ordinary, (value, *inputs))):
+            return False
+
+        def run(op: Any, *args: Any, **kwargs: Any) -> Any:
+            if not _is_known(op, args, kwargs):
+                raise _Unknown
+            # Dynamo has the result, and finding it again could add guards.
+            return value if private.packet_name(op) in layers.NAMES else op(*args, **kwargs)
+
+        nodes, args, kwargs = _detached(node)
+        try:
+            with private.below_autograd(), _Recorder(run) as recorder:
+                result = _run(node, args, kwargs)
+        except Exception:
+            return False
+        if not recorder.calls or recorder.calls[-1].result is not result:
+            return False
+        sizes = {id(value_of(each)): each for each in node.all_input_nodes}
+        made = {id(call.result) for call in recorder.calls}
+        used = [each for call in recorder.calls for each in _symbolic(call)]
+        if any(id(each) not in nodes.keys() | made and not _size(each, sizes) for each in used):
+            return False
+
+        def node_of(each: Any) -> Any:
+            return nodes.get(id(each)) or _size(each, sizes)
+
+        for call in recorder.calls:
+            args, kwargs = tree_map_only(_SYMBOLIC, node_of, (call.args, call.kwargs))
+            fake = value if call is recorder.calls[-1] else call.result
+            nodes[id(call.result)] = last = self._add(node, call, args, kwargs, fake)
+        node.replace_all_uses_with(last)
+        self.graph.erase_node(node)
+        return True
+
+    def _add(self, before: fx.Node, call: _Call, args: Any, kwargs: Any, fake: Tensor) -> fx.Node:
+        """One that only hands on its input is left out."""
+        name = private.packet_name(call.op).removesuffix("_")
+        if name in _DROPOUTS or (name in pointwise.CASTS and call.result is call.args[0]):
+            return args[0]
+        if name in _VIEWS and all(user.op != "output" for user in before.users):
+            return args[0]
+        with self.graph.inserting_before(before):
+            node = self.graph.call_function(call.op, args, kwargs)
+        node.meta = before.meta | {"example_value": fake}
+        self._note(node, [call])
+        if not torch.is_grad_enabled():
+            self.unrecorded.add(node)
+        return node
+
+    def _observe(self, node: fx.Node, name: str) -> None:
+        _, args, kwargs = _detached(node)
+        try:
+            with _Recorder(lambda op, *args, **kwargs: op(*args, **kwargs)) as recorder:
+                _run(node, args, kwargs)
+        except Exception:  # It needs more than values, as `backward` does.
+            recorder.calls, name = [], f"{name}_"
+        if not recorder.calls and name.endswith("_"):
+            self.effects.barriers.add(node)
+            self.effects.needs_host[node] = f"{name} runs Python code"
+        self._note(node, recorder.calls)
+
+    def _note(self, node: fx.Node, calls: list[_Call]) -> None:
+        for op, args, kwargs, result in calls:
+            given, name = private.bound(op, args, kwargs), private.packet_name(op)
+            written = [given[each] for each in private.written_names(op)]
+            if given.get("training") or given.get("use_input_stats"):  # Their schemas hide it.
+                written += given.get("running_mean"), given.get("running_var")
+            if storages := storages_in(written):
+                self.effects.writes.setdefault(node, set()).update(storages)
+            if op.namespace not in ("aten", "cupy_fused"):
+                self.effects.needs_host[node] = f"{op} may run Python code"
+            elif any(
+                not each.is_cuda for each in tensors_in((args, kwargs)) + tensors_in(result)[:1]
+            ):
+                self.effects.needs_host[node] = f"{name} uses a tensor on the CPU"
+            elif _waits(op, given):
+                self.effects.needs_host[node] = f"{name} waits for the card"
+
+    def spare_writes(self) -> None:
+        """Makes `y += x` into `y + x` wherever nothing else can see the old `y` change."""
+        order = list(self.graph.nodes)
+        places = {node: place for place, node in enumerate(order)}
+        holders: dict[Storage, list[fx.Node]] = defaultdict(list)
+        for node in order:
+            if self._may_spare(node, holders, places):
+                target = node.args[0]
+                node.target = private.without_writing(node.target)
+                target.replace_all_uses_with(node, lambda user: places[user] > places[node])  # noqa: B023
+                del self.effects.writes[node]
+            for storage in storages_in(value_of(node)):
+                holders[storage].append(node)
+
+    def _may_spare(
+        self, node: fx.Node, holders: dict[Storage, list[fx.Node]], places: dict[fx.Node, int]
+    ) -> bool:
+        if not name_of(node).endswith("_") or not pointwise.is_known(name_of(node)):
+            return False
+        target, op = node.args[0], private.without_writing(node.target)
+        if op is None or not is_dense(value := value_of(target)):
+            return False
+        if node in self.unrecorded and value.requires_grad:
+            return False
+        for holder in holders[value.untyped_storage()]:
+            last_use = max(map(places.__getitem__, holder.users), default=0)
+            outside = holder.op != "call_function" and holder.op != "call_method"
+            if outside or not self.effects.barriers.isdisjoint((holder, *holder.users)):
+                return False
+            if holder is not target and last_use > places[node]:
+                return False
+        args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+        with torch.autocast(value.device.type, enabled=False), private.below_autograd():
+            return bool(op(*args, **kwargs).dtype == value.dtype)
+
+
+_SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def _symbolic(call: _Call) -> list[Any]:
+    found: list[Any] = []
+    tree_map_only(_SYMBOLIC, found.append, (call.args, call.kwargs))
+    return found
+
+
+def _size(symbol: Any, inputs: dict[int, fx.Node]) -> fx.Node | None:
+    """The input that is this number. The dispatcher wraps each anew."""
+    wanted = getattr(symbol, "node", None)
+    for node in inputs.values():
+        own = getattr(value_of(node), "node", None)
+        if wanted is not None and own is not None and own.expr == wanted.expr:
+            return node
+    return None
+
+
+def _detached(node: fx.Node) -> tuple[dict[int, fx.Node], Any, Any]:
+    """The node's arguments, with a tensor of its own for each input, and the inputs by its `id`."""
+    values = {each: value_of(each) for each in node.all_input_nodes}
+    own = {each: tree_map_only(Tensor, Tensor.detach, value) for each, value in values.items()}
+    args, kwargs = fx.map_arg((node.args, node.kwargs), own.__getitem__)
+    return {id(value): each for each, value in own.items()}, args, kwargs
+
+
+def _run(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    target: Any = node.target
+    if node.op == "call_method":
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    return target(*args, **kwargs)
+
+
+def _is_plain(node: fx.Node) -> bool:
+    if node.op == "call_method":
+        return isinstance(value_of(node.args[0]), (*_SYMBOLIC, tuple))
+    module = getattr(node.target, "__module__", None)
+    return node.op == "call_function" and (
+        module in _PLAIN_MODULES or private.is_operator(node.target)
+    )
+
+
+def _is_known(op: Any, args: Any, kwargs: Any) -> bool:
+    name = private.packet_name(op) if op.namespace == "aten" else ""
+    if name.removesuffix("_") in _DROPOUTS:
+        return not args[2] or args[1] == 0
+    if name in _VIEWS:
+        result, given = op(*args, **kwargs), args[0]
+        alike = result.dtype == given.dtype and result.untyped_storage() is given.untyped_storage()
+        return alike and are_equal(result.shape, given.shape)
+    known = name in (*layers.NAMES, *pointwise.CASTS, "pad") or pointwise.is_known(name)
+    return known and "out" not in kwargs
+
+
+def _reshapes_in_place(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") and node.args else None
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return any(torch.Tag.inplace_view in each.tags for each in overloads)
+
+
+def _waits(op: Any, given: dict[str, Any]) -> bool:
+    name = private.packet_name(op)
+    if name.removeprefix("_").startswith("index") and "indices" in given:
+        return any(each.dtype == torch.bool for each in tensors_in(given["indices"]))
+    return not _WAITING_TAGS.isdisjoint(op.tags) or any(each in name for each in _WAITING_NAMES)

@@ -1,0 +1,149 @@
+"""Decides which nodes share a region.
+
+A node joins the layer before it if it can, and else the one after. Of two layers before it, as for
+a sum, it joins the later, so that no value lives longer than in the plain graph.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from heapq import heappop, heappush
+from math import prod
+
+from torch import fx
+
+from . import layers, pointwise
+from .effects import Effects
+from .region import Region, is_rounding, steps_of
+from .values import hint, is_ordinary, name_of, value_of
+
+# On either side of a layer. This bounds the search, and what follows starts a new region.
+_MOST_NODES = 48
+
+# Below this many elements a pass takes less time than its launch, and is not worth a kernel.
+_LEAST_APPLIED = 2**18
+
+
+def partition(
+    effects: Effects, takes: Callable[[fx.Node], bool], applies: bool = False
+) -> list[Region]:
+    """`takes` says which layers may be ours. With `applies`, pointwise work alone is too."""
+    cutter = _Cutter(effects, takes)
+    found = [node for node in effects.order if name_of(node) in layers.NAMES and takes(node)]
+    regions = cutter.grown([cutter.around(a) for a in reversed(found) if not layers.is_step(a)])
+    for node in found:
+        regions += [] if node in cutter.taken else cutter.grown([cutter.around(node)])
+    return regions + (list(cutter.applied()) if applies else [])
+
+
+class _Cutter:
+    def __init__(self, effects: Effects, takes: Callable[[fx.Node], bool]) -> None:
+        self.effects, self.takes = effects, takes
+        self.taken: set[fx.Node] = set()
+
+    def around(self, layer: fx.Node) -> Region:
+        region = Region(layer.all_input_nodes[0], layer)
+        while layers.is_convolution(layer) and len((node := region.x).users) == 1:
+            rounds = list(map(is_rounding, region.lead))
+            pads = all(rounds) and layers.takes_padding(layer, node)
+            if node in layer.args[1:] or not (pads or (is_rounding(node) and not any(rounds))):
+                break
+            wider = replace(region, x=node.all_input_nodes[0], lead=[node, *region.lead])
+            if not self._may_be(wider):
+                break
+            region = wider
+        return region
+
+    def grown(self, regions: list[Region]) -> list[Region]:
+        self.taken.update(node for region in regions for node in region.members)
+        for grow in (self._forwards, self._backwards):
+            for place, region in enumerate(regions):
+                regions[place] = grow(region)
+                self.taken.update(regions[place].members)
+        return regions
+
+    def applied(self) -> Iterator[Region]:
+        for node in self.effects.order:
+            if node in self.taken or not pointwise.is_step(node):
+                continue
+            if prod(map(hint, value_of(node).shape)) < _LEAST_APPLIED:
+                continue
+            entries = filter(_may_enter, node.all_input_nodes)
+            found = [self._forwards(Region(x, None), first=node) for x in entries]
+            best = max(found, key=lambda region: len(region.post), default=None)
+            if best and len(best.post) > 1 and steps_of(best.x, best.post):
+                self.taken.update(best.post)
+                yield best
+
+    def _forwards(self, region: Region, first: fx.Node | None = None) -> Region:
+        """Takes users in their order, and keeps as many as leave only one value in use."""
+        start = region.layer or region.x
+        places = self.effects.places
+        post: list[fx.Node] = []
+        waiting = sorted(places[each] for each in ([first] if first else start.users))
+        inside = [] if first else [start]
+        best = region
+        while waiting and len(post) < _MOST_NODES:
+            node = self.effects.order[heappop(waiting)]
+            if node in post:
+                continue
+            if not self._may_join(node, region) or steps_of(start, [*post, node]) is None:
+                break
+            post.append(node)
+            closed = all(user in post for each in inside for user in each.users)
+            if closed and value_of(node).dtype.is_floating_point:
+                wider = replace(region, post=post[:])
+                if not self._may_be(wider):
+                    break
+                best = wider
+            inside.append(node)
+            for user in node.users:
+                heappush(waiting, places[user])
+        return best
+
+    def _backwards(self, region: Region) -> Region:
+        """Tries each earlier value as the input, and keeps the one that takes the most."""
+        first, ancestors = region.members[0], self._ancestors(region)
+        if set(region.x.users) != {first} or region.x in first.args[1:]:
+            return region
+        best = region
+        for entry in dict.fromkeys(each for node in ancestors for each in node.all_input_nodes):
+            pre: list[fx.Node] = []
+            for node in ancestors:
+                if any(each is entry or each in pre for each in node.all_input_nodes):
+                    pre.append(node)
+            if len(pre) <= len(best.pre) or not _may_enter(entry):
+                continue
+            closed = all(user in pre for each in pre[:-1] for user in each.users)
+            wider = replace(region, x=entry, pre=pre)
+            if closed and steps_of(entry, pre) is not None and self._may_be(wider):
+                best = wider
+        return best
+
+    def _ancestors(self, region: Region) -> list[fx.Node]:
+        """In order, those of its input that are used by nothing else."""
+        found, waiting = [region.members[0]], [region.x]
+        while waiting and len(found) <= _MOST_NODES:
+            node = max(waiting, key=self.effects.places.__getitem__)
+            waiting = [each for each in waiting if each is not node]
+            if self._may_join(node, region) and all(user in found for user in node.users):
+                found.append(node)
+                waiting += node.all_input_nodes
+        return found[:0:-1]
+
+    def _may_join(self, node: fx.Node, region: Region) -> bool:
+        if node in self.taken:
+            return False
+        # Without a batch, a norm or PReLU takes another axis for the channels than our call does.
+        batched = region.layer is None or layers.is_batched(region.layer)
+        if layers.is_step(node):
+            return batched and region.layer is not None and self.takes(node)
+        return pointwise.is_step(node) and (batched or name_of(node) != "prelu")
+
+    def _may_be(self, region: Region) -> bool:
+        members: Sequence[fx.Node] = region.members
+        return is_ordinary(value_of(region.x)) and self.effects.may_gather(members)
+
+
+def _may_enter(node: fx.Node) -> bool:
+    value = value_of(node)
+    return is_ordinary(value) and value.dtype.is_floating_point

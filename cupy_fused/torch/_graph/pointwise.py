@@ -1,0 +1,115 @@
+"""Pointwise ATen calls as a function step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..._call.tracing import spellings
+from ..._call.tracing.placeholder import Placeholder
+from ..._call.tracing.recording import Recording
+from ..._problem.steps import check_function_size
+from ...steps import Traced
+from .values import are_equal, is_ordinary, name_of, value_of
+
+CASTS = ("to", "type_as")
+
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+
+# An exponent is an argument of the launch, and the general power takes much code.
+_POWERS: dict[float, Callable[[Any], Any]] = {
+    2: lambda y: y.square(),
+    3: lambda y: y.square() * y,
+    0.5: lambda y: y.sqrt(),
+    -0.5: lambda y: y.rsqrt(),
+}
+
+
+def _power(do: spellings.Do, base: Any, exponent: Any) -> Any:
+    special = _POWERS.get(exponent) if isinstance(exponent, int | float) else None
+    return special(base) if special else do("power", base, exponent)
+
+
+_SPELLINGS: dict[str, spellings.Spelling] = spellings.PYTORCH | {
+    "pow": _power,
+    "rsub": lambda do, input, other: do("subtract", other, input),
+    "masked_fill": lambda do, input, mask, value: do("where", mask, value, input),
+    "addcmul": lambda do, input, first, second: do("add", input, do("multiply", first, second)),
+}
+
+
+class Input:
+    """Stands for a node's value among the arguments of a call."""
+
+    def __init__(self, node: fx.Node) -> None:
+        self.node = node
+        self.shape = getattr(value_of(node), "shape", None)
+        self.dtype = getattr(value_of(node), "dtype", None)
+
+
+def is_known(name: str) -> bool:
+    return _spelling(name) is not None
+
+
+def _spelling(name: str) -> spellings.Spelling | None:
+    return _SPELLINGS.get(name.removeprefix("special_").strip("_"))
+
+
+def is_step(node: fx.Node) -> bool:
+    """Whether it could be one. An operator that overwrites its argument cannot."""
+    name = name_of(node)
+    writes = name.endswith("_") and name not in ("__and__", "__or__")
+    return (is_known(name) and not writes) or is_cast(node)
+
+
+def is_cast(node: Any) -> bool:
+    """One that changes nothing but the type."""
+    if not isinstance(node, fx.Node) or name_of(node) not in CASTS:
+        return False
+    given, result = value_of(node.args[0]), value_of(node)
+    formats = [a for a in (*node.args, *node.kwargs.values()) if type(a) is torch.memory_format]
+    return given.device == result.device and not formats and result.dtype.is_floating_point
+
+
+def function_of(entry: fx.Node, nodes: Sequence[fx.Node]) -> list[Traced] | None:
+    """The steps from `entry` to the last node, or None if no step can be that.
+
+    The kernel rounds no value on the way, so one that is rounded more than `entry` is refused.
+    """
+    start, recording = value_of(entry), Recording()
+    types = (torch.bool, start.dtype, torch.float32 if start.dtype in _HALF_TYPES else None)
+    terms: dict[fx.Node, Any] = {entry: Placeholder(recording, 0)}
+    for node in nodes:
+        value = value_of(node)
+        given = node.all_input_nodes[:1] if is_cast(node) else node.all_input_nodes
+        own = [terms[each] for each in given if type(terms.get(each)) is Placeholder]
+        fits = all(is_ordinary(a) and a.device == start.device for a in map(value_of, given))
+        if not own or not fits or value.dtype not in types:
+            return None
+        if not are_equal(value.shape, start.shape):
+            return None
+        if is_cast(node):
+            terms[node] = Placeholder(recording, own[0].value)
+            continue
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda a: terms.setdefault(a, Input(a)))
+        try:
+            term = _spelling(name_of(node))(own[0].operate, *args, **kwargs)  # type: ignore[misc]
+        except (TypeError, AttributeError):
+            return None
+        if type(term) is not Placeholder or term.is_condition != (value.dtype == torch.bool):
+            return None
+        terms[node] = term
+    last = terms[nodes[-1]].value if nodes else 0
+    return _checked(recording.traced(last)) if last else []
+
+
+def _checked(step: Traced) -> list[Traced] | None:
+    arrays = sum(type(each) is Input for each in step.operands)
+    if not all(isinstance(each, Input | int | float) for each in step.operands):
+        return None
+    try:
+        check_function_size("", len(step.code), arrays, len(step.operands) - arrays)
+    except ValueError:
+        return None
+    return [step]

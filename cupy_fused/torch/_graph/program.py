@@ -1,0 +1,82 @@
+"""A rewritten graph as `fuse` runs it: regions by our launchers, and the rest by PyTorch."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from .._library import TORCH
+from .._recipe import Recipe
+from .._record import running
+from .launcher import direct_call, general_call
+from .region import Form, Region, inputs_of
+from .replay import Replayable, Replayer
+from .rewriting import added, find_regions, replace_regions
+from .values import value_of
+from .warming import Warmer
+
+
+class Program:
+    def __init__(self, captured: fx.GraphModule, inputs: list[Any]) -> None:
+        graph = captured.graph
+        rewriting = find_regions(graph, inputs, applies=True)
+        self._summary = rewriting.summary
+        self._replayable = Replayable.of(rewriting.effects)
+        self._warmer = Warmer(graph)
+        calls: list[fx.Node] = []
+
+        def emit(recipe: Recipe, region: Region) -> fx.Node:
+            given, value = inputs_of(recipe), value_of(region.result)
+            all_tensors = all(torch.is_tensor(value_of(each)) for each in given)
+            if value.is_cuda and all_tensors and not value.requires_grad and not recipe.statistics:
+                varying = [place for place, each in enumerate(given) if not _is_guarded(each)]
+                call = direct_call(Form(recipe), varying, value.device.index)
+            else:
+                call = general_call(Form(recipe))
+            result = added(region.result, call, *given, value=value)
+            calls.append(result)
+            self._warmer.add(recipe, region, result)
+            return result
+
+        replace_regions(rewriting, False, emit)
+        self._warmer.finish()
+        self.forward = _with_habits(captured, calls).forward
+
+    def __call__(self, *arguments: Any) -> Any:
+        habits = _interned(TORCH.habits())
+        self._warmer.warm(arguments, habits)
+        if record := running.record:
+            record.note(self._summary)
+            if record.replays:
+                if self._replayable.obstacle is None:
+                    record.replayer = record.replayer or Replayer()
+                    return record.replayer.run(self.forward, self._replayable, habits, arguments)
+                record.unreplayed[self._replayable.obstacle] = None
+        return self.forward(habits, *arguments)
+
+
+def _with_habits(captured: fx.GraphModule, calls: list[fx.Node]) -> fx.GraphModule:
+    """A copy without fake tensors, which hands one more argument to each region."""
+    graph = fx.Graph()
+    habits = graph.placeholder("habits")
+    copies: dict[fx.Node, fx.Node] = {}
+    graph.output(graph.graph_copy(captured.graph, copies))
+    for node in calls:
+        copies[node].insert_arg(0, habits)
+    for node in graph.nodes:
+        node.meta, node.type = {}, None
+    return fx.GraphModule(captured, graph)
+
+
+@cache
+def _interned(_habits: object) -> object:
+    """Every region hashes it."""
+    return object()
+
+
+def _is_guarded(node: fx.Node) -> bool:
+    """Whether Dynamo admits only one shape and one set of strides for it."""
+    value = value_of(node)
+    fixed = all(isinstance(size, int) for size in (*value.shape, *value.stride()))
+    return node.op == "placeholder" and fixed

@@ -1,0 +1,118 @@
+"""A part of a graph that is one call of ours."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from .._library import type_name
+from .._recipe import Recipe, decode
+from . import layers, pointwise
+from .pointwise import Input
+from .values import value_of
+
+
+@dataclass
+class Region:
+    """In the graph's order: `pre`, `lead`, `layer` and `post`. One value enters, and one leaves."""
+
+    x: fx.Node
+    layer: fx.Node | None
+    """None if it has only pointwise work."""
+    pre: list[fx.Node] = field(default_factory=list)
+    lead: list[fx.Node] = field(default_factory=list)
+    """The padding and the casts of a convolution's input."""
+    post: list[fx.Node] = field(default_factory=list)
+
+    @property
+    def members(self) -> list[fx.Node]:
+        return [*self.pre, *self.lead, *([self.layer] if self.layer else []), *self.post]
+
+    @property
+    def result(self) -> fx.Node:
+        return self.members[-1]
+
+    def recipe(self, fixes_numbers: bool) -> Recipe:
+        """Its arrays are `Input`s. So are settings that vary, unless Dynamo is to guard on them."""
+
+        def convert(node: fx.Node) -> Any:
+            value = value_of(node)
+            if not isinstance(value, torch.Tensor):
+                return guard_scalar(value) if fixes_numbers else Input(node)
+            return Input(uncast(node) if convolves else node)
+
+        convolves = self.layer is not None and layers.is_convolution(self.layer)
+        if self.layer is None:
+            arguments: tuple[Any, ...] = ("apply",)
+        elif convolves:
+            pad = next((each for each in self.lead if not pointwise.is_cast(each)), None)
+            arguments = layers.convolution_arguments(self.layer, pad, convert)
+        else:
+            arguments = layers.norm_arguments(self.layer, convert)
+        convolves = False
+        middle = self.layer or self.x
+        pre, post = steps_of(self.x, self.pre, convert), steps_of(middle, self.post, convert)
+        types = [type_name(value_of(each).dtype) for each in (middle, self.result)]
+        x: Any = Input(self.x)
+        return Recipe(x, (pre, post, types, *arguments))
+
+
+class Form:
+    """A region without its graph: how to make its call from the values of its inputs."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.tree = recipe.tree
+        uses = [each.node for each in (*recipe.arrays, *recipe.statistics)]
+        places = {node: place for place, node in enumerate(dict.fromkeys(uses))}
+        self.arrays = [places[each.node] for each in recipe.arrays]
+        self.statistics = [places[each.node] for each in recipe.statistics]
+
+    def arguments(self, given: Sequence[Any]) -> list[Any]:
+        """Those of `describe_region`. `given` is in the order of `inputs_of`."""
+        arrays, statistics = ([given[i] for i in each] for each in (self.arrays, self.statistics))
+        return decode(self.tree, arrays, statistics)
+
+
+def inputs_of(recipe: Recipe) -> list[fx.Node]:
+    """Each once, starting with `x`."""
+    return list(dict.fromkeys(each.node for each in (*recipe.arrays, *recipe.statistics)))
+
+
+def uncast(node: fx.Node) -> fx.Node:
+    """A convolution rounds its own operands."""
+    return node.args[0] if is_rounding(node) else node  # type: ignore[return-value]
+
+
+def is_rounding(node: fx.Node) -> bool:
+    """Whether it is a cast between types that float32 holds."""
+    if not pointwise.is_cast(node):
+        return False
+    types = value_of(node).dtype, value_of(node.args[0]).dtype
+    return all(each.is_floating_point and each != torch.float64 for each in types)
+
+
+def steps_of(
+    entry: fx.Node, nodes: Sequence[fx.Node], convert: layers.Convert = Input
+) -> list[Any] | None:
+    """None unless the nodes, which are in order, are steps from `entry` to the last of them."""
+    steps: list[Any] = []
+    run: list[fx.Node] = []
+    finished: set[fx.Node] = set()
+    for node in (*nodes, None):
+        if node is not None and not finished.isdisjoint(node.all_input_nodes):
+            return None
+        if node is not None and not layers.is_step(node):
+            run.append(node)
+            continue
+        function = pointwise.function_of(entry, run)
+        if function is None or (node and node.args[0] is not (entry, *run)[-1]):
+            return None
+        steps += function
+        if node is not None:
+            steps.append(layers.norm_step(node, convert))
+            finished.update(each for each in (entry, *run) if each in nodes)
+            entry, run = node, []
+    return steps
