@@ -33,7 +33,7 @@ def backend(
     root = private.captured_module()
     given = graph.graph.find_nodes(op="placeholder")
     weights = [place for place, node in enumerate(given) if private.is_module_state(node)][:1]
-    summary, warmer = with_operators(graph, example_inputs)
+    summary, warmer = with_operators(graph, example_inputs, launches=True)
     compiled = private.inductor(graph, example_inputs, mode, options)
     if root is not None and not weights:
         _note(root, summary)

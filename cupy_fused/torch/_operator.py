@@ -100,6 +100,7 @@ def _read(text: str, autocast: torch.dtype | None) -> Call:
     return Call(DESCRIBERS[name], tree, autocast)
 
 
+@disable_dynamo
 def _forward(
     recipe: str,
     arrays: list[torch.Tensor],
@@ -115,6 +116,7 @@ def _forward(
     return [entry.run(known[0], signature), *updated]
 
 
+@disable_dynamo
 def _backward(
     recipe: str,
     arrays: list[torch.Tensor],
@@ -138,7 +140,7 @@ class _Shapes(Signature):
         return len(self.arrays) - 1
 
 
-def _forward_shapes(
+def forward_shapes(
     recipe: str,
     arrays: list[torch.Tensor],
     statistics: list[torch.Tensor],
@@ -209,19 +211,19 @@ def _differentiate(ctx: Any, upstreams: list[torch.Tensor]) -> tuple[Any, ...]:
 _LIBRARY = torch.library.Library("cupy_fused", "FRAGMENT")
 
 
-def _define(name: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+def define(name: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
     """As `custom_op`, which searches every loaded module for its caller's line of source.
 
     That takes ten times as long as a first plain call, which also imports this.
     """
     schema = torch.library.infer_schema(run, mutates_args=(), op_name=name)
     _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _LIBRARY.impl(name, disable_dynamo(run), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     register_fake(f"cupy_fused::{name}", shapes, _LIBRARY)
     return getattr(torch.ops.cupy_fused, name).default
 
 
-forward = _define("forward", _forward, _forward_shapes)
-backward = _define("backward", _backward, _backward_shapes)
+forward = define("forward", _forward, forward_shapes)
+backward = define("backward", _backward, _backward_shapes)
 torch.library.register_autograd(forward, _differentiate, setup_context=_save, lib=_LIBRARY)
 torch.library.register_autograd(backward, FusedGradients.backward, lib=_LIBRARY)

@@ -1,7 +1,9 @@
 """What has become of a model's convolutions and norms in its calls so far."""
 
 import threading
+from collections import Counter
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NamedTuple
 
 ON_THE_CPU = "it is on the CPU, where PyTorch is faster"
@@ -41,6 +43,7 @@ class Record:
 
     summaries: dict[Summary, None] = field(default_factory=dict)
     """The latest is last."""
+    captures: Counter[CodeType] = field(default_factory=Counter)
     replays: bool = False
     replayer: Any = None
     unreplayed: dict[str, None] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from torch import nn
 from twins import BLOCK, IMAGES, Net, Residual, assert_same, compare, data, randomized, twins
 
 from cupy_fused.torch import fuse, fusion_report
-from cupy_fused.torch._graph import private
+from cupy_fused.torch._graph import capture
 
 pytestmark = pytest.mark.usefixtures("numpy_unless_asked")
 
@@ -117,7 +117,7 @@ def test_a_number_that_keeps_changing_is_captured_twice(calls):
 
 
 def test_a_model_that_changes_without_end_is_fused_in_parts(calls, monkeypatch):
-    monkeypatch.setitem(private._SETTINGS, "recompile_limit", 2)
+    monkeypatch.setattr(capture, "MOST_CAPTURES", 2)
     ours, plain = twins(Net(lambda self, x: self.block(x) * len(self.name), block=Residual()))
     for step in range(8):
         ours.name = plain.name = "a" * step

@@ -5,6 +5,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -25,6 +26,9 @@ _LEFT_TO_AUTOGRAD = {
     "tag_activation_checkpoint": "it has a checkpoint",
     "wrap_activation_checkpoint": "it has a checkpoint",
 }
+
+MOST_CAPTURES = 32
+"""Of one function for one module. Five modes need up to four classes of shapes each."""
 
 _numbers = itertools.count()
 
@@ -60,16 +64,27 @@ def _may_capture(code: CodeType) -> bool:
     if summary := _given_up.get(code, {}).get(torch.is_grad_enabled()):
         _note(summary)
         return False
-    _thread.has_captured = True
+    if running.record is not None and not private.is_skipped(code):
+        running.record.captures[code] += 1
+        if running.record.captures[code] > MOST_CAPTURES:
+            _note(_as_written(code.co_name, f"it has changed {MOST_CAPTURES} times"))
+            return False
+        _thread.has_captured = True
     return True
 
 
+@lru_cache(maxsize=256)
+def _as_written(function: str, reason: str) -> Summary:
+    text = f"{function.partition('#')[0]} runs as written, since {reason}"
+    _LOG.info(text)
+    return Summary((Part("", text, False),))
+
+
 def _failed(code: CodeType, error: BaseException) -> None:
-    expected = isinstance(error, _Declined | OverflowError)
-    reason = str(error) if expected else f"capturing it failed with {error!r:.200}"
-    name = code.co_name.partition("#")[0]
-    summary = Summary((Part("", f"{name} runs as written, since {reason}", False),))
-    _LOG.info("%s runs as written: %s", code.co_qualname, reason, exc_info=not expected)
+    declined = isinstance(error, _Declined)
+    reason = str(error) if declined else f"capturing it failed with {error!r:.200}"
+    _LOG.debug("capturing %s failed", code.co_qualname, exc_info=True)
+    summary = _as_written(code.co_name, reason)
     _note(summary)
     if not isinstance(error, private.TorchRuntimeError) or _thread.failures is None:
         _given_up.setdefault(code, {})[torch.is_grad_enabled()] = summary

@@ -1,12 +1,12 @@
 """Runs one region of a fused model."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cache, reduce
 from operator import or_
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from ..._call import entry
 from ..._call.signature import Signature
@@ -15,8 +15,10 @@ from ..._runtime.execute import queue
 from .._compat import current_stream
 from .._describers import describe_region
 from .._library import TORCH
+from .._recipe import Recipe
 from . import private
-from .region import Form
+from .region import Form, Region, inputs_of
+from .values import value_of
 
 # A service that meets more sizes than this checks some of them again.
 _MOST_SIZES = 1024
@@ -35,6 +37,33 @@ class _Allocator(type(TORCH)):  # type: ignore[misc]
 _ALLOCATOR = _Allocator()
 
 
+def present_habits() -> object:
+    """Stands for the switches that a call depends on, and is quick to hash."""
+    return _interned(TORCH.habits())
+
+
+@cache
+def _interned(_habits: object) -> object:
+    return object()
+
+
+def is_direct(recipe: Recipe, region: Region) -> bool:
+    """Whether it is of tensors on a card, records nothing and updates no statistics."""
+    value = value_of(region.result)
+    all_tensors = all(torch.is_tensor(value_of(each)) for each in inputs_of(recipe))
+    return value.is_cuda and all_tensors and not value.requires_grad and not recipe.statistics
+
+
+def varying_of(inputs: Sequence[fx.Node]) -> tuple[int, ...]:
+    """The places of those whose shapes and strides Dynamo has not checked."""
+
+    def is_fixed(node: fx.Node) -> bool:
+        sizes = *value_of(node).shape, *value_of(node).stride()
+        return node.op == "placeholder" and all(isinstance(size, int) for size in sizes)
+
+    return tuple(place for place, node in enumerate(inputs) if not is_fixed(node))
+
+
 def general_call(form: Form) -> Callable[..., Tensor]:
     """As a public call, and so under autograd as one node."""
 
@@ -45,10 +74,7 @@ def general_call(form: Form) -> Callable[..., Tensor]:
 
 
 def direct_call(form: Form, varying: Sequence[int], device: int) -> Callable[..., Tensor]:
-    """For tensors on a card, in a call that records nothing and updates no statistics.
-
-    The graph fixes all types, and Dynamo has checked the layouts of all inputs but the `varying`.
-    """
+    """The graph fixes all types, and all layouts but those of the `varying` inputs."""
     general = general_call(form)
     known: dict[object, Callable[[list[int]], Tensor] | None] = {}
 

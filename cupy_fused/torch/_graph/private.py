@@ -33,11 +33,11 @@ __all__ = ["TorchDispatchMode", "TorchRuntimeError", "comptime"]
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
-MOST_CAPTURES = 48
-"""Of one function. Five modes need up to four classes of shapes each."""
-
 _SETTINGS = {
-    "recompile_limit": MOST_CAPTURES,
+    # These count by function, over all models. Ours count by module.
+    "recompile_limit": 2**20,
+    "accumulated_recompile_limit": 2**20,
+    "use_lamba_guard_for_object_aliasing": False,
     # By default Dynamo misses a late hook, and `.data =` with another shape or type.
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
@@ -114,6 +114,11 @@ def below_autograd() -> AbstractContextManager[object]:
 
 
 # The frame that Dynamo is capturing
+
+
+def is_skipped(code: CodeType) -> bool:
+    """Whether it is of a library whose frames Dynamo never captures."""
+    return bool(torch._dynamo.trace_rules.check(code))
 
 
 def captured_module() -> nn.Module | None:
@@ -227,13 +232,9 @@ class Capturer:
                     torch._dynamo.config.patch(_SETTINGS),
                     _class_constants_guarded(),
                 ):
-                    result = self._torchdynamo_orig_backend(frame, *others)
+                    return self._torchdynamo_orig_backend(frame, *others)
             except Exception as error:
                 self._failed(code, getattr(error, "inner_exception", error))
-            else:
-                if result.frame_exec_strategy.cur_action.name == "RUN_ONLY":
-                    self._failed(code, OverflowError(f"it has changed {MOST_CAPTURES} times"))
-                return result
             finally:
                 self._thread.is_at_work = False
         return ConvertFrameReturn(apply_to_code=False)

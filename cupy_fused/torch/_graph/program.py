@@ -1,15 +1,12 @@
 """A rewritten graph as `fuse` runs it: regions by our launchers, and the rest by PyTorch."""
 
-from functools import cache
 from typing import Any
 
-import torch
 from torch import fx
 
-from .._library import TORCH
 from .._recipe import Recipe
 from .._record import running
-from .launcher import direct_call, general_call
+from .launcher import direct_call, general_call, is_direct, present_habits, varying_of
 from .region import Form, Region, inputs_of
 from .replay import Replayable, Replayer
 from .rewriting import added, find_regions, replace_regions
@@ -28,12 +25,10 @@ class Program:
 
         def emit(recipe: Recipe, region: Region) -> fx.Node:
             given, value = inputs_of(recipe), value_of(region.result)
-            all_tensors = all(torch.is_tensor(value_of(each)) for each in given)
-            if value.is_cuda and all_tensors and not value.requires_grad and not recipe.statistics:
-                varying = [place for place, each in enumerate(given) if not _is_guarded(each)]
-                call = direct_call(Form(recipe), varying, value.device.index)
+            if is_direct(recipe, region):
+                call = direct_call(Form.of(recipe), varying_of(given), value.device.index)
             else:
-                call = general_call(Form(recipe))
+                call = general_call(Form.of(recipe))
             result = added(region.result, call, *given, value=value)
             calls.append(result)
             self._warmer.add(recipe, region, result)
@@ -44,7 +39,7 @@ class Program:
         self.forward = _with_habits(captured, calls).forward
 
     def __call__(self, *arguments: Any) -> Any:
-        habits = _interned(TORCH.habits())
+        habits = present_habits()
         self._warmer.warm(arguments, habits)
         if record := running.record:
             record.note(self._summary)
@@ -67,16 +62,3 @@ def _with_habits(captured: fx.GraphModule, calls: list[fx.Node]) -> fx.GraphModu
     for node in graph.nodes:
         node.meta, node.type = {}, None
     return fx.GraphModule(captured, graph)
-
-
-@cache
-def _interned(_habits: object) -> object:
-    """Every region hashes it."""
-    return object()
-
-
-def _is_guarded(node: fx.Node) -> bool:
-    """Whether Dynamo admits only one shape and one set of strides for it."""
-    value = value_of(node)
-    fixed = all(isinstance(size, int) for size in (*value.shape, *value.stride()))
-    return node.op == "placeholder" and fixed

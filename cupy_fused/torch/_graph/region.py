@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -60,15 +60,18 @@ class Region:
         return Recipe(x, (pre, post, types, *arguments))
 
 
-class Form:
+class Form(NamedTuple):
     """A region without its graph: how to make its call from the values of its inputs."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.tree = recipe.tree
-        uses = [each.node for each in (*recipe.arrays, *recipe.statistics)]
-        places = {node: place for place, node in enumerate(dict.fromkeys(uses))}
-        self.arrays = [places[each.node] for each in recipe.arrays]
-        self.statistics = [places[each.node] for each in recipe.statistics]
+    tree: Any
+    arrays: tuple[int, ...]
+    statistics: tuple[int, ...]
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Form":
+        places = {node: place for place, node in enumerate(inputs_of(recipe))}
+        arrays = tuple(places[each.node] for each in recipe.arrays)
+        return cls(recipe.tree, arrays, tuple(places[each.node] for each in recipe.statistics))
 
     def arguments(self, given: Sequence[Any]) -> list[Any]:
         """Those of `describe_region`. `given` is in the order of `inputs_of`."""

@@ -55,7 +55,7 @@ class Warmer:
         if value.is_cuda and (not self._jobs or value.device == self._device):
             inputs = [(self._results.get(a), _sketch(value_of(a))) for a in inputs_of(recipe)]
             self._results[result] = len(self._jobs)
-            self._jobs.append(_Job(Form(recipe), inputs, value.requires_grad))
+            self._jobs.append(_Job(Form.of(recipe), inputs, value.requires_grad))
             self._device = value.device
 
     def finish(self) -> None:
