@@ -112,9 +112,9 @@ def main() -> None:
 
     stock = torchvision.models.resnet18().to(device).eval()
     fused = fuse(stock)
-    print(*fusion_report(fused).splitlines()[:3], "...", sep="\n")
     x = torch.randn((32, 3, 224, 224) if on_card else (1, 3, 32, 32), device=device)
     (result, own_ms), (expected, stock_ms) = infer(fused, x), infer(stock, x)
+    print(*fusion_report(fused).splitlines()[:5], "...", sep="\n")
     difference = (result - expected).norm() / expected.norm()
     print(f"ResNet-18: {own_ms:.2f} ms fused, {stock_ms:.2f} stock, difference {difference:.1e}")
 

@@ -12,76 +12,51 @@ import copy
 import os
 import re
 import sys
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from importlib import import_module
 from multiprocessing import get_context
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from cupy_fused._bench.models import Model, audio, timm, transformers, vision
 from cupy_fused.torch import fuse, fusion_report
 
 IMAGES = (2, 3, 64, 64)
 SOUND = (2, 2400)
 
-Build = Callable[[], nn.Module]
-
-
-def _vision(name: str, **settings: Any) -> Build:
-    return lambda: import_module("torchvision.models").get_model(name, **settings)
-
-
-def _timm(name: str) -> Build:
-    return lambda: import_module("timm").create_model(name)
-
-
-def _audio(name: str, **settings: Any) -> Build:
-    return lambda: getattr(import_module("torchaudio.models"), name)(**settings)
-
-
-def _transformers(name: str, part: str = "", **settings: Any) -> Build:
-    def build() -> nn.Module:
-        kind = getattr(import_module("transformers"), name)
-        return kind(kind.config_class(**settings)).get_submodule(part)
-
-    return build
-
-
-MODELS: dict[str, tuple[Build, tuple[int, ...]]] = {
-    "resnext50_32x4d": (_vision("resnext50_32x4d"), IMAGES),
-    "mobilenet_v2": (_vision("mobilenet_v2"), IMAGES),
-    "shufflenet_v2_x0_5": (_vision("shufflenet_v2_x0_5"), IMAGES),
-    "squeezenet1_1": (_vision("squeezenet1_1"), IMAGES),
-    "regnet_y_400mf": (_vision("regnet_y_400mf"), IMAGES),
-    "convnext_tiny": (_vision("convnext_tiny"), IMAGES),
-    "vgg11_bn": (_vision("vgg11_bn"), IMAGES),
-    "lraspp": (_vision("lraspp_mobilenet_v3_large", weights_backbone=None), IMAGES),
-    "r2plus1d_18": (_vision("r2plus1d_18"), (1, 3, 4, 32, 32)),
-    "tf_efficientnet_lite0": (_timm("tf_efficientnet_lite0"), IMAGES),
-    "resnetv2_50d_gn": (_timm("resnetv2_50d_gn"), IMAGES),
-    "nf_resnet26": (_timm("nf_resnet26"), IMAGES),
-    "densenet121": (_timm("densenet121"), IMAGES),
-    "convnextv2_atto": (_timm("convnextv2_atto"), IMAGES),
-    "poolformer_s12": (_timm("poolformer_s12"), IMAGES),
-    "mobilevit_xxs": (_timm("mobilevit_xxs"), IMAGES),
-    "repvgg_a0": (_timm("repvgg_a0"), IMAGES),
-    "conv_tasnet": (_audio("ConvTasNet", msk_num_stacks=1), (2, 1, 800)),
-    "wav2letter": (_audio("Wav2Letter"), (2, 1, 2400)),
-    "wav2vec2_base": (_audio("wav2vec2_base"), SOUND),
-    "hdemucs": (_audio("HDemucs", sources=["a"], channels=8, nfft=1024, depth=5), (1, 2, 4096)),
-    "hifigan": (_transformers("SpeechT5HifiGan"), (2, 10, 80)),
-    "dac_decoder": (_transformers("DacModel", "decoder", decoder_hidden_size=256), (2, 1024, 6)),
-    "encodec_decoder": (_transformers("EncodecModel", "decoder"), (2, 128, 8)),
+MODELS: dict[str, tuple[Model, tuple[int, ...]]] = {
+    "resnext50_32x4d": (vision("resnext50_32x4d"), IMAGES),
+    "mobilenet_v2": (vision("mobilenet_v2"), IMAGES),
+    "shufflenet_v2_x0_5": (vision("shufflenet_v2_x0_5"), IMAGES),
+    "squeezenet1_1": (vision("squeezenet1_1"), IMAGES),
+    "regnet_y_400mf": (vision("regnet_y_400mf"), IMAGES),
+    "convnext_tiny": (vision("convnext_tiny"), IMAGES),
+    "vgg11_bn": (vision("vgg11_bn"), IMAGES),
+    "lraspp": (vision("lraspp_mobilenet_v3_large", weights_backbone=None), IMAGES),
+    "r2plus1d_18": (vision("r2plus1d_18"), (1, 3, 4, 32, 32)),
+    "tf_efficientnet_lite0": (timm("tf_efficientnet_lite0"), IMAGES),
+    "resnetv2_50d_gn": (timm("resnetv2_50d_gn"), IMAGES),
+    "nf_resnet26": (timm("nf_resnet26"), IMAGES),
+    "densenet121": (timm("densenet121"), IMAGES),
+    "convnextv2_atto": (timm("convnextv2_atto"), IMAGES),
+    "poolformer_s12": (timm("poolformer_s12"), IMAGES),
+    "mobilevit_xxs": (timm("mobilevit_xxs"), IMAGES),
+    "repvgg_a0": (timm("repvgg_a0"), IMAGES),
+    "conv_tasnet": (audio("ConvTasNet", msk_num_stacks=1), (2, 1, 800)),
+    "wav2letter": (audio("Wav2Letter"), (2, 1, 2400)),
+    "wav2vec2_base": (audio("wav2vec2_base"), SOUND),
+    "hdemucs": (audio("HDemucs", sources=["a"], channels=8, nfft=1024, depth=5), (1, 2, 4096)),
+    "hifigan": (transformers("SpeechT5HifiGan"), (2, 10, 80)),
+    "dac_decoder": (transformers("DacModel", "decoder", decoder_hidden_size=256), (2, 1024, 6)),
+    "encodec_decoder": (transformers("EncodecModel", "decoder"), (2, 128, 8)),
     "whisper_encoder": (
-        _transformers("WhisperModel", "encoder", max_source_positions=20),
+        transformers("WhisperModel", "encoder", max_source_positions=20),
         (2, 80, 40),
     ),
-    "hubert": (_transformers("HubertModel", num_hidden_layers=2), SOUND),
-    "bit": (_transformers("BitModel", depths=[1, 1, 1, 1]), IMAGES),
-    "segformer": (_transformers("SegformerModel"), IMAGES),
+    "hubert": (transformers("HubertModel", num_hidden_layers=2), SOUND),
+    "bit": (transformers("BitModel", depths=[1, 1, 1, 1]), IMAGES),
+    "segformer": (transformers("SegformerModel"), IMAGES),
 }
 
 
@@ -90,10 +65,10 @@ def check(name: str) -> tuple[bool, str]:
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
-    build, shape = MODELS[name]
+    kind, shape = MODELS[name]
     on_host = os.environ.get("CUPY_FUSED_DEVICE") == "cpu"
     place = ("cpu", torch.float64) if on_host else ("cuda", torch.float32)
-    model, x = _with_random_norms(build()).eval().to(*place), torch.randn(shape).to(*place)
+    model, x = kind.build().to(*place), torch.randn(shape).to(*place)
     exact, eager = _tensors(copy.deepcopy(model).double()(x.double())), _tensors(model(x))
     fused = fuse(model)
     results = _tensors(fused(x))
@@ -106,20 +81,6 @@ def check(name: str) -> tuple[bool, str]:
     passed &= error <= 10 * max(eager_error, 1000 * torch.finfo(torch.float64).eps)
     facts = f"{report[0]}; {report[1]}; error {error:.1e}, eager's {eager_error:.1e}"
     return passed, "\n    ".join([facts, *left[:5], *["other strides"] * (not strided)])
-
-
-def _with_random_norms(model: nn.Module) -> nn.Module:
-    for module in model.modules():
-        if "Norm" in type(module).__name__:
-            for name, each in (
-                *module.named_parameters("", False),
-                *module.named_buffers("", False),
-            ):
-                if name in ("weight", "running_var"):
-                    each.uniform_(0.5, 1.5)
-                elif each.is_floating_point():
-                    each.normal_(0, 0.2)
-    return model
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:

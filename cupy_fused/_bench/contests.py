@@ -1,15 +1,12 @@
 """What the benchmark times on tensors: our call and its error, beside the same work in PyTorch."""
 
-import importlib
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ..torch._fusion import fuse
 from .peers import Tensors, allow_tf32, relative_error, unfused
 
 if TYPE_CHECKING:
@@ -31,7 +28,7 @@ class Contest(NamedTuple):
 
 def contest(workload: "Workload", arrays: Tensors) -> Contest:
     torch.backends.cudnn.benchmark = False
-    kind = _network if workload.network else _training if workload.backward else _forward
+    kind = _training if workload.backward else _forward
     return kind(workload, arrays)
 
 
@@ -66,29 +63,6 @@ def _training(workload: "Workload", arrays: Tensors) -> Contest:
     ours = step(workload.call, arrays, upstream)
     expected = step(partial(unfused, workload), _doubled(arrays), upstream.double())()
     return Contest(ours, max(map(relative_error, ours(), expected)), 2 * workload.error_bound, peer)
-
-
-def _network(workload: "Workload", arrays: Tensors) -> Contest:
-    """Inference with random weights. The layers' errors are taken to add up in squares."""
-    x = arrays["x"]
-    model = importlib.import_module("torchvision.models").get_model(workload.op)
-    model = model.to(x).eval().requires_grad_(False)
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            for positive in (layer.weight, layer.running_var):
-                torch.nn.init.uniform_(positive, 0.5, 1.5)  # type: ignore[arg-type]
-            for signed in (layer.bias, layer.running_mean):
-                torch.nn.init.normal_(signed, std=0.1)  # type: ignore[arg-type]
-
-    def peer(mode: str | None, turn: bool) -> Call:
-        own = deepcopy(model).to(memory_format=torch.channels_last) if turn else model
-        return partial(_compiled(own, workload, mode), _channels_last(x) if turn else x)
-
-    allow_tf32(workload.precision == "tf32")
-    ours = partial(fuse(model), x)
-    error = relative_error(ours(), deepcopy(model).double()(x.double()))
-    layers = sum(isinstance(layer, torch.nn.Conv2d) for layer in model.modules())
-    return Contest(ours, error, workload.error_bound * layers**0.5, peer)
 
 
 def _compiled(function: Any, workload: "Workload", mode: str | None) -> Any:

@@ -44,12 +44,10 @@ class Workload:
     channels_last: bool = False
     backward: bool = False
     """Whether the gradients of `x` and of all parameters are computed too."""
-    network: bool = False
-    """Whether `op` names a model of torchvision."""
 
     @property
     def error_bound(self) -> float:
-        rounds = (self.kernel or self.network) and self.dtype == "float32"
+        rounds = self.kernel and self.dtype == "float32"
         return ERROR_BOUNDS[self.precision if rounds else self.dtype]
 
     @property

@@ -27,15 +27,17 @@ _PEERS: dict[str, dict[str, str | None]] = {
 }
 _OVERHEADS = "overheads"
 _HOST = "host"
+_NETWORKS = "networks"
+_APART = (_NETWORKS, _HOST, _OVERHEADS)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    sets = ", ".join(workload_sets())
+    sets = ", ".join([*workload_sets(), *_APART])
     parser.add_argument(
         "rows",
         nargs="*",
         default=["headline"],
-        help=f"names of rows, or of the sets {sets}, {_HOST} or {_OVERHEADS} (default: headline)",
+        help=f"names of rows, or of the sets {sets} (default: headline)",
     )
     parser.add_argument(
         "--peers",
@@ -51,7 +53,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    workloads = _select([name for name in options.rows if name not in (_HOST, _OVERHEADS)])
+    models = _select_networks(options.rows)
+    workloads = _select([name for name in options.rows if name not in (*_APART, *models)])
     on_host = _select(list(host_arrays.ROWS)) if _HOST in options.rows else []
     for path in filter(None, (options.json, options.chart)):
         if not path.parent.is_dir() or path.is_dir():
@@ -62,12 +65,12 @@ def run(options: argparse.Namespace) -> int:
         raise SystemExit(f"bench needs a GPU, but {reason}")
 
     peers = _load_peers()
-    if not peers and (needy := next((w for w in workloads if w.backward or w.network), None)):
+    if not peers and (needy := next((w for w in workloads if w.backward), None)):
         raise SystemExit(f"{needy.name} needs PyTorch with CUDA")
     if not peers and on_host:
         raise SystemExit(f"{_HOST} needs PyTorch with CUDA")
-    if any(w.network for w in workloads) and not importlib.util.find_spec("torchvision"):
-        raise SystemExit("the networks need torchvision: pip install torchvision")
+    if not peers and models:
+        raise SystemExit(f"{_NETWORKS} needs PyTorch with CUDA")
     machine: dict[str, Any] = info.facts()
     machine["copy_bytes_per_second"] = measuring.copy_bytes_per_second()
     if peers:
@@ -77,11 +80,13 @@ def run(options: argparse.Namespace) -> int:
             for dtype in dict.fromkeys(workload.dtype for workload in workloads)
         }
     rows: list[Row] = []
+    timings: list[report.Timings] = []
     costs: dict[str, dict[str, float]] = {}
 
     def save() -> None:
         if options.json:
             figures = {"machine": machine, "rows": [asdict(row) for row in rows], _OVERHEADS: costs}
+            figures[_NETWORKS] = [asdict(each) for each in timings]
             options.json.write_text(json.dumps(figures, indent=1) + "\n")
 
     if _OVERHEADS in options.rows:
@@ -90,6 +95,14 @@ def run(options: argparse.Namespace) -> int:
         costs["Planning a breadth layer, ms"] = overheads.planning_milliseconds(card)
         costs["First call, s"] = overheads.first_call_seconds()
         save()
+    ways = ["fuse", "replay", *(["eager"] if options.peers != "none" else [])]
+    ways += ["compile", "graphs", "backend"] if "compile" in _PEERS[options.peers] else []
+    if models:
+        from .._bench import networks
+
+        for each in tqdm(networks.measure(models, ways), _NETWORKS, len(models), leave=False):
+            timings.append(each)
+            save()
     for workload in on_host:
         costs[f"{workload.name} on host arrays"] = host_arrays.compare(workload, peers)
         save()
@@ -103,6 +116,8 @@ def run(options: argparse.Namespace) -> int:
             save()  # After every row, since a full run takes many minutes.
 
     print(report.table(rows, machine))
+    if timings:
+        print(report.network_table(timings, ways))
     for title, figures in costs.items():
         print(f"{title}: " + ", ".join(f"{name} {value:.3g}" for name, value in figures.items()))
     if not peers:
@@ -112,16 +127,34 @@ def run(options: argparse.Namespace) -> int:
         )
     if options.chart and rows:
         report.draw(rows, machine, options.chart)
-    return 0 if all(row.ms is not None for row in rows) else 1
+    right = all(row.ms for row in rows) and all(len(each.ms) == len(ways) for each in timings)
+    return 0 if right else 1
+
+
+def _select_networks(names: list[str]) -> list[str]:
+    """The set has those whose packages are installed."""
+    layers = {*workload_sets(), *(row.name for rows in workload_sets().values() for row in rows)}
+    if {*names} <= {*layers, _HOST, _OVERHEADS} or not importlib.util.find_spec("torch"):
+        return [_NETWORKS] if _NETWORKS in names else []
+    from .._bench.networks import NETWORKS
+
+    chosen = []
+    for name, network in NETWORKS.items():
+        lacking = not importlib.util.find_spec(package := network.model.package)
+        if lacking and name in names:
+            raise SystemExit(f"{name} needs {package}: pip install {package}")
+        if lacking and _NETWORKS in names:
+            print(f"{name} is left out, since {package} is not installed.")
+        elif name in names or _NETWORKS in names:
+            chosen.append(name)
+    return chosen
 
 
 def _select(names: list[str]) -> list[Workload]:
     sets = workload_sets()
     known = {row.name: [row] for rows in sets.values() for row in rows} | sets
     if unknown := [name for name in names if name not in known]:
-        raise SystemExit(
-            f"unknown row {unknown[0]!r}; choose from {', '.join([*known, _HOST, _OVERHEADS])}"
-        )
+        raise SystemExit(f"unknown row {unknown[0]!r}; choose from {', '.join([*known, *_APART])}")
     return [row for name in names for row in known[name]]
 
 
@@ -140,7 +173,7 @@ def _measure(workload: Workload, machine: dict[str, Any], peers: Any, choice: st
         workload.bytes_moved(arrays) / machine["copy_bytes_per_second"],
         workload.operations / machine["operations_per_second"][workload.dtype] if peers else 0,
     )
-    floor_ms = None if workload.network else 1000 * seconds
+    floor_ms = 1000 * seconds
     if not peers:
         row = Row(workload.name, _own_error(workload, arrays), workload.error_bound, floor_ms)
         if row.error <= row.error_bound:
@@ -153,7 +186,7 @@ def _measure(workload: Workload, machine: dict[str, Any], peers: Any, choice: st
     row = Row(workload.name, error, bound, floor_ms)
     if error <= bound:
         row.ms, row.peak_bytes = measuring.milliseconds(ours), peers.peak_bytes(ours)
-        turns = choice == "all" and (workload.kernel or workload.network)
+        turns = choice == "all" and workload.kernel
         layouts = ["", " CL"] if turns and not workload.channels_last else [""]
         for (name, mode), layout in product(_PEERS[choice].items(), layouts):
             call = peer(mode, bool(layout))

@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-import vision
 
 from cupy_fused._bench import contests, report
 from cupy_fused._bench.workloads import Workload, workload_sets
@@ -91,13 +90,9 @@ def test_peers_compute_what_we_do(row, monkeypatch):
     assert contests.contest(row, arrays).error < 1e-6
 
 
-@pytest.mark.parametrize(
-    "row", workload_sets()["training"] + workload_sets()["networks"][:1], ids=lambda row: row.name
-)
-def test_peers_train_and_infer_as_we_do(row, monkeypatch):
+@pytest.mark.parametrize("row", workload_sets()["training"], ids=lambda row: row.name)
+def test_peers_train_as_we_do(row, monkeypatch):
     monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")
-    if row.network:
-        vision.package("torchvision")
     row = replace(row, x=(2, row.x[1], *(min(size, 12) for size in row.x[2:])))
     contest = contests.contest(row, row.arrays(partial(torch.randn, dtype=torch.float64)))
     assert contest.error < 1e-10
@@ -115,3 +110,16 @@ def test_report(tmp_path):
     assert wrong.replace(" ", "") == "|wrong|1.0e-01|WRONG||||||||"
     report.draw(rows, machine, tmp_path / "chart.svg")
     assert "best PyTorch peer" in (tmp_path / "chart.svg").read_text()
+
+
+def test_the_table_of_networks():
+    ways, errors = ["fuse", "replay", "eager", "graphs"], {"fuse": 1e-3, "eager": 2e-3}
+    rows = [
+        report.Timings("right", dict(zip(ways, (2, 1, 8, 1.5), strict=True)), errors),
+        report.Timings("wrong", {"replay": 1, "eager": 6, "graphs": 7}, errors),
+    ]
+    *_, right, wrong, _, plain, replayed = report.network_table(rows, ways).splitlines()
+    assert right.replace(" ", "") == "|right|1.0e-03|2.0e-03|2.00|1.00|8.00|1.50|4.00x|1.50x|||"
+    assert wrong.replace(" ", "") == "|wrong|1.0e-03|2.0e-03|WRONG|1.00|6.00|7.00||6.00x|||"
+    assert plain == "fuse over the best of eager: geometric mean 4.00, least 4.00"
+    assert replayed == "replay over the best of eager, graphs: geometric mean 3.00, least 1.50"

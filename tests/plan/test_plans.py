@@ -19,7 +19,7 @@ from cupy_fused._plan.conv import cost, menu, tables
 from cupy_fused._plan.kernels import MmaCore, WgmmaCore
 from cupy_fused._plan.launch import divisor
 
-WORKLOADS = {row.name: row for rows in workload_sets().values() for row in rows if not row.network}
+WORKLOADS = {row.name: row for rows in workload_sets().values() for row in rows}
 PASSES = {
     "deconv_gelu_gn": ["conv_pack", "conv_tiled"],
     "conv_relu_hswish": ["conv_tiled"],
