@@ -85,11 +85,13 @@ def queue(
     # The driver needs a context, which a new thread lacks until the runtime gives it one.
     if not cupy.cuda.driver.ctxGetCurrent():
         cupy.cuda.runtime.setDevice(device)
-    stages, scratch_bytes, waiting_blocks = prepared.launches.get(device) or _plan(prepared, device)
+    stages, scratch_bytes, waiting_blocks = prepared.launches.get(device) or launches_for(
+        prepared, device
+    )
     # Any other grid is right on any part of the card, so only these pay for asking.
     if waiting_blocks and (present := multiprocessors_of(stream, device)) < waiting_blocks:
         known = prepared.launches.get((device, present))
-        stages, scratch_bytes, _ = known or _plan(prepared, device, present)
+        stages, scratch_bytes, _ = known or launches_for(prepared, device, present)
     if scratch_bytes:
         _scratch, pointer = library.scratch(scratch_bytes, device)
         pointers.append(pointer)
@@ -101,7 +103,7 @@ def plan_of(prepared: Prepared, card: Card) -> Plan:
     return plan_for(prepared.problem, prepared.layouts, card)
 
 
-def _plan(prepared: Prepared, device: int, part: int | None = None) -> Launches:
+def launches_for(prepared: Prepared, device: int, part: int | None = None) -> Launches:
     """For the whole card, or for so many of its multiprocessors."""
     card = card_of(device) if part is None else replace(card_of(device), multiprocessors=part)
     launches = launches_of(plan_of(prepared, card), prepared.scalars, device, card)

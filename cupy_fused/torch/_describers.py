@@ -6,7 +6,7 @@ from typing import Any
 from .. import conv, norm, pointwise
 from .._call.checks import Checker
 from .._call.entry import Describe
-from .._problem.layout import Shape
+from .._problem.layout import Shape, axis_order, dense_strides
 from ..steps import Steps
 from ._strides import pytorch_strides
 
@@ -26,11 +26,24 @@ def describe_layer(
 
 
 def describe_region(
-    checker: Checker, pre: Steps, post: Steps, types: Sequence[str], *layer: Any
+    checker: Checker,
+    pre: Steps,
+    post: Steps,
+    settled: Sequence[Any],
+    kind: str,
+    *arguments: Any,
 ) -> Shape:
-    """A layer that was cut out of a graph. That has settled the types, whatever autocast says."""
-    checker.types = types[0], types[1]
-    return describe_layer(checker, pre, post, "value", *layer)
+    """A layer that was cut out of a graph, which has `settled` what autocast would decide.
+
+    That is the type of a convolution's operands and that of the result. Then comes where the
+    result's channels are, "first" or "last", or None to follow PyTorch.
+    """
+    operands, result, layout = settled
+    checker.types = operands, result
+    if layout is None:
+        return describe_layer(checker, pre, post, "value", kind, *arguments)
+    DESCRIBERS[kind](checker, pre, post, *arguments)
+    return dense_strides(checker.shape, axis_order(len(checker.shape), layout == "last"))
 
 
 DESCRIBERS: dict[str, Describe] = {

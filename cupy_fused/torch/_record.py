@@ -7,6 +7,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 ON_THE_CPU = "it is on the CPU, where PyTorch is faster"
+OWN_CALL = "a call of cupy_fused"
 
 
 class Layer(NamedTuple):
@@ -37,13 +38,15 @@ class Summary:
     parts: tuple[Part, ...]
 
 
-@dataclass
+@dataclass(eq=False)
 class Record:
     """Of one module's own calls, as opposed to those that were captured within its parent's."""
 
     summaries: dict[Summary, None] = field(default_factory=dict)
     """The latest is last."""
     captures: Counter[CodeType] = field(default_factory=Counter)
+    given_up: dict[CodeType, Summary] = field(default_factory=dict)
+    """The functions that run as they are written."""
     replays: bool = False
     replayer: Any = None
     unreplayed: dict[str, None] = field(default_factory=dict)
@@ -57,6 +60,8 @@ class Record:
 class _Running(threading.local):
     record: Record | None = None
     """Of the innermost fused module that this thread is in."""
+    branch: Any = None
+    """Of the CUDA graph that this thread is capturing."""
 
 
 running = _Running()

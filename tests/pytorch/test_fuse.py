@@ -241,6 +241,20 @@ def reused_past_a_norm(self, x):
     return self.bn(y) * y
 
 
+def skips_a_norm(self, x):
+    y = self.conv(x)
+    return self.bn(y) + y
+
+
+def masked(self, x):
+    y = self.conv(x)
+    return (y * torch.logical_and(y > 0, x.flip(0) > 0)).masked_fill(x.round() == 0, 1)
+
+
+def product_of_operands(self, x):
+    return torch.addcmul(self.conv(x), x, x.flip(0))
+
+
 def overwritten_result(self, x):
     y = self.conv(x)
     kept = y.view(-1)
@@ -312,6 +326,9 @@ def test_graphs(calls):
         (two_gates, ["conv tanh", "conv sigmoid multiply"]),
         (reused, ["conv", "batch relu"]),
         (reused_past_a_norm, ["conv tanh", "batch multiply"]),
+        (skips_a_norm, ["conv", "batch add"]),
+        (masked, ["conv less and multiply where"]),
+        (product_of_operands, ["conv"]),
         (overwritten_result, ["conv"]),
         (overwritten_argument, ["conv"]),
         (overwritten_in_between, ["conv", "batch"]),
@@ -361,6 +378,17 @@ def halved_unseen(self, x):
     return y.tanh() * gate
 
 
+def cut_off_by_a_view(self, x):
+    y = self.conv(x)
+    with torch.no_grad():
+        y = y.reshape(y.shape)
+    return self.other(y) + x
+
+
+def only_a_condition(self, x):
+    return torch.where(self.conv(x) > 0, x, self.bn.weight.view(4, 1, 1))
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_training_graphs(training):
     functions = (
@@ -370,10 +398,12 @@ def test_training_graphs(training):
         result_dropped,
         overwritten_through_views,
         halved_unseen,
+        cut_off_by_a_view,
+        only_a_condition,
     )
     ours, plain = twins(nn.Sequential(*map(Net, functions)).train(training))
     compare_training(ours, plain, data(*IMAGES))
-    assert totals(ours) == (10, 0, 6, 0)
+    assert totals(ours) == (13, 0, 6, 0)
 
 
 def test_training_a_residual_block(public_path):
@@ -390,8 +420,34 @@ def test_batch_norm_settings():
 
 
 def test_a_result_keeps_the_layout_that_pytorch_gives_it():
-    model = Net(lambda self, x, z: (z + self.conv(x)).view(2, -1))
-    compare(*twins(model), data(*IMAGES).to(memory_format=torch.channels_last), data(*IMAGES))
+    def function(self, x, z):
+        filled = (
+            self.conv(x).masked_fill(z > 0, 0),
+            self.other(x).masked_fill_(z > 0, 0).movedim(1, 3),
+        )
+        return [each.view(2, -1) for each in (z + self.conv(x), *filled)]
+
+    x = data(*IMAGES).to(memory_format=torch.channels_last)
+    compare(*twins(Net(function)), x, data(*IMAGES))
+
+
+def test_settings_that_follow_the_sizes():
+    def function(self, x):
+        y = F.conv2d(x.flatten(0, 1)[None], x[:, :, :2, :2], groups=len(x))
+        return F.layer_norm(y, y.shape[1:]).relu()
+
+    ours, plain = twins(Net(function))
+    for shape in (IMAGES, (3, 4, 6, 8), (5, 4, 7, 9)):
+        compare(ours, plain, data(*shape))
+    assert totals(ours) == (1, 0, 1, 0)
+    assert len(ours.forward.record.summaries) == 2
+
+
+def test_a_call_that_ends_with_autocasts_cast_is_recorded(gpu_path):
+    model = fuse(Net(lambda self, x: F.layer_norm(self.conv(x), (6,))).cuda())
+    with torch.autocast("cuda", torch.bfloat16):
+        model(torch.randn(IMAGES, device="cuda")).sin().sum().backward()
+    assert model.conv.weight.grad.any()
 
 
 def in_full_precision(self, x):
@@ -438,7 +494,11 @@ def test_the_report(caplog):
     assert "call the model" in fusion_report(ours)
     with torch.no_grad(), caplog.at_level(logging.INFO, "cupy_fused"):
         ours(data(*IMAGES)), ours.eval()(data(*IMAGES))
-    assert fusion_report(ours).splitlines() == [
+    lines = fusion_report(ours).splitlines()
+    assert [line.partition(":")[0] for line in lines[5:]] == [
+        f"not seen  1.{name}" for name in ("conv", "other", "bn", "bn2")
+    ]
+    assert lines[:5] == [
         "convolutions: 2 fused, 1 left",
         "norms: 1 fused, 0 left",
         "fused  0.conv: conv2d + batch_norm + add + relu",

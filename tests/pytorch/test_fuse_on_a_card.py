@@ -81,6 +81,23 @@ def test_kernels_compile_ahead_in_other_threads(monkeypatch, training):
         assert misses.pop() == modules.function_of.cache_info().misses
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_only_we_see_the_layouts_within_a_graph(layout):
+    def block(inputs, stride):
+        return nn.Conv2d(inputs, 8, 3, stride, 1), nn.BatchNorm2d(8), nn.ReLU()
+
+    def gated(self, x):
+        mean = F.adaptive_avg_pool2d(y := self.blocks(x), 1)
+        return self.last(y * self.gate(mean).sigmoid()), mean
+
+    blocks = nn.Sequential(*block(4, 1), *block(8, 2), *block(8, 2))
+    model = Net(gated, blocks=blocks, gate=nn.Conv2d(8, 8, 1), last=nn.Conv2d(8, 8, 1))
+    models = on_the_card(model.to(memory_format=layout), replay=True)
+    for size in (40, 40, 40, 44, 8):
+        x = images(2, 4, size, size).contiguous(memory_format=layout)
+        assert_same(*([(each, each.stride()) for each in model(x)] for model in models))
+
+
 def test_replayed_results_may_be_views_of_each_other():
     def function(self, x):
         y = self.conv(x)
@@ -120,12 +137,16 @@ def test_what_cannot_be_replayed_runs_without(function, reason):
 
 def test_a_capture_that_fails_harms_nothing(monkeypatch):
     monkeypatch.setattr("cupy_fused.torch._graph.lowering._waits", lambda *_: False)
+    other, _ = on_the_card(Residual(), replay=True)
+    other(images()), other(images())
     model = Net(lambda self, x: torch.linalg.inv(self.conv(x)[..., :5]))
     ours, plain = on_the_card(model, replay=True)
     for _ in range(3):
         assert_same(ours(x := images()), plain(x), 1000 * BOUNDS["float64"])
     assert "capturing failed" in fusion_report(ours)
     assert torch.randn(3, device="cuda").isfinite().all()
+    other(images(3, 4, 5, 6)), other(images(3, 4, 5, 6))
+    assert len(graphs_of(other)) == 2
 
 
 def test_graphs_are_bounded_and_share_a_pool(monkeypatch):

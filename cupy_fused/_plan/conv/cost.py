@@ -47,6 +47,7 @@ _STORE_INSTRUCTION = 3.7
 _OPERAND_LATENCY = 1400
 _EXCHANGE = 11_000
 _MERGE_CHANNEL = 1400
+_MERGE_GROUP = 440  # For each further 8 channels of a group.
 _STARVED_SLAB = 330
 
 # Sectors that two warps share cost as much as this many more elements at each edge.
@@ -218,6 +219,7 @@ def _store(one: Pass, tiling: Tiling) -> Column:
     cycles = _TILE + tiling.seating.width / 2 * per_value
     cycles += _OPERAND_LATENCY * any(step.varies_along(INNER) for step in one.post)
     exchange = _EXCHANGE + _MERGE_CHANNEL * (ceil_div(16, tiling.panel_parts) - 1)
+    exchange += _MERGE_GROUP * (ceil_div(one.group_channels, 8) - 1)
     return cycles + tiling.normalizes * exchange
 
 

@@ -47,7 +47,8 @@ class Convolver:
         late = any(step.waits_for_patch or step.varies_along(SAMPLE) for step in post)
         bundle = 1 if out.strides[CHANNEL] == 1 or (norm and late) else largest_bundle(op, weight)
         target = menu.Target(builder.card, builder.index != "int", builder.real_bytes)
-        roles = norm is not None, per_sample, may_normalize
+        group_channels = out.shape[CHANNEL] // norm.groups if norm and may_normalize else 1
+        roles = norm is not None, per_sample, may_normalize, group_channels
 
         def passes_for(x: View, pre: Chain, bundle: int) -> tuple[list[Pass], Iterable[Choice]]:
             common = x, weight, builder.fold_chain(pre, CHANNELS_SECOND), post, out, *roles, bundle

@@ -62,6 +62,8 @@ class Pass:
     """Whether a part's moments must come from one sample."""
     may_normalize: bool
     """Whether the kernel could apply the norm itself, if it held a whole sample."""
+    group_channels: int
+    """How many channels share their statistics in that norm."""
     bundle: int = 1
     """How many phases of the columns are computed at once; see conv/tiled/tiles.cuh."""
 

@@ -15,6 +15,9 @@ from .lines import lines_of
 # An operand above this size that every sample shares would not stay in L2 from one to the next.
 _LARGE_OPERAND_BYTES = 1 << 20
 
+# One block takes longer to merge more than this than a second launch does to merge each channel.
+_MOST_BLOCK_TERMS = 4096
+
 
 class Partials(NamedTuple):
     """Moments in scratch memory, as [set][part][channel]."""
@@ -60,6 +63,12 @@ def finalize(
 ) -> None:
     group_channels = partials.channels // groups
     terms = partials.parts * group_channels
+    few_groups = partials.sets * groups < builder.card.multiprocessors
+    if few_groups and terms > _MOST_BLOCK_TERMS and min(partials.parts, group_channels) >= 8:
+        merged = builder.allocate(partials.sets * partials.channels * builder.moments_bytes)
+        unused = builder.table((partials.sets, partials.channels))
+        finalize(builder, partials, partials.channels, unused, eps, totals=merged)
+        partials, terms = partials._replace(address=merged, parts=1), group_channels
     group_threads = 1 if terms <= 4 else 32 if terms <= 256 else 256
     kernel = kernels.Finalize(
         weight=optional_tensor(weight, 1),

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from torch import nn
 
 from .._backend import graphs_of
-from .._record import Layer, Part, Summary
+from .._layers import LAYERS
+from .._record import OWN_CALL, Layer, Part, Summary
 from .forwards import Forward
+
+_UNSEEN = "it is unused, or another module or an operator of PyTorch computes with its tensors"
 
 
 def fusion_report(model: nn.Module) -> str:
@@ -47,6 +50,7 @@ def fusion_report(model: nn.Module) -> str:
     ]
     for path, part in dict.fromkeys(latest.values()):
         lines.append(f"{'fused' if part.fused else 'left '}  {path or _name(root)}: {part.text}")
+    lines += (f"not seen  {path}: {_UNSEEN}" for path in _unseen(root, latest))
     for path, record in records.items():
         lines += (f"not replayed  {path or _name(root)}: {each}" for each in record.unreplayed)
     return "\n".join(lines)
@@ -56,6 +60,16 @@ def _compiled(root: nn.Module) -> Iterator[tuple[str, Summary]]:
     tensors = [a for a in (*root.parameters(), *root.buffers()) if not nn.parameter.is_lazy(a)]
     for owner in (*root.modules(), *(each.untyped_storage() for each in tensors)):
         yield from (("", summary) for summary in graphs_of.get(owner, ()))
+
+
+def _unseen(root: nn.Module, latest: dict[object, tuple[str, Part]]) -> Iterator[str]:
+    """One of our blocks computes its own layers."""
+    seen = {each.path for each in latest if type(each) is Layer}
+    parents = {path for path, part in latest.values() if part.text == OWN_CALL}
+    for path, module in root.named_modules():
+        known = path in seen or path.rpartition(".")[0] in parents
+        if isinstance(module, LAYERS) and not known:
+            yield path
 
 
 def _name(module: nn.Module) -> str:

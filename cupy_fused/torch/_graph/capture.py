@@ -9,95 +9,91 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
-import torch
-from torch import fx
-from torch.utils.weak import WeakIdKeyDictionary
-
-from .._record import Part, Summary, running
-from . import private
+from .._record import Part, Record, Summary, running
+from . import layers, private
+from .dynamo import Capturer
 from .operators import with_operators
 from .program import Program
 
 _LOG = logging.getLogger("cupy_fused")
-
-# Captured, the first would have wrong second derivatives, and the others would keep their values.
-_LEFT_TO_AUTOGRAD = {
-    "autograd_function_apply": "it calls an autograd.Function",
-    "tag_activation_checkpoint": "it has a checkpoint",
-    "wrap_activation_checkpoint": "it has a checkpoint",
-}
 
 MOST_CAPTURES = 32
 """Of one function for one module. Five modes need up to four classes of shapes each."""
 
 _numbers = itertools.count()
 
-_given_up = WeakIdKeyDictionary()
-"""For a function's code, and then for whether gradients are on, the summary that says why."""
-
 never_captured: set[CodeType] = set()
 
 
-class _Declined(Exception):
-    """The frame is to run as it is written."""
+class _Policy(threading.local):
+    """What happens in a call counts only if that returns. Otherwise its input may be to blame."""
 
+    is_in_a_call = False
 
-class _Thread(threading.local):
-    has_captured = False
-    failures: list[tuple[CodeType, bool, Summary]] | None = None
-    """Where fake tensors were refused in this call. If it raises too, its input was bad."""
+    def begin(self) -> None:
+        self.is_in_a_call, self.has_bad_input = True, False
+        self.captures: list[tuple[Record, CodeType]] = []
+        self.failures: dict[tuple[Record, CodeType], Summary] = {}
 
+    def commit(self) -> None:
+        for record, code in self.captures:
+            record.captures[code] += 1
+        for (record, code), summary in self.failures.items():
+            record.given_up[code] = summary
+            record.note(summary)
 
-_thread = _Thread()
+    def end(self) -> bool:
+        """Returns whether anything was traced."""
+        traced = bool(self.captures or self.failures)
+        self.is_in_a_call, self.captures, self.failures = False, [], {}
+        return traced
 
-
-def _compile(graph: fx.GraphModule, inputs: list[Any]) -> Program:
-    for node in graph.graph.nodes:
-        if reason := _LEFT_TO_AUTOGRAD.get(getattr(node.target, "__name__", "")):
-            raise _Declined(reason)
-    return Program(graph, inputs)
-
-
-def _may_capture(code: CodeType) -> bool:
-    if code in never_captured or _thread.failures:
-        return False
-    if summary := _given_up.get(code, {}).get(torch.is_grad_enabled()):
-        _note(summary)
-        return False
-    if running.record is not None and not private.is_skipped(code):
-        running.record.captures[code] += 1
-        if running.record.captures[code] > MOST_CAPTURES:
-            _note(_as_written(code.co_name, f"it has changed {MOST_CAPTURES} times"))
+    def may_capture(self, code: CodeType) -> bool:
+        record = running.record
+        if record is None or code in never_captured or self.has_bad_input:
             return False
-        _thread.has_captured = True
-    return True
+        if record.captures[code] + self.captures.count((record, code)) >= MOST_CAPTURES:
+            record.given_up[code] = _as_written(code, f"it has changed {MOST_CAPTURES} times")
+        if code in record.given_up:
+            record.note(record.given_up[code])
+            return False
+        return (record, code) not in self.failures
+
+    def captured(self, code: CodeType) -> None:
+        self.captures.append((_present_record(), code))
+
+    def failed(self, code: CodeType, error: BaseException, by_input: bool) -> None:
+        _LOG.debug("capturing %s failed", code.co_qualname, exc_info=True)
+        summary = _as_written(code, f"capturing it failed with {error!r:.200}")
+        self.failures[_present_record(), code] = summary
+        self.has_bad_input |= by_input
+
+    def skipped(self, code: CodeType) -> bool:
+        names = [name for name in code.co_names if name in layers.NAMES]
+        if names:
+            summary = _as_written(code, f"Dynamo skips it, with its {names[0]}")
+            _present_record().given_up[code] = summary
+            _present_record().note(summary)
+        return bool(names)
+
+
+def _present_record() -> Record:
+    assert running.record is not None
+    return running.record
+
+
+def _as_written(code: CodeType, reason: str) -> Summary:
+    return _left(f"{code.co_name.partition('#')[0]} runs as written, since {reason}")
 
 
 @lru_cache(maxsize=256)
-def _as_written(function: str, reason: str) -> Summary:
-    text = f"{function.partition('#')[0]} runs as written, since {reason}"
+def _left(text: str) -> Summary:
     _LOG.info(text)
     return Summary((Part("", text, False),))
 
 
-def _failed(code: CodeType, error: BaseException) -> None:
-    declined = isinstance(error, _Declined)
-    reason = str(error) if declined else f"capturing it failed with {error!r:.200}"
-    _LOG.debug("capturing %s failed", code.co_qualname, exc_info=True)
-    summary = _as_written(code.co_name, reason)
-    _note(summary)
-    if not isinstance(error, private.TorchRuntimeError) or _thread.failures is None:
-        _given_up.setdefault(code, {})[torch.is_grad_enabled()] = summary
-    else:
-        _thread.failures.append((code, torch.is_grad_enabled(), summary))
-
-
-def _note(summary: Summary) -> None:
-    if running.record is not None:
-        running.record.note(summary)
-
-
-_CAPTURER = private.Capturer(_compile, _may_capture, _failed)
+_POLICY = _Policy()
+_CAPTURER = Capturer(Program, _POLICY)
 
 
 def _forward(module: Any, args: Any, kwargs: Any) -> Any:
@@ -115,17 +111,15 @@ def capturing_forward() -> Callable[[Any, Any, Any], Any]:
     )
 
     def run(module: Any, args: Any, kwargs: Any) -> Any:
-        if _thread.failures is not None:
+        if _POLICY.is_in_a_call:
             return function(module, args, kwargs)
-        _thread.failures, _thread.has_captured = [], False
+        _POLICY.begin()
         try:
             result = function(module, args, kwargs)
-            for failed, recording, summary in _thread.failures:
-                _given_up.setdefault(failed, {})[recording] = summary
+            _POLICY.commit()
             return result
         finally:
-            _thread.failures = None
-            if _thread.has_captured:
+            if _POLICY.end():
                 gc.collect()  # Dynamo leaves cycles that hold the model and its arguments.
 
     return run

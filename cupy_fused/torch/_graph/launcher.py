@@ -16,6 +16,7 @@ from .._compat import current_stream
 from .._describers import describe_region
 from .._library import TORCH
 from .._recipe import Recipe
+from .._record import running
 from . import private
 from .region import Form, Region, inputs_of
 from .values import value_of
@@ -111,7 +112,8 @@ def _launch_of(prepared: Prepared, device: int) -> Callable[[list[int]], Tensor]
     def launch(pointers: list[int]) -> Tensor:
         result = empty(shape, strides, dtype)
         addresses = [*pick(pointers), result.data_ptr()]
-        queue(prepared, addresses, _ALLOCATOR, device, current_stream(device))
+        if (branch := running.branch) is None or not branch.queue(prepared, addresses, device):
+            queue(prepared, addresses, _ALLOCATOR, device, current_stream(device))
         return result
 
     return launch

@@ -8,7 +8,7 @@ from torch import fx
 
 from ... import steps
 from . import private
-from .values import name_of, value_of
+from .values import hint, inputs_values, name_of, value_of
 
 _RANKS = (1, 2, 3)
 CONVOLUTIONS = (
@@ -100,7 +100,8 @@ def takes_padding(convolution: fx.Node, pad: fx.Node) -> bool:
         return False
     _, widths, mode, value = given_to(pad).values()
     own, rank = given_to(convolution)["padding"], value_of(convolution.args[1]).ndim - 2
-    if isinstance(own, str) or value or any(widths[2 * rank :]):
+    is_empty = 0 in map(hint, value_of(pad.args[0]).shape)
+    if isinstance(own, str) or value or any(widths[2 * rank :]) or is_empty:
         return False
     plain = all(type(each) is int and each >= 0 for each in (*widths, *own))
     return plain and (mode == "constant" or not any(own))
@@ -111,16 +112,16 @@ def why_left(node: fx.Node) -> str | None:
     value, given = value_of(node), given_to(node)
     if not value.dtype.is_floating_point:
         return f"it computes in {value.dtype}"
-    if any(torch.is_tensor(a) and a.device != value.device for a in _values(node)):
+    if any(torch.is_tensor(a) and a.device != value.device for a in inputs_values(node)):
         return "its tensors are on several devices"
     statistics = [given.get("running_mean"), given.get("running_var")]
     if any(getattr(value_of(each), "requires_grad", False) for each in statistics):
         return "its running statistics require gradients"
+    if name_of(node) in _CHANNEL_NORMS and any(
+        value_of(each).ndim != 1 for each in (*statistics, *_affine(given)) if each is not None
+    ):
+        return "its parameters are not vectors"
     return None
-
-
-def _values(node: fx.Node) -> list[Any]:
-    return list(map(value_of, node.all_input_nodes))
 
 
 def _is_transposed(node: fx.Node) -> bool:

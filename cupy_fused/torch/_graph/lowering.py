@@ -8,6 +8,7 @@ written, and so keeps whatever it means to autograd.
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +19,12 @@ from . import layers, pointwise, private
 from .effects import Effects
 from .values import (
     Storage,
+    added,
     are_equal,
+    inputs_values,
     is_dense,
     is_ordinary,
+    layout_of,
     name_of,
     storages_in,
     tensors_in,
@@ -107,7 +111,7 @@ class _Lowering:
         self.reshaped = storages_in(reshaped)
 
     def lower(self, node: fx.Node) -> None:
-        inputs = list(map(value_of, node.all_input_nodes))
+        inputs = inputs_values(node)
         name = getattr(node.target, "__name__", str(node.target))
         if name in _SWITCHES:
             self.effects.barriers.add(node)
@@ -122,7 +126,7 @@ class _Lowering:
     def _replace(self, node: fx.Node) -> bool:
         """By its ATen calls, if they are all known."""
         value = value_of(node)
-        inputs = tensors_in(list(map(value_of, node.all_input_nodes)))
+        inputs = tensors_in(inputs_values(node))
         if not inputs or not all(map(is_ordinary, (value, *inputs))):
             return False
 
@@ -140,14 +144,20 @@ class _Lowering:
             return False
         if not recorder.calls or recorder.calls[-1].result is not result:
             return False
-        sizes = {id(value_of(each)): each for each in node.all_input_nodes}
-        made = {id(call.result) for call in recorder.calls}
-        used = [each for call in recorder.calls for each in _symbolic(call)]
-        if any(id(each) not in nodes.keys() | made and not _size(each, sizes) for each in used):
-            return False
+        sizes = _sizes_among(node.all_input_nodes)
+        tensors = {*nodes, *(id(call.result) for call in recorder.calls)}
+        for each in (each for call in recorder.calls for each in _symbolic(call)):
+            if not (id(each) in tensors if isinstance(each, Tensor) else each.node.expr in sizes):
+                return False
 
-        def node_of(each: Any) -> Any:
-            return nodes.get(id(each)) or _size(each, sizes)
+        def node_of(each: Any) -> fx.Node:
+            if isinstance(each, Tensor):
+                return nodes[id(each)]
+            holder, place = sizes[each.node.expr]
+            with self.graph.inserting_before(node):
+                return (
+                    holder if place is None else added(holder, getitem, holder, place, value=each)
+                )
 
         for call in recorder.calls:
             args, kwargs = tree_map_only(_SYMBOLIC, node_of, (call.args, call.kwargs))
@@ -162,8 +172,13 @@ class _Lowering:
         name = private.packet_name(call.op).removesuffix("_")
         if name in _DROPOUTS or (name in pointwise.CASTS and call.result is call.args[0]):
             return args[0]
-        if name in _VIEWS and all(user.op != "output" for user in before.users):
+        if name in _VIEWS and _is_idle_view(before, args[0]):
             return args[0]
+        if (
+            fake is not value_of(before) and fake.is_floating_point()
+        ):  # It was made without autograd.
+            given = tensors_in(fx.map_arg((args, kwargs), value_of))
+            fake.requires_grad_(torch.is_grad_enabled() and any(a.requires_grad for a in given))
         with self.graph.inserting_before(before):
             node = self.graph.call_function(call.op, args, kwargs)
         node.meta = before.meta | {"example_value": fake}
@@ -183,6 +198,8 @@ class _Lowering:
             self.effects.barriers.add(node)
             self.effects.needs_host[node] = f"{name} runs Python code"
         self._note(node, recorder.calls)
+        if _is_plane_mean(node, recorder.calls):
+            self.effects.plane_means.add(node)
 
     def _note(self, node: fx.Node, calls: list[_Call]) -> None:
         for op, args, kwargs, result in calls:
@@ -221,7 +238,8 @@ class _Lowering:
         if not name_of(node).endswith("_") or not pointwise.is_known(name_of(node)):
             return False
         target, op = node.args[0], private.without_writing(node.target)
-        if op is None or not is_dense(value := value_of(target)):
+        value = value_of(target)
+        if op is None or not is_dense(value) or not pointwise.follows_inputs(node):
             return False
         if node in self.unrecorded and value.requires_grad:
             return False
@@ -246,14 +264,22 @@ def _symbolic(call: _Call) -> list[Any]:
     return found
 
 
-def _size(symbol: Any, inputs: dict[int, fx.Node]) -> fx.Node | None:
-    """The input that is this number. The dispatcher wraps each anew."""
-    wanted = getattr(symbol, "node", None)
-    for node in inputs.values():
-        own = getattr(value_of(node), "node", None)
-        if wanted is not None and own is not None and own.expr == wanted.expr:
-            return node
-    return None
+def _sizes_among(inputs: list[fx.Node]) -> dict[Any, tuple[fx.Node, int | None]]:
+    """By its expression, the node that is each number, or holds it at some place of a shape."""
+    found: dict[Any, tuple[fx.Node, int | None]] = {}
+    for node in inputs:
+        value = value_of(node)
+        listed: Any = enumerate(value) if isinstance(value, tuple | list) else [(None, value)]
+        found |= {a.node.expr: (node, place) for place, a in listed if isinstance(a, _SYMBOLIC[1:])}
+    return found
+
+
+def _is_idle_view(view: fx.Node, source: fx.Node) -> bool:
+    """Whether nothing tells it from its source. To autograd and hooks it is another tensor."""
+    if any(user.op == "output" for user in view.users):
+        return False
+    alone = len(source.users) == 1 and source.op != "placeholder"
+    return not value_of(source).requires_grad or (alone and torch.is_grad_enabled())
 
 
 def _detached(node: fx.Node) -> tuple[dict[int, fx.Node], Any, Any]:
@@ -294,9 +320,20 @@ def _is_known(op: Any, args: Any, kwargs: Any) -> bool:
 
 def _reshapes_in_place(node: fx.Node) -> bool:
     name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") and node.args else None
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    packet: Any = getattr(torch.ops.aten, name, None) if name.endswith("_") and node.args else None
+    overloads = (
+        [getattr(packet, a) for a in packet.overloads()] if private.is_operator(packet) else []
+    )
     return any(torch.Tag.inplace_view in each.tags for each in overloads)
+
+
+def _is_plane_mean(node: fx.Node, calls: list[_Call]) -> bool:
+    names = [private.packet_name(call.op) for call in calls]
+    if names not in (["mean"], ["mean", "as_strided_"]) or not is_ordinary(value_of(node)):
+        return False
+    x, axes = calls[0].args[0], (*calls[0].args, ())[1]
+    whole = x.ndim > 2 and {axis % x.ndim for axis in axes or ()} == {*range(2, x.ndim)}
+    return whole and layout_of(value_of(node)) is not None
 
 
 def _waits(op: Any, given: dict[str, Any]) -> bool:

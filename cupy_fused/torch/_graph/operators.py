@@ -18,8 +18,8 @@ from .._recipe import Recipe
 from .._record import Summary
 from .launcher import direct_call, is_direct, present_habits, varying_of
 from .region import Form, Region, inputs_of
-from .rewriting import added, find_regions, replace_regions
-from .values import value_of
+from .rewriting import find_regions, replace_regions
+from .values import added, value_of
 from .warming import Warmer
 
 
@@ -36,7 +36,7 @@ def with_operators(
         warmer.add(recipe, region, result)
         return result
 
-    replace_regions(rewriting, True, emit)
+    replace_regions(rewriting, emit, fixes_numbers=True, lays_out=launches)
     warmer.finish()
     captured.recompile()
     return rewriting.summary, warmer

@@ -22,6 +22,8 @@ _MOST_NODES = 48
 # Below this many elements a pass takes less time than its launch, and is not worth a kernel.
 _LEAST_APPLIED = 2**18
 
+_SMALL_PLANE = int(__import__("os").environ.get("X_SPLIT", 512))
+
 
 def partition(
     effects: Effects, takes: Callable[[fx.Node], bool], applies: bool = False
@@ -86,6 +88,8 @@ class _Cutter:
             node = self.effects.order[heappop(waiting)]
             if node in post:
                 continue
+            if _measures_small_planes(node):
+                break
             if not self._may_join(node, region) or steps_of(start, [*post, node]) is None:
                 break
             post.append(node)
@@ -140,8 +144,26 @@ class _Cutter:
         return pointwise.is_step(node) and (batched or name_of(node) != "prelu")
 
     def _may_be(self, region: Region) -> bool:
-        members: Sequence[fx.Node] = region.members
-        return is_ordinary(value_of(region.x)) and self.effects.may_gather(members)
+        fits = is_ordinary(value_of(region.x)) and _has_all_gradients(region.members)
+        return fits and self.effects.may_gather(region.members)
+
+
+def _has_all_gradients(members: Sequence[fx.Node]) -> bool:
+    """What only decides a condition gets None from autograd, and would get zeros from us."""
+    reached = {members[-1]}
+    for node in reversed(members):
+        if node in reached and value_of(node).dtype.is_floating_point:
+            reached.update(node.all_input_nodes)
+    unreached = {each for node in members for each in node.all_input_nodes} - reached
+    return not any(getattr(value_of(each), "requires_grad", False) for each in unreached)
+
+
+def _measures_small_planes(node: fx.Node) -> bool:
+    """A convolution that measures each sample cannot fill its tiles with several."""
+    if name_of(node) not in ("group_norm", "instance_norm"):
+        return False
+    _, _, *sizes = map(hint, value_of(node).shape)
+    return prod(sizes) <= _SMALL_PLANE
 
 
 def _may_enter(node: fx.Node) -> bool:

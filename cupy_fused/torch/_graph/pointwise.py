@@ -1,7 +1,7 @@
 """Pointwise ATen calls as a function step."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
@@ -11,7 +11,7 @@ from ..._call.tracing.placeholder import Placeholder
 from ..._call.tracing.recording import Recording
 from ..._problem.steps import check_function_size
 from ...steps import Traced
-from .values import are_equal, is_ordinary, name_of, value_of
+from .values import are_equal, inputs_values, is_ordinary, layout_of, name_of, tensors_in, value_of
 
 CASTS = ("to", "type_as")
 
@@ -33,6 +33,7 @@ def _power(do: spellings.Do, base: Any, exponent: Any) -> Any:
 
 _SPELLINGS: dict[str, spellings.Spelling] = spellings.PYTORCH | {
     "pow": _power,
+    **{f"logical_{name}": spellings.PYTORCH[name] for name in ("and", "or")},
     "rsub": lambda do, input, other: do("subtract", other, input),
     "masked_fill": lambda do, input, mask, value: do("where", mask, value, input),
     "addcmul": lambda do, input, first, second: do("add", input, do("multiply", first, second)),
@@ -47,6 +48,12 @@ class Input:
         self.shape = getattr(value_of(node), "shape", None)
         self.dtype = getattr(value_of(node), "dtype", None)
 
+    def __eq__(self, _: object) -> NoReturn:
+        """A spelling that compares an operand would else take Python's answer for the tensor's."""
+        raise TypeError("an input has no value yet")
+
+    __hash__ = object.__hash__
+
 
 def is_known(name: str) -> bool:
     return _spelling(name) is not None
@@ -60,7 +67,14 @@ def is_step(node: fx.Node) -> bool:
     """Whether it could be one. An operator that overwrites its argument cannot."""
     name = name_of(node)
     writes = name.endswith("_") and name not in ("__and__", "__or__")
-    return (is_known(name) and not writes) or is_cast(node)
+    return (is_known(name) and not writes and follows_inputs(node)) or is_cast(node)
+
+
+def follows_inputs(node: fx.Node) -> bool:
+    """In its strides, as a step does. Two operators make their results contiguous instead."""
+    if name_of(node).removesuffix("_") not in ("masked_fill", "log_sigmoid"):
+        return True
+    return all(layout_of(each) == "first" for each in tensors_in(inputs_values(node)))
 
 
 def is_cast(node: Any) -> bool:
@@ -94,7 +108,7 @@ def function_of(entry: fx.Node, nodes: Sequence[fx.Node]) -> list[Traced] | None
             continue
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda a: terms.setdefault(a, Input(a)))
         try:
-            term = _spelling(name_of(node))(own[0].operate, *args, **kwargs)  # type: ignore[misc]
+            term = _spelling(name_of(node))(_operate, *args, **kwargs)  # type: ignore[misc]
         except (TypeError, AttributeError):
             return None
         if type(term) is not Placeholder or term.is_condition != (value.dtype == torch.bool):
@@ -102,6 +116,14 @@ def function_of(entry: fx.Node, nodes: Sequence[fx.Node]) -> list[Traced] | None
         terms[node] = term
     last = terms[nodes[-1]].value if nodes else 0
     return _checked(recording.traced(last)) if last else []
+
+
+def _operate(name: str, *inputs: Any) -> Placeholder:
+    """A step computes nothing from operands alone."""
+    for each in inputs:
+        if type(each) is Placeholder:
+            return each.operate(name, *inputs)
+    raise TypeError(f"{name} does not involve the value")
 
 
 def _checked(step: Traced) -> list[Traced] | None:

@@ -9,8 +9,8 @@ from .._record import running
 from .launcher import direct_call, general_call, is_direct, present_habits, varying_of
 from .region import Form, Region, inputs_of
 from .replay import Replayable, Replayer
-from .rewriting import added, find_regions, replace_regions
-from .values import value_of
+from .rewriting import find_regions, replace_regions
+from .values import added, value_of
 from .warming import Warmer
 
 
@@ -34,7 +34,7 @@ class Program:
             self._warmer.add(recipe, region, result)
             return result
 
-        replace_regions(rewriting, False, emit)
+        replace_regions(rewriting, emit, fixes_numbers=False, lays_out=True)
         self._warmer.finish()
         self.forward = _with_habits(captured, calls).forward
 

@@ -35,7 +35,7 @@ class Region:
     def result(self) -> fx.Node:
         return self.members[-1]
 
-    def recipe(self, fixes_numbers: bool) -> Recipe:
+    def recipe(self, fixes_numbers: bool, layout: str | None) -> Recipe:
         """Its arrays are `Input`s. So are settings that vary, unless Dynamo is to guard on them."""
 
         def convert(node: fx.Node) -> Any:
@@ -57,7 +57,7 @@ class Region:
         pre, post = steps_of(self.x, self.pre, convert), steps_of(middle, self.post, convert)
         types = [type_name(value_of(each).dtype) for each in (middle, self.result)]
         x: Any = Input(self.x)
-        return Recipe(x, (pre, post, types, *arguments))
+        return Recipe(x, (pre, post, [*types, layout], *arguments))
 
 
 class Form(NamedTuple):
@@ -116,6 +116,6 @@ def steps_of(
         steps += function
         if node is not None:
             steps.append(layers.norm_step(node, convert))
-            finished.update(each for each in (entry, *run) if each in nodes)
+            finished.update((entry, *run))
             entry, run = node, []
     return steps

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .._record import running
 from . import private
+from .branch import Branch
 from .effects import Effects
 from .values import is_ordinary, storages_in, tensors_in, value_of
 
@@ -33,6 +34,8 @@ class Replayable(NamedTuple):
     copied: Sequence[int] = ()
     numbers: Sequence[int] = ()
     written: Sequence[int] = ()
+    steady: Sequence[int] = ()
+    """Those that stay, and are not written."""
     device: Any = None
 
     @classmethod
@@ -58,7 +61,8 @@ class Replayable(NamedTuple):
             return cls("it overwrites an argument")
         numbers = [place for place, each in enumerate(values) if not isinstance(each, Tensor)]
         copied = [place for place in range(len(given)) if place not in (*staying, *numbers)]
-        return cls(None, staying, copied, numbers, written, *devices)
+        steady = [place for place in staying if place not in written]
+        return cls(None, staying, copied, numbers, written, steady, *devices)
 
 
 @dataclass(eq=False)
@@ -74,7 +78,8 @@ class _Pool:
 
     lock: threading.RLock = field(default_factory=threading.RLock)
     graphs: "weakref.WeakSet[_Graph]" = field(default_factory=weakref.WeakSet)
-    capturing_stream: Any = None
+    streams: Any = None
+    """The two that capture."""
     last_stream: Any = None
 
 
@@ -131,19 +136,22 @@ def _capture(
 ) -> _Graph:
     graph, own = torch.cuda.CUDAGraph(), list(arguments)
     sibling = next(iter(pool.graphs), None)  # A pool ends with its last graph.
-    pool.capturing_stream = pool.capturing_stream or torch.cuda.Stream()
+    main, side = pool.streams = pool.streams or (torch.cuda.Stream(), torch.cuda.Stream())
+    steady = {arguments[place].data_ptr() for place in plan.steady}
     # Autocast's cached weights would outlive the pool's memory, or the other way round.
     caches = torch.is_autocast_cache_enabled()
-    with torch.cuda.stream(pool.capturing_stream):
-        _begin(graph, sibling and sibling.graph.pool())
+    memory = sibling.graph.pool() if sibling else torch.cuda.graph_pool_handle()
+    with torch.cuda.stream(main):
         try:
             torch.set_autocast_cache_enabled(False)
+            _begin(graph, memory)
             for place in plan.copied:
                 own[place] = own[place].new_empty_strided(own[place].shape, own[place].stride())
-            results = forward(habits, *own)
+            with Branch(main, side, steady):
+                results = forward(habits, *own)
             graph.capture_end()
         except BaseException:
-            _abandon(graph)
+            _abandon(graph, memory)
             raise
         finally:
             torch.set_autocast_cache_enabled(caches)
@@ -157,10 +165,12 @@ def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
         graph.capture_begin(pool, capture_error_mode="thread_local")
 
 
-def _abandon(graph: torch.cuda.CUDAGraph) -> None:
+def _abandon(graph: torch.cuda.CUDAGraph, memory: Any) -> None:
     """After a capture that failed, PyTorch's generator works again only once another has ended."""
     with suppress(RuntimeError):
         graph.capture_end()
+    with suppress(RuntimeError):  # Later versions have done this by now.
+        private.stop_allocating(memory)
     _begin(other := torch.cuda.CUDAGraph(), None)
     torch.zeros(1, device="cuda")
     other.capture_end()

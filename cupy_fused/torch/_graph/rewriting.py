@@ -1,6 +1,8 @@
 """The steps that `fuse` and the compilers share: from Dynamo's graph to regions."""
 
 from collections.abc import Callable
+from functools import partial
+from operator import is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +14,12 @@ from .._record import ON_THE_CPU, Summary
 from .._tensors import PLAIN
 from . import layers, private
 from .effects import Effects
+from .layouts import choose_layouts, with_layout
 from .lowering import lower
 from .partition import partition
 from .region import Region, is_rounding, uncast
 from .summary import summarize
-from .values import name_of, tensors_in, value_of
+from .values import added, layout_of, name_of, tensors_in, value_of
 
 
 class Rewriting(NamedTuple):
@@ -58,13 +61,16 @@ def _why_all_left(graph: fx.Graph, inputs: list[Any]) -> str | None:
 
 def replace_regions(
     rewriting: Rewriting,
-    fixes_numbers: bool,
     emit: Callable[[Recipe, Region], fx.Node],
+    fixes_numbers: bool,
+    lays_out: bool,
 ) -> None:
     """`emit` adds the nodes that compute a region, and returns the one that holds its result."""
     effects, graph = rewriting.effects, rewriting.effects.graph
     regions = sorted(rewriting.regions, key=lambda region: effects.places[region.result])
-    recipes = [region.recipe(fixes_numbers) for region in regions]
+    layouts = choose_layouts(effects, regions) if lays_out else {}
+    recipes = [region.recipe(fixes_numbers, layouts.get(region.result)) for region in regions]
+    means = [a for a in effects.plane_means if not layouts.keys().isdisjoint(a.all_input_nodes)]
     copied = [_unsafe_to_save(*pair, effects) for pair in zip(regions, recipes, strict=True)]
     results: dict[fx.Node, fx.Node] = {}
     for region, recipe, unsafe in zip(regions, recipes, copied, strict=True):
@@ -82,13 +88,10 @@ def replace_regions(
         for node in dict.fromkeys(casts):
             if not node.users and node not in (*region.members, *results) and is_rounding(node):
                 graph.erase_node(node)
-
-
-def added(like: fx.Node, target: Callable[..., Any], *args: Any, value: Any = None) -> fx.Node:
-    """A new call at the graph's insertion point. Its value is by default its first argument's."""
-    node = like.graph.call_function(target, args)
-    node.meta = like.meta | {"example_value": value_of(args[0]) if value is None else value}
-    return node
+    for mean in means:
+        with graph.inserting_after(mean):
+            restored = added(mean, with_layout, mean, layout_of(value_of(mean)))
+        mean.replace_all_uses_with(restored, partial(is_not, restored))
 
 
 def _unsafe_to_save(region: Region, recipe: Recipe, effects: Effects) -> list[fx.Node]:

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import _operator
 from .._layers import LAYERS
-from .._record import Layer, Part, Summary
+from .._record import OWN_CALL, Layer, Part, Summary
 from . import layers, pointwise, private
 from .region import Region
 from .values import name_of
@@ -36,7 +36,7 @@ def summarize(
                 held = tuple(layer for each in region.members for layer in found[each])
                 parts.append(Part(namer.path_of(node), " + ".join(names), True, held))
         elif node.target is _operator.forward:
-            parts.append(Part(namer.path_of(node), "a call of cupy_fused", True, own))
+            parts.append(Part(namer.path_of(node), OWN_CALL, True, own))
         elif own:
             reason = why_left(node) if name_of(node) in layers.NAMES else _why_not_lowered(node)
             parts.append(Part(namer.path_of(node), reason or "", False, own))

@@ -1,5 +1,6 @@
 """What the fake tensors on a graph's nodes say about the real ones."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from ..._problem.layout import ITEM_SIZES
+from ..._problem.layout import ITEM_SIZES, axis_order, dense_strides
 from .._library import type_name
 from . import private
 
@@ -17,6 +18,10 @@ Storage = torch.UntypedStorage
 def value_of(node: Any) -> Any:
     """A constant stands for itself."""
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
+def inputs_values(node: fx.Node) -> list[Any]:
+    return list(map(value_of, node.all_input_nodes))
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -61,12 +66,23 @@ def is_dense(value: Tensor) -> bool:
     return True
 
 
+def layout_of(value: Tensor) -> str | None:
+    """Where its channels are: "first", "last", or None unless its strides are just those."""
+    shape, strides = tuple(map(hint, value.shape)), tuple(map(hint, value.stride()))
+    for name in ("first", "last"):
+        if strides == dense_strides(shape, axis_order(len(shape), name == "last")):
+            return name
+    return None
+
+
 def name_of(node: fx.Node) -> str:
     """Of an ATen operator, without its overload. Anything else has none."""
     is_aten = getattr(node.target, "namespace", None) == "aten" and node.op == "call_function"
     return private.packet_name(node.target) if is_aten else ""
 
 
-def arguments_of(node: fx.Node) -> list[Any]:
-    """Of an ATen call, in the order of its schema, with the defaults."""
-    return list(private.bound(node.target, node.args, node.kwargs).values())
+def added(like: fx.Node, target: Callable[..., Any], *args: Any, value: Any = None) -> fx.Node:
+    """A new call at the graph's insertion point. Its value is by default its first argument's."""
+    node = like.graph.call_function(target, args)
+    node.meta = like.meta | {"example_value": value_of(args[0]) if value is None else value}
+    return node
