@@ -105,7 +105,7 @@ class FakeCard:
         for module in (gpu, placement):
             monkeypatch.setattr(module, "require_gpu", lambda: None)
         monkeypatch.setattr(execute, "_stream", lambda device, handle: self.streams[handle])
-        monkeypatch.setattr(execute, "queue", self._queue)
+        monkeypatch.setattr(execute, "_queue", self._queue)
         monkeypatch.setenv("CUPY_FUSED_DEVICE", "gpu")
 
     def asarray(self, array):
@@ -187,23 +187,26 @@ class FakeDriver(FakeCard):
     """
 
     def __init__(self, monkeypatch, card, emulates=False):
-        self._real_queue, self._own = execute.queue, threading.local()
+        self._real_queue, self._own = execute._queue, threading.local()
         super().__init__(monkeypatch)
         self.started, self.status, self.has_context = [], 0, True
         self._card, self._emulates, self._kernels = card, emulates, []
         cuda = execute.cupy.cuda
         cuda.driver = SimpleNamespace(
-            ctxGetCurrent=lambda: self.has_context, CUDADriverError=DriverError
+            ctxGetCurrent=lambda: self.has_context, CUDADriverError=DriverError, check_status=bool
         )
         cuda.runtime.setDevice = lambda device: setattr(self, "has_context", True)
+        cuda.runtime.deviceGetAttribute = lambda *_: card.multiprocessors
+        cuda.runtime.cudaDevAttrMultiProcessorCount = None
         cuda.runtime.memsetAsync = lambda *fill: ctypes.memset(*fill[:3])
-        monkeypatch.setattr(launches, "cupy", execute.cupy)
+        for module in (launches, contexts):
+            monkeypatch.setattr(module, "cupy", execute.cupy)
         monkeypatch.setattr(gpu, "_read_card", lambda device: card)
         monkeypatch.setattr(launches, "function_of", self._function_of)
         monkeypatch.setattr(contexts, "driver", lambda: self)
         pointer = ctypes.c_void_p
         parameters = ctypes.POINTER(LaunchConfig), pointer, ctypes.POINTER(pointer), pointer
-        self.cuLaunchKernelEx = _foreign(self._start, *parameters)
+        self.cuLaunchKernelEx = foreign(self._start, *parameters)
 
     def _queue(self, prepared, pointers, *others):
         self._own.call = prepared, pointers
@@ -241,7 +244,7 @@ class FakeDriver(FakeCard):
         return 0
 
 
-def _foreign(function, *parameters):
+def foreign(function, *parameters):
     """As a function of a CDLL, it does not tell its caller's side what it takes."""
     callback = ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(function)
     return ctypes.cast(callback, ctypes.CFUNCTYPE(ctypes.c_int))

@@ -1,7 +1,7 @@
 """A plan: launches whose arguments are complete but for the call's pointers and scalars."""
 
 from array import array
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -101,15 +101,6 @@ class Fill:
 class Plan:
     stages: tuple[Launch | Fill, ...]
     scratch_bytes: int
-
-    def stages_within(self, slots: Container[int]) -> int:
-        """How many of the first touch nothing but these slots and scratch memory."""
-        for count, stage in enumerate(self.stages):
-            words = [stage.address] if isinstance(stage, Fill) else leaves(stage.arguments)
-            used = (word.slot for word in words if type(word) is Address)
-            if any(slot != SCRATCH and slot not in slots for slot in used):
-                return count
-        return len(self.stages)
 
 
 def writes_what_it_reads(arguments: Arguments) -> bool:

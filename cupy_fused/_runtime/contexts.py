@@ -21,11 +21,16 @@ class _Resource(ctypes.Structure):
     )
 
 
+def enter_context(device: int) -> None:
+    """The driver needs one, which a new thread lacks until the runtime gives it one."""
+    if not cupy.cuda.driver.ctxGetCurrent():
+        cupy.cuda.runtime.setDevice(device)
+
+
 def multiprocessors_of(stream: int, device: int) -> int:
     """Not remembered, since the handles of streams and contexts are used again."""
     runtime = cupy.cuda.runtime
-    present = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, device)
-    most: int = min(present, _cupy_limit(device))
+    most: int = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, device)
     green = ctypes.c_void_p()
     if _has_green_contexts():
         # It fails, and leaves no handle, in a thread that has no context yet.
@@ -38,12 +43,6 @@ def multiprocessors_of(stream: int, device: int) -> int:
     status = driver().cuGreenCtxGetDevResource(green, ctypes.byref(resource), _MULTIPROCESSORS)
     cupy.cuda.driver.check_status(status)
     return min(most, int(resource.multiprocessors))
-
-
-@cache
-def _cupy_limit(device: int) -> int:
-    """The count when CuPy first read it. Its own cooperative launches stay within that too."""
-    return int(cupy.cuda.Device(device).attributes["MultiProcessorCount"])
 
 
 @cache

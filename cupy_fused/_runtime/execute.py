@@ -10,7 +10,7 @@ from .. import _host
 from .._plan import Card, Plan, plan_for
 from . import bus
 from .arrays import Array, Library
-from .contexts import multiprocessors_of
+from .contexts import enter_context, multiprocessors_of
 from .gpu import card_of, cupy, is_current, using
 from .launches import Launches, launches_of
 from .libraries import CUPY
@@ -30,7 +30,7 @@ def _runner_of(prepared: Prepared) -> Callable[[Given], Any]:
             with using(device):
                 return run(given)
         result, pointer = allocate()
-        queue(prepared, [*pick(given.pointers), pointer], library, device, stream_of(device))
+        _queue(prepared, [*pick(given.pointers), pointer], library, device, stream_of(device))
         return result
 
     return run
@@ -72,26 +72,22 @@ def _run_and_wait(prepared: Prepared, arrays: list[Array], device: int) -> None:
         for slot in prepared.read.intersection(copies):
             bus.move(copies[slot].uploads(Part.whole(arrays[slot])), device)
         pointers = [(copies[i].array if i in copies else a).pointer for i, a in enumerate(arrays)]
-        queue(prepared, pointers, library, device, handle)
+        _queue(prepared, pointers, library, device, handle)
         stream.synchronize()
         for slot in prepared.written.intersection(copies):
             bus.move(copies[slot].downloads(Part.whole(arrays[slot])), device)
 
 
-def queue(
+def _queue(
     prepared: Prepared, pointers: list[int], library: Library, device: int, stream: int
 ) -> None:
     """Scratch memory comes from `library`, whose allocator knows the stream."""
-    # The driver needs a context, which a new thread lacks until the runtime gives it one.
-    if not cupy.cuda.driver.ctxGetCurrent():
-        cupy.cuda.runtime.setDevice(device)
-    stages, scratch_bytes, waiting_blocks = prepared.launches.get(device) or launches_for(
-        prepared, device
-    )
+    enter_context(device)
+    stages, scratch_bytes, waiting_blocks = prepared.launches.get(device) or _plan(prepared, device)
     # Any other grid is right on any part of the card, so only these pay for asking.
     if waiting_blocks and (present := multiprocessors_of(stream, device)) < waiting_blocks:
         known = prepared.launches.get((device, present))
-        stages, scratch_bytes, _ = known or launches_for(prepared, device, present)
+        stages, scratch_bytes, _ = known or _plan(prepared, device, present)
     if scratch_bytes:
         _scratch, pointer = library.scratch(scratch_bytes, device)
         pointers.append(pointer)
@@ -103,7 +99,7 @@ def plan_of(prepared: Prepared, card: Card) -> Plan:
     return plan_for(prepared.problem, prepared.layouts, card)
 
 
-def launches_for(prepared: Prepared, device: int, part: int | None = None) -> Launches:
+def _plan(prepared: Prepared, device: int, part: int | None = None) -> Launches:
     """For the whole card, or for so many of its multiprocessors."""
     card = card_of(device) if part is None else replace(card_of(device), multiprocessors=part)
     launches = launches_of(plan_of(prepared, card), prepared.scalars, device, card)

@@ -21,7 +21,7 @@ _CONFIG = Struct("3I 3I I P P I 0P")
 _PARAMETERS = Struct("P")
 
 # A CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_COOPERATIVE, padding, and 64 bytes that hold its value.
-_COOPERATIVE = (c_uint * 18)(2, 0, 1)
+COOPERATIVE = (c_uint * 18)(2, 0, 1)
 
 
 class Launches(NamedTuple):
@@ -64,7 +64,7 @@ def _launch(launch: Launch, scalars: Sequence[float], kernel: Any) -> Queue:
 
     @lru_cache(maxsize=16)
     def config_for(stream: int) -> bytes:
-        return _CONFIG.pack(*geometry, stream, addressof(_COOPERATIVE), launch.kernel.cooperative)
+        return _CONFIG.pack(*geometry, stream, addressof(COOPERATIVE), launch.kernel.cooperative)
 
     def queue(pointers: Sequence[int], stream: int) -> None:
         words = pack(pointers)

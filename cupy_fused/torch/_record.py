@@ -60,8 +60,6 @@ class Record:
 class _Running(threading.local):
     record: Record | None = None
     """Of the innermost fused module that this thread is in."""
-    branch: Any = None
-    """Of the CUDA graph that this thread is capturing."""
 
 
 running = _Running()

@@ -167,6 +167,11 @@ def test_layers(calls):
     check(calls, cases, modes=(True, False))
 
 
+def test_a_group_norm_of_many_small_planes_is_a_call_of_its_own(calls):
+    layers = nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4), nn.ReLU(), nn.Conv2d(4, 4, 1)
+    check(calls, [(nn.Sequential(*layers), [data(8, 4, 5, 6)], ["conv", "group relu", "conv"])])
+
+
 def test_padding_joins_the_convolution(calls):
     cases = [
         ([nn.ZeroPad2d((0, 1, 2, 0)), nn.Conv2d(4, 4, 3, 2, 1)], "sigmoid conv"),

@@ -9,9 +9,10 @@ from oracle import BOUNDS
 from torch import nn
 from twins import IMAGES, Net, Residual, assert_same, data, twins
 
-from cupy_fused._runtime import ahead, modules
+from cupy_fused._plan import Fill
+from cupy_fused._runtime import ahead, modules, series
 from cupy_fused.torch import fusion_report
-from cupy_fused.torch._graph import replay
+from cupy_fused.torch._graph import gathering, replay
 
 pytestmark = pytest.mark.usefixtures("gpu_path")
 
@@ -96,6 +97,23 @@ def test_only_we_see_the_layouts_within_a_graph(layout):
     for size in (40, 40, 40, 44, 8):
         x = images(2, 4, size, size).contiguous(memory_format=layout)
         assert_same(*([(each, each.stride()) for each in model(x)] for model in models))
+
+
+def test_a_series_with_waiting_blocks_becomes_a_graph(monkeypatch):
+    monkeypatch.setattr(gathering, "_SPARE_BYTES", 2**30)
+    layers = nn.Conv2d(32, 64, 3, padding=1), nn.GroupNorm(8, 64), nn.Conv2d(64, 8, 1)
+    ours, plain = on_the_card(nn.Sequential(*layers))
+    made, make = [], series.DriverGraph
+    monkeypatch.setattr(series, "DriverGraph", lambda *a: made.append(a[0]) or make(*a))
+    ours.float()
+    x = images(8, 32, 128, 128).float()
+    results, inputs = torch.empty(8, 8, 8, 128, 128, device="cuda"), images(8, *x.shape)
+    for result, each in zip(results, inputs, strict=True):
+        result.copy_(ours(x.copy_(each)))
+    expected = torch.stack(list(map(plain, inputs)))
+    assert (results - expected).norm() < 2 * BOUNDS["tf32"] * expected.norm()
+    stages = [stage for calls in made for plan, _, _ in calls for stage in plan.stages]
+    assert any(isinstance(stage, Fill) for stage in stages)
 
 
 def test_replayed_results_may_be_views_of_each_other():

@@ -107,11 +107,10 @@ class Partition(FakeDriver):
     """A driver whose green contexts, by stream, and whose MPS limit a test may change."""
 
     def __init__(self, monkeypatch):
-        self.green, self.limit, self.first_limit = {}, 132, 132
+        self.green, self.limit = {}, 132
         self.questions, self.grids = 0, []
         super().__init__(monkeypatch, H100)
-        monkeypatch.setattr(cupy.cuda.runtime, "deviceGetAttribute", lambda *_: self.limit)
-        monkeypatch.setattr(contexts, "_cupy_limit", lambda device: self.first_limit)
+        contexts.cupy.cuda.runtime.deviceGetAttribute = lambda *_: self.limit
 
     def cuStreamGetGreenCtx(self, stream, green):
         self.questions += 1
@@ -152,10 +151,9 @@ def test_waiting_blocks_fit_the_part_of_the_card_at_each_call(monkeypatch, own_p
     assert kind == "convolution" or driver.grids
     driver.green = {}
     assert driver.largest_grid(call) == whole
-    for limit in ("limit", "first_limit"):
-        with monkeypatch.context() as patch:
-            patch.setattr(driver, limit, 40)
-            assert driver.largest_grid(call) <= 40
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "limit", 40)
+        assert driver.largest_grid(call) <= 40
 
     driver.current = [driver._stream() for _ in range(3)][-1]
     driver.green = {driver.current.ptr: 16}

@@ -18,6 +18,9 @@ _SHORT_LINE = 128
 # This many elements keep a part's sums small beside it.
 _LEAST_PART = 128
 
+# Unless so few threads would each wait for one load after another, and leave memory idle.
+_SHORT_PART = 32
+
 # Partial sums are too few to fill the card with longer parts.
 _PART_OF_PARTIALS = 32
 
@@ -40,7 +43,12 @@ class Lines(NamedTuple):
 
 
 def lines_of(
-    builder: Builder, x: View, pooled: bool, thread_bytes: int, of_partials: bool = False
+    builder: Builder,
+    x: View,
+    pooled: bool,
+    thread_bytes: int,
+    of_partials: bool = False,
+    may_shorten: bool = False,
 ) -> Lines:
     """`x` is folded, and a thread loads `thread_bytes` of its values at a time.
 
@@ -62,7 +70,14 @@ def lines_of(
         channel_runs, stretch = channels, lanes * run * runs
 
     wanted = ceil_div(builder.card.multiprocessors * THREADS_TO_FILL, sets * channel_runs * lanes)
+    few_threads = builder.card.multiprocessors * THREADS_TO_FILL // 8
     least = _BRIEF_PART if brief else _PART_OF_PARTIALS if of_partials else _LEAST_PART
+    if (
+        may_shorten
+        and across_channels
+        and sets * channel_runs * lanes * ceil_div(line_length, least) < few_threads
+    ):
+        least = _SHORT_PART
     part_length = round_up(min(line_length, max(least, ceil_div(line_length, wanted))), stretch)
     parts = ceil_div(line_length, part_length)
     configuration = {

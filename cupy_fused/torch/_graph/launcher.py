@@ -1,25 +1,22 @@
-"""Runs one region of a fused model."""
+"""Runs the regions of a rewritten graph."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from ..._call import entry
 from ..._call.signature import Signature
 from ..._runtime import Prepared
-from ..._runtime.execute import queue
+from ..._runtime.series import Member, Series
 from .._compat import current_stream
 from .._describers import describe_region
 from .._library import TORCH
-from .._recipe import Recipe
-from .._record import running
 from . import private
-from .region import Form, Region, inputs_of
-from .values import value_of
+from .region import Form
 
 # A service that meets more sizes than this checks some of them again.
 _MOST_SIZES = 1024
@@ -27,15 +24,29 @@ _MOST_SIZES = 1024
 _pointer_of = Tensor.data_ptr
 
 
-class _Allocator(type(TORCH)):  # type: ignore[misc]
-    """A fused model runs no graph under a dispatch mode, so nothing can intercept these."""
+class Outline(NamedTuple):
+    """Of a series: regions on a card that follow each other, and record and update nothing."""
 
-    def scratch(self, size: int, device: int) -> tuple[object, int]:
-        tensor = private.empty_on_card((size,), (1,), torch.uint8)
-        return tensor, tensor.data_ptr()
+    forms: tuple[Form, ...]
+    inputs: tuple[tuple[int, ...], ...]
+    """Of each region. They count the given tensors, and then the results of earlier regions."""
+    leaving: tuple[int, ...]
+    """The regions whose results are used outside."""
+    varying: tuple[int, ...]
+    """The given tensors whose shapes and strides Dynamo has not checked. All types are fixed."""
+    device: int
 
-
-_ALLOCATOR = _Allocator()
+    def run(self, given: Sequence[Any], compute: Callable[[Form, list[Any]], Any]) -> list[Any]:
+        """One region after another. Each value is dropped after its last use."""
+        values = dict(enumerate(given))
+        last_uses = {index: at for at, inputs in enumerate(self.inputs) for index in inputs}
+        last_uses |= {len(given) + at: -1 for at in self.leaving}
+        for at, (form, inputs) in enumerate(zip(self.forms, self.inputs, strict=True)):
+            values[len(given) + at] = compute(form, [values[index] for index in inputs])
+            for index in inputs:
+                if last_uses[index] == at:
+                    del values[index]
+        return [values[len(given) + at] for at in self.leaving]
 
 
 def present_habits() -> object:
@@ -48,52 +59,9 @@ def _interned(_habits: object) -> object:
     return object()
 
 
-def is_direct(recipe: Recipe, region: Region) -> bool:
-    """Whether it is of tensors on a card, records nothing and updates no statistics."""
-    value = value_of(region.result)
-    all_tensors = all(torch.is_tensor(value_of(each)) for each in inputs_of(recipe))
-    return value.is_cuda and all_tensors and not value.requires_grad and not recipe.statistics
-
-
-def varying_of(inputs: Sequence[fx.Node]) -> tuple[int, ...]:
-    """The places of those whose shapes and strides Dynamo has not checked."""
-
-    def is_fixed(node: fx.Node) -> bool:
-        sizes = *value_of(node).shape, *value_of(node).stride()
-        return node.op == "placeholder" and all(isinstance(size, int) for size in sizes)
-
-    return tuple(place for place, node in enumerate(inputs) if not is_fixed(node))
-
-
-def general_call(form: Form) -> Callable[..., Tensor]:
+def compute(form: Form, given: Sequence[Any]) -> Tensor:
     """As a public call, and so under autograd as one node."""
-
-    def region(_: object, *given: Any) -> Tensor:
-        return entry.compute(describe_region, (given[0], None, *form.arguments(given)))
-
-    return region
-
-
-def direct_call(form: Form, varying: Sequence[int], device: int) -> Callable[..., Tensor]:
-    """The graph fixes all types, and all layouts but those of the `varying` inputs."""
-    general = general_call(form)
-    known: dict[object, Callable[[list[int]], Tensor] | None] = {}
-
-    def region(habits: object, *given: Tensor) -> Tensor:
-        pointers = [*map(_pointer_of, given)]
-        skews = reduce(or_, pointers) & 15 and tuple([each & 15 for each in pointers])
-        key = habits, skews, *[(given[i].shape, given[i].stride()) for i in varying]
-        if 0 in pointers or private.current_device() != device:
-            return general(habits, *given)
-        try:
-            launch = known[key]
-        except KeyError:
-            if len(known) >= _MOST_SIZES:
-                known.clear()
-            launch = known[key] = _launch_of(prepare(form, given), device)
-        return launch(pointers) if launch else general(habits, *given)
-
-    return region
+    return entry.compute(describe_region, (given[0], None, *form.arguments(given)))
 
 
 def prepare(form: Form, given: Sequence[Any]) -> Prepared:
@@ -103,17 +71,44 @@ def prepare(form: Form, given: Sequence[Any]) -> Prepared:
     return entry.prepare(describe_region, signature, form.arguments(own))
 
 
-def _launch_of(prepared: Prepared, device: int) -> Callable[[list[int]], Tensor] | None:
-    if not prepared.has_work or prepared.result is None:
-        return None
-    shape, strides, name, _ = prepared.result
-    dtype, pick, empty = getattr(torch, name), prepared.pick, private.empty_on_card
+def launcher_of(outline: Outline) -> Callable[..., list[Tensor]]:
+    """It takes the present habits and the given tensors, and returns the results that leave."""
+    varying, device, empty = outline.varying, outline.device, private.empty_on_card
+    known: dict[object, tuple[Series | None, list[Any]]] = {}
 
-    def launch(pointers: list[int]) -> Tensor:
-        result = empty(shape, strides, dtype)
-        addresses = [*pick(pointers), result.data_ptr()]
-        if (branch := running.branch) is None or not branch.queue(prepared, addresses, device):
-            queue(prepared, addresses, _ALLOCATOR, device, current_stream(device))
-        return result
+    def series(habits: object, *given: Tensor) -> list[Tensor]:
+        pointers = [*map(_pointer_of, given)]
+        skews = reduce(or_, pointers) & 15 and tuple([each & 15 for each in pointers])
+        key = habits, skews, *[(given[i].shape, given[i].stride()) for i in varying]
+        if 0 in pointers or private.current_device() != device:
+            return outline.run(given, compute)
+        if (found := known.get(key)) is None:
+            if len(known) >= _MOST_SIZES:
+                known.clear()
+            found = known[key] = _prepare_series(outline, given)
+        prepared, layouts = found
+        stream = current_stream(device)
+        if prepared is None or not prepared.fits(stream):
+            return outline.run(given, compute)
+        made = [empty(*layout) for layout in layouts]
+        pointers += map(_pointer_of, made)
+        prepared.queue(pointers, stream, private.is_capturing())
+        return made[:-1]
 
-    return launch
+    return series
+
+
+def _prepare_series(outline: Outline, given: Sequence[Tensor]) -> tuple[Series | None, list[Any]]:
+    """With what to allocate: the results that leave, and the block. None if a value is empty."""
+    calls: list[Prepared] = []
+
+    def pretend(form: Form, inputs: list[Tensor]) -> Tensor:
+        calls.append(prepare(form, inputs))
+        return calls[-1].allocate()[0]
+
+    layouts = [(tuple(a.shape), a.stride(), a.dtype) for a in outline.run(given, pretend)]
+    if not all(each.has_work for each in calls):
+        return None, []
+    members = list(map(Member, calls, outline.inputs))
+    series = Series(members, len(given), outline.leaving, outline.device)
+    return series, [*layouts, ((series.block_bytes,), (1,), torch.uint8)]

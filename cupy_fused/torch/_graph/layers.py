@@ -16,7 +16,8 @@ CONVOLUTIONS = (
     "convolution",
     "_convolution",
 )
-_CHANNEL_NORMS = ("batch_norm", "instance_norm", "group_norm")
+PER_SAMPLE = ("instance_norm", "group_norm")
+_CHANNEL_NORMS = ("batch_norm", *PER_SAMPLE)
 NORMS = (*_CHANNEL_NORMS, "layer_norm", "rms_norm")
 NAMES = (*CONVOLUTIONS, *NORMS)
 

@@ -1,10 +1,10 @@
 """Chooses the layouts of values that only our regions see.
 
-On small planes the convolutions run faster with the channels last, and on large ones with the
-channels first. A region may read one and write the other, but its operands follow its result.
+On small planes the convolutions run faster with the channels last. On large ones, grouped layers
+and the gated ones after them do with the channels first. A region may read one layout and write
+the other, but its operands follow its result.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
@@ -18,8 +18,8 @@ from .effects import Effects
 from .region import Region
 from .values import hint, layout_of, name_of, value_of
 
-_MOST_SMALL_PLANE = int(os.environ.get("X_SMALL", 1024))
-_LEAST_LARGE_PLANE = int(os.environ.get("X_LARGE", 1025))
+# ResNet's layers gain up to half their time at 28 x 28, and lose up to a quarter at 56 x 56.
+_SMALL_PLANE = 1024
 
 # The channels of a position should fill whole chunks.
 _CHUNK_BYTES = 16
@@ -33,11 +33,12 @@ def choose_layouts(effects: Effects, regions: Sequence[Region]) -> Layouts:
     free = [region for region in regions if _takes_any_layout(region)]
     members = {node for region in free for node in region.members}
     results = {region.result for region in free}
+    grouped = {node for each in free if _is_grouped(each) for node in (each.x, each.result)}
     chosen: Layouts = {}
     for group in _alike(free):
         users = {user for node in group for user in node.users} - members
-        wanted = _wanted(value_of(next(iter(group))))
-        if wanted and group <= results and users <= effects.plane_means:
+        wanted, *others = {_wanted(value_of(node), not grouped.isdisjoint(group)) for node in group}
+        if wanted and not others and group <= results and users <= effects.plane_means:
             chosen |= {node: wanted for node in group if wanted != layout_of(value_of(node))}
     for region in free:
         if any(each in chosen for node in region.members for each in node.all_input_nodes):
@@ -52,16 +53,14 @@ def with_layout(mean: Tensor, layout: str) -> Tensor:
 
 
 def _takes_any_layout(region: Region) -> bool:
-    """Also whether its fake result surely has eager's strides, which a last layout makes doubtful
-    for every norm but a batch norm."""
+    """Its fake result must have eager's strides. For norms that is sure only in a few cases."""
     value, names = value_of(region.result), set(map(name_of, region.members))
     if region.layer is None or value.requires_grad or value.ndim < 3:
         return False
     if not layers.is_batched(region.layer) or names & {"layer_norm", "rms_norm"}:
         return False
-    if names & {"group_norm", "instance_norm"}:
-        plain = all(layout_of(value_of(a)) == "first" for a in (region.x, *region.members))
-        return plain and os.environ.get("X_GN", "1") == "1"
+    if names & {*layers.PER_SAMPLE}:
+        return all(layout_of(value_of(a)) == "first" for a in (region.x, *region.members))
     return layout_of(value) is not None
 
 
@@ -69,18 +68,19 @@ def _alike(regions: Sequence[Region]) -> list[set[fx.Node]]:
     """Sets of values that kernels read and write side by side."""
     groups: dict[fx.Node, set[fx.Node]] = defaultdict(set)
 
-    def join(value: fx.Node, steps: Sequence[fx.Node], region: Region) -> None:
+    def join(value: fx.Node, steps: Sequence[fx.Node], region: Region, *more: fx.Node) -> None:
         given = {each for node in steps for each in node.all_input_nodes} - {*region.members}
-        whole = {each for each in given if _size(each) == _size(value)}
+        whole = {each for each in given if _size(each) == _size(value)} | {*more}
         joined = {value, *whole}.union(*(groups[each] for each in (value, *whole)))
         groups.update(dict.fromkeys(joined, joined))
 
     for region in regions:
-        if region.layer is not None and layers.is_convolution(region.layer):
+        measures_first = any(name_of(node) in layers.PER_SAMPLE for node in region.pre)
+        if region.layer is not None and layers.is_convolution(region.layer) and not measures_first:
             join(region.x, region.pre, region)
             join(region.result, region.post, region)
         else:
-            join(region.result, region.members, region)
+            join(region.result, region.members, region, region.x)
     return list({id(group): group for group in groups.values()}.values())
 
 
@@ -89,9 +89,13 @@ def _size(node: fx.Node) -> int:
     return prod(map(hint, value.shape)) if torch.is_tensor(value) else 0
 
 
-def _wanted(value: Tensor) -> str | None:
+def _is_grouped(region: Region) -> bool:
+    groups = layers.given_to(region.layer).get("groups", 1) if region.layer else 1
+    return hint(value_of(groups)) > 1
+
+
+def _wanted(value: Tensor, is_grouped: bool) -> str | None:
     _, channels, *sizes = map(hint, value.shape)
-    if prod(sizes) >= _LEAST_LARGE_PLANE:
-        return "first"
-    whole_chunks = channels * value.itemsize % _CHUNK_BYTES == 0
-    return "last" if 1 < prod(sizes) <= _MOST_SMALL_PLANE and whole_chunks else None
+    if prod(sizes) > _SMALL_PLANE:
+        return "first" if is_grouped else None
+    return "last" if prod(sizes) > 1 and channels * value.itemsize % _CHUNK_BYTES == 0 else None

@@ -1,7 +1,7 @@
 """A rewritten graph for a compiler, in which each region is an operator.
 
 That is `cupy_fused::forward`, which has gradients and can be saved. Our own backend prefers
-`cupy_fused::launch`, which is neither, and takes the host a third of the time.
+`cupy_fused::launch`, which has none and cannot, but queues a whole series.
 """
 
 import ast
@@ -16,7 +16,8 @@ from torch import fx
 from .._operator import define, forward, forward_shapes
 from .._recipe import Recipe
 from .._record import Summary
-from .launcher import direct_call, is_direct, present_habits, varying_of
+from .gathering import gather, is_direct, pending
+from .launcher import Outline, launcher_of, present_habits
 from .region import Form, Region, inputs_of
 from .rewriting import find_regions, replace_regions
 from .values import added, value_of
@@ -30,14 +31,21 @@ def with_operators(
     rewriting = find_regions(captured.graph, inputs, applies=False)
     warmer = Warmer(captured.graph)
 
+    forms: dict[fx.Node, Form] = {}
+
     def emit(recipe: Recipe, region: Region) -> fx.Node:
-        direct = launches and is_direct(recipe, region)
-        result = (_add_launch if direct else _add_forward)(recipe, region.result)
+        last = region.result
+        if launches and is_direct(recipe, region):
+            result = added(last, pending, *inputs_of(recipe), value=value_of(last))
+            forms[result] = Form.of(recipe)
+        else:
+            result = _add_forward(recipe, last)
         warmer.add(recipe, region, result)
         return result
 
     replace_regions(rewriting, emit, fixes_numbers=True, lays_out=launches)
     warmer.finish()
+    gather(captured.graph, forms, lambda outline, given: (launch, (_text(outline, given), given)))
     captured.recompile()
     return rewriting.summary, warmer
 
@@ -56,30 +64,34 @@ def _add_forward(recipe: Recipe, last: fx.Node) -> fx.Node:
     return result
 
 
-def _add_launch(recipe: Recipe, last: fx.Node) -> fx.Node:
-    """Regions with equal texts share what they have prepared, so it holds all that is fixed."""
-    given = inputs_of(recipe)
-    varying, values = varying_of(given), list(map(value_of, given))
-    layouts = [(*a.shape, *a.stride()) for place, a in enumerate(values) if place not in varying]
-    fixed = [str(each.dtype) for each in values], layouts
-    text = repr((tuple(Form.of(recipe)), varying, values[0].device.index, fixed))
-    return added(last, launch, text, given, value=value_of(last))
+def _text(outline: Outline, given: list[fx.Node]) -> str:
+    """Series with equal texts share what they have prepared, so it holds all that is fixed."""
+    values = list(map(value_of, given))
+    fixed = [(*a.shape, *a.stride()) for i, a in enumerate(values) if i not in outline.varying]
+    types = [str(each.dtype) for each in values]
+    return repr((tuple(map(tuple, outline.forms)), *outline[1:], (types, fixed)))
+
+
+def _outline(text: str) -> Outline:
+    forms, *others, _ = ast.literal_eval(text)
+    return Outline(tuple(Form(*each) for each in forms), *others)
 
 
 @lru_cache(maxsize=4096)
-def _call_of(text: str) -> Callable[..., torch.Tensor]:
-    form, varying, device, _ = ast.literal_eval(text)
-    return direct_call(Form(*form), varying, device)
+def _launcher(text: str) -> Callable[..., list[torch.Tensor]]:
+    return launcher_of(_outline(text))
 
 
-def _launch(text: str, given: list[torch.Tensor]) -> torch.Tensor:
-    return _call_of(text)(present_habits(), *given)
+def _launch(text: str, given: list[torch.Tensor]) -> list[torch.Tensor]:
+    return _launcher(text)(present_habits(), *given)
 
 
-def _launch_shape(text: str, given: list[torch.Tensor]) -> torch.Tensor:
-    form = Form(*ast.literal_eval(text)[0])
-    arrays = [given[place] for place in form.arrays]
-    return forward_shapes(repr(("region", form.tree)), arrays, [], None)[0]
+def _launch_shape(text: str, given: list[torch.Tensor]) -> list[torch.Tensor]:
+    def shaped(form: Form, inputs: list[torch.Tensor]) -> torch.Tensor:
+        arrays = [inputs[place] for place in form.arrays]
+        return forward_shapes(repr(("region", form.tree)), arrays, [], None)[0]
+
+    return _outline(text).run(given, shaped)
 
 
 launch = define("launch", _launch, _launch_shape)

@@ -22,7 +22,9 @@ _MOST_NODES = 48
 # Below this many elements a pass takes less time than its launch, and is not worth a kernel.
 _LEAST_APPLIED = 2**18
 
-_SMALL_PLANE = int(__import__("os").environ.get("X_SPLIT", 512))
+# At 14 x 14 and a batch of 64, ResNet's layers take up to twice as long with a group norm as apart.
+_SMALL_PLANE = 512
+_MANY_SAMPLES = 8
 
 
 def partition(
@@ -88,8 +90,6 @@ class _Cutter:
             node = self.effects.order[heappop(waiting)]
             if node in post:
                 continue
-            if _measures_small_planes(node):
-                break
             if not self._may_join(node, region) or steps_of(start, [*post, node]) is None:
                 break
             post.append(node)
@@ -140,7 +140,8 @@ class _Cutter:
         # Without a batch, a norm or PReLU takes another axis for the channels than our call does.
         batched = region.layer is None or layers.is_batched(region.layer)
         if layers.is_step(node):
-            return batched and region.layer is not None and self.takes(node)
+            apart = region.layer is None or _runs_better_apart(node, region.layer)
+            return batched and not apart and self.takes(node)
         return pointwise.is_step(node) and (batched or name_of(node) != "prelu")
 
     def _may_be(self, region: Region) -> bool:
@@ -158,12 +159,12 @@ def _has_all_gradients(members: Sequence[fx.Node]) -> bool:
     return not any(getattr(value_of(each), "requires_grad", False) for each in unreached)
 
 
-def _measures_small_planes(node: fx.Node) -> bool:
-    """A convolution that measures each sample cannot fill its tiles with several."""
-    if name_of(node) not in ("group_norm", "instance_norm"):
+def _runs_better_apart(norm: fx.Node, layer: fx.Node) -> bool:
+    """Beside statistics for each sample, a convolution cannot fill its tiles with several."""
+    if name_of(norm) not in layers.PER_SAMPLE or not layers.is_convolution(layer):
         return False
-    _, _, *sizes = map(hint, value_of(node).shape)
-    return prod(sizes) <= _SMALL_PLANE
+    samples, _, *sizes = map(hint, value_of(norm).shape)
+    return samples >= _MANY_SAMPLES and prod(sizes) <= _SMALL_PLANE
 
 
 def _may_enter(node: fx.Node) -> bool:

@@ -27,6 +27,9 @@ empty_on_card = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr
 current_device = torch._C._cuda_getDevice if torch.backends.cuda.is_built() else int
 
 
+is_capturing = torch._C._cuda_isCurrentStreamCapturing
+
+
 def stop_allocating(pool: Any) -> None:
     torch._C._cuda_endAllocateToPool(current_device(), pool)
 

@@ -1,12 +1,14 @@
 """A rewritten graph as `fuse` runs it: regions by our launchers, and the rest by PyTorch."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
 from .._recipe import Recipe
 from .._record import running
-from .launcher import direct_call, general_call, is_direct, present_habits, varying_of
+from .gathering import gather, is_direct, pending
+from .launcher import compute, launcher_of, present_habits
 from .region import Form, Region, inputs_of
 from .replay import Replayable, Replayer
 from .rewriting import find_regions, replace_regions
@@ -21,22 +23,20 @@ class Program:
         self._summary = rewriting.summary
         self._replayable = Replayable.of(rewriting.effects)
         self._warmer = Warmer(graph)
-        calls: list[fx.Node] = []
+        forms: dict[fx.Node, Form] = {}
 
         def emit(recipe: Recipe, region: Region) -> fx.Node:
-            given, value = inputs_of(recipe), value_of(region.result)
-            if is_direct(recipe, region):
-                call = direct_call(Form.of(recipe), varying_of(given), value.device.index)
-            else:
-                call = general_call(Form.of(recipe))
-            result = added(region.result, call, *given, value=value)
-            calls.append(result)
+            form, direct = Form.of(recipe), is_direct(recipe, region)
+            target = pending if direct else _region_of(form)
+            result = added(region.result, target, *inputs_of(recipe), value=value_of(region.result))
+            forms.update({result: form} if direct else {})
             self._warmer.add(recipe, region, result)
             return result
 
         replace_regions(rewriting, emit, fixes_numbers=False, lays_out=True)
         self._warmer.finish()
-        self.forward = _with_habits(captured, calls).forward
+        series = gather(graph, forms, lambda outline, given: (launcher_of(outline), (*given,)))
+        self.forward = _with_habits(captured, series).forward
 
     def __call__(self, *arguments: Any) -> Any:
         habits = present_habits()
@@ -51,8 +51,15 @@ class Program:
         return self.forward(habits, *arguments)
 
 
+def _region_of(form: Form) -> Callable[..., Any]:
+    def region(*given: Any) -> Any:
+        return compute(form, given)
+
+    return region
+
+
 def _with_habits(captured: fx.GraphModule, calls: list[fx.Node]) -> fx.GraphModule:
-    """A copy without fake tensors, which hands one more argument to each region."""
+    """A copy without fake tensors, which hands one more argument to each of these calls."""
     graph = fx.Graph()
     habits = graph.placeholder("habits")
     copies: dict[fx.Node, fx.Node] = {}

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from .._record import running
 from . import private
-from .branch import Branch
 from .effects import Effects
 from .values import is_ordinary, storages_in, tensors_in, value_of
 
@@ -34,8 +33,6 @@ class Replayable(NamedTuple):
     copied: Sequence[int] = ()
     numbers: Sequence[int] = ()
     written: Sequence[int] = ()
-    steady: Sequence[int] = ()
-    """Those that stay, and are not written."""
     device: Any = None
 
     @classmethod
@@ -61,8 +58,7 @@ class Replayable(NamedTuple):
             return cls("it overwrites an argument")
         numbers = [place for place, each in enumerate(values) if not isinstance(each, Tensor)]
         copied = [place for place in range(len(given)) if place not in (*staying, *numbers)]
-        steady = [place for place in staying if place not in written]
-        return cls(None, staying, copied, numbers, written, steady, *devices)
+        return cls(None, staying, copied, numbers, written, *devices)
 
 
 @dataclass(eq=False)
@@ -78,8 +74,7 @@ class _Pool:
 
     lock: threading.RLock = field(default_factory=threading.RLock)
     graphs: "weakref.WeakSet[_Graph]" = field(default_factory=weakref.WeakSet)
-    streams: Any = None
-    """The two that capture."""
+    capturing_stream: Any = None
     last_stream: Any = None
 
 
@@ -136,19 +131,17 @@ def _capture(
 ) -> _Graph:
     graph, own = torch.cuda.CUDAGraph(), list(arguments)
     sibling = next(iter(pool.graphs), None)  # A pool ends with its last graph.
-    main, side = pool.streams = pool.streams or (torch.cuda.Stream(), torch.cuda.Stream())
-    steady = {arguments[place].data_ptr() for place in plan.steady}
+    pool.capturing_stream = pool.capturing_stream or torch.cuda.Stream()
     # Autocast's cached weights would outlive the pool's memory, or the other way round.
     caches = torch.is_autocast_cache_enabled()
     memory = sibling.graph.pool() if sibling else torch.cuda.graph_pool_handle()
-    with torch.cuda.stream(main):
+    with torch.cuda.stream(pool.capturing_stream):
         try:
             torch.set_autocast_cache_enabled(False)
             _begin(graph, memory)
             for place in plan.copied:
                 own[place] = own[place].new_empty_strided(own[place].shape, own[place].stride())
-            with Branch(main, side, steady):
-                results = forward(habits, *own)
+            results = forward(habits, *own)
             graph.capture_end()
         except BaseException:
             _abandon(graph, memory)

@@ -40,6 +40,10 @@ def is_ordinary(value: Any) -> bool:
     )
 
 
+def is_on_a_card(value: Tensor) -> bool:
+    return value.is_cuda
+
+
 def storages_in(tree: Any) -> set[Storage]:
     """Views of one tensor have the same."""
     dense = (each for each in tensors_in(tree) if private.is_plain_fake(each))

@@ -1,0 +1,138 @@
+"""Prepared calls that run one after another, with one block of memory for all that lies between."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+from .._plan import Plan
+from .._plan.launch import round_up
+from .._problem.layout import ITEM_SIZES
+from .contexts import enter_context, multiprocessors_of
+from .driver_graphs import DriverGraph
+from .execute import plan_of
+from .gpu import card_of
+from .launches import launches_of
+from .prepared import Prepared
+
+_ALIGNMENT = 512
+
+# Making a graph takes as long as launching its kernels a few times.
+_RUNS_BEFORE_A_GRAPH = 2
+_LEAST_GRAPH_STAGES = 4
+
+
+class Member(NamedTuple):
+    prepared: Prepared
+    inputs: Sequence[int]
+    """Counts the given arrays, and then the results of earlier members."""
+
+
+class _Stay(NamedTuple):
+    """So many bytes are needed from one member to another."""
+
+    size: int
+    first: int
+    last: int
+
+
+class Series:
+    """It is given the addresses of its arrays, then of the results that leave, then of its block.
+
+    A caching allocator soon hands out the same addresses call after call. The launches for those
+    then become one graph, which the host queues in the time of two.
+    """
+
+    def __init__(
+        self, members: Sequence[Member], given: int, leaving: Sequence[int], device: int
+    ) -> None:
+        card = card_of(device)
+        plans = [plan_of(member.prepared, card) for member in members]
+        stays = _stays(members, plans, given, leaving)
+        offsets, self.block_bytes = _packed(stays)
+        block = given + len(leaving)
+        places = [(index, 0) for index in range(given)]
+        self._calls = []
+        for at, (member, plan) in enumerate(zip(members, plans, strict=True)):
+            stays_within = at not in leaving
+            places.append(
+                (block, offsets[2 * at]) if stays_within else (given + leaving.index(at), 0)
+            )
+            slots = member.prepared.pick([places[index] for index in member.inputs])
+            launches = launches_of(plan, member.prepared.scalars, device, card)
+            self._calls.append((launches, [*slots, places[-1], (block, offsets[2 * at + 1])]))
+        self._plans = [
+            (plan, each.prepared.scalars) for plan, each in zip(plans, members, strict=True)
+        ]
+        self._device, self._multiprocessors = device, card.multiprocessors
+        self._makes_graphs = sum(len(plan.stages) for plan in plans) >= _LEAST_GRAPH_STAGES
+        self._needs_the_card = self._makes_graphs or any(a.waiting_blocks for a, _ in self._calls)
+
+    def fits(self, stream: int) -> bool:
+        """Whether the stream has the whole card, for which the grids and the graphs are made."""
+        enter_context(self._device)
+        if not self._needs_the_card:
+            return True
+        return multiprocessors_of(stream, self._device) >= self._multiprocessors
+
+    def queue(self, pointers: list[int], stream: int, is_capturing: bool) -> None:
+        if self._makes_graphs and not is_capturing:
+            runs = _runs_at(self, *pointers)
+            runs.count += 1
+            if runs.count > _RUNS_BEFORE_A_GRAPH:
+                runs.graph = runs.graph or self._graph(pointers)
+                runs.graph.launch(stream)
+                return
+        for launches, places in self._calls:
+            addresses = [pointers[index] + offset for index, offset in places]
+            for stage in launches.stages:
+                stage(addresses, stream)
+
+    def _graph(self, pointers: Sequence[int]) -> DriverGraph:
+        addresses = ([pointers[i] + offset for i, offset in places] for _, places in self._calls)
+        calls = [(*plan, each) for plan, each in zip(self._plans, addresses, strict=True)]
+        return DriverGraph(calls, self._device)
+
+
+class _Runs:
+    """Of one series at one set of addresses."""
+
+    count = 0
+    graph: DriverGraph | None = None
+
+
+@lru_cache(maxsize=256)
+def _runs_at(*_key: Any) -> _Runs:
+    return _Runs()
+
+
+def _stays(
+    members: Sequence[Member], plans: Sequence[Plan], given: int, leaving: Sequence[int]
+) -> list[_Stay]:
+    """For each member, that of its result and that of its scratch memory."""
+    last_uses = {index - given: at for at, member in enumerate(members) for index in member.inputs}
+    stays: list[_Stay] = []
+    for at, (member, plan) in enumerate(zip(members, plans, strict=True)):
+        result = member.prepared.result
+        assert result is not None
+        size = 0 if at in leaving else prod(result.shape) * ITEM_SIZES[result.dtype]
+        stays += _Stay(size, at, last_uses.get(at, at)), _Stay(plan.scratch_bytes, at, at)
+    return stays
+
+
+def _packed(stays: Sequence[_Stay]) -> tuple[list[int], int]:
+    """Their offsets, and the block's size. From the largest, each takes the lowest gap."""
+    offsets = [0] * len(stays)
+    placed: list[tuple[int, int, _Stay]] = []
+    for index in sorted(range(len(stays)), key=lambda index: -stays[index].size):
+        stay, start = stays[index], 0
+        size = round_up(stay.size, _ALIGNMENT)
+        for low, high, _ in sorted(
+            a for a in placed if a[2].first <= stay.last and stay.first <= a[2].last
+        ):
+            if low >= start + size:
+                break
+            start = max(start, high)
+        offsets[index] = start
+        placed.append((start, start + size, stay))
+    return offsets, max(high for _, high, _ in placed)

@@ -1,0 +1,154 @@
+"""The way from a fused model to the driver, on a mock one whose kernels run in the emulator."""
+
+import ctypes
+from itertools import combinations
+
+import emulator
+import pytest
+import torch
+import torch.nn.functional as F
+from fake_card import FakeDriver, Started, foreign
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from twins import Net, assert_same, data, twins
+
+from cupy_fused._runtime import driver_graphs, series
+from cupy_fused.torch import _compat, _library, backend
+from cupy_fused.torch._graph import gathering, launcher, private, warming
+
+POINTER, SIZE, UNSIGNED = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
+
+
+class KernelNode(ctypes.Structure):
+    _fields_ = (
+        ("function", POINTER),
+        ("grid", UNSIGNED * 3),
+        ("block", UNSIGNED * 3),
+        ("shared_bytes", UNSIGNED),
+        ("parameters", ctypes.POINTER(POINTER)),
+        ("unused", POINTER * 3),
+    )
+
+
+class GraphDriver(FakeDriver):
+    """CPU tensors pass for the card's. New ones come from a pool, poisoned, as the test says."""
+
+    def __init__(self, monkeypatch):
+        super().__init__(monkeypatch, emulator.card_with("direct"), emulates=True)
+        self.given = ()
+        self.graphs, self.launched, self.pool, self.taken = [], 0, {}, 0
+        place = ctypes.POINTER(POINTER), POINTER, ctypes.POINTER(POINTER), SIZE
+        self.cuGraphAddKernelNode_v2 = foreign(self._add, *place, ctypes.POINTER(KernelNode))
+        self.cuGraphDestroy = self.cuGraphExecDestroy = lambda graph: 0
+        view = _library.TORCH.view
+
+        def pretending(name, source):
+            array = view(name, source)
+            array.device = 0
+            return array
+
+        monkeypatch.setattr(_library.TORCH, "view", pretending)
+        monkeypatch.setattr(_library, "_device", lambda index: torch.device("cpu"))
+        monkeypatch.setattr(driver_graphs, "function_of", self._function_of)
+        monkeypatch.setattr(gathering, "is_on_a_card", lambda value: True)
+        monkeypatch.setattr(warming.Warmer, "warm", lambda *_: None)
+        monkeypatch.setattr(private, "empty_on_card", self._empty)
+        monkeypatch.setattr(private, "current_device", lambda: None)
+        monkeypatch.setattr(private, "is_capturing", lambda: False)
+        for module in (launcher, _compat):
+            monkeypatch.setattr(module, "current_stream", lambda device: 0)
+
+    def _empty(self, shape, strides, dtype):
+        self.taken += 1
+        new = torch.empty_strided(shape, strides, dtype=dtype)
+        kept = self.pool.setdefault((self.taken, shape), new)
+        return kept.fill_(255 if dtype == torch.uint8 else torch.nan).detach()
+
+    def _ranges(self):
+        tensors = (*self.given, *self.pool.values())
+        ends = [a.data_ptr() + size for a in tensors if a.nbytes for size in (0, a.nbytes)]
+        return (POINTER * (len(ends) + 1))(*ends)
+
+    def cuGraphCreate(self, graph, flags):
+        self.graphs.append([])
+        graph._obj.value = len(self.graphs)
+        return 0
+
+    def _add(self, node, graph, earlier, count, settings):
+        nodes, settings = self.graphs[graph - 1], settings[0]
+        if earlier[:count] != [len(nodes)][: len(nodes)] or any(settings.unused):
+            return 1
+        kernel = self._kernels[(settings.function >> 40) - 1]
+        arguments = ctypes.string_at(settings.parameters[0], kernel.argument_layout.size)
+        geometry = settings.grid[0], settings.block[0], settings.shared_bytes
+        nodes.append(Started(kernel, *geometry, False, 0, arguments))
+        node[0] = len(nodes)
+        return 0
+
+    def cuGraphInstantiateWithFlags(self, ready, graph, flags):
+        ready._obj.value = graph.value
+        return 0
+
+    def cuGraphLaunch(self, ready, stream):
+        self.launched += 1
+        for launch in self.graphs[ready.value - 1]:
+            emulator._launch(launch, launch.arguments, self._ranges(), self._card)
+        return 0
+
+
+@pytest.fixture
+def driver(monkeypatch, own_plans):
+    return GraphDriver(monkeypatch)
+
+
+def layered(self, x):
+    first = self.layers[0](x)
+    second = self.layers[2](self.layers[1](first))
+    y = self.layers[4](self.layers[3](second))
+    return y, second, F.adaptive_avg_pool2d(self.layers[5](first), 1)
+
+
+@pytest.mark.parametrize("route", ["fuse", "backend"])
+def test_a_series_at_the_same_addresses_becomes_one_graph(driver, route, monkeypatch):
+    model = Net(layered, layers=nn.Sequential(*(nn.Conv2d(4, 4, 3, padding=1) for _ in range(6))))
+    ours, plain = twins(model)
+    if route == "backend":
+        monkeypatch.setattr(private, "inductor", lambda graph, *_: graph.forward)
+        ours = torch.compile(model, backend=backend)
+    x = data(2, 4, 5, 6)
+    driver.given = x, *model.parameters()
+    for call in range(5):
+        driver.taken = 100 * (call == 3)
+        with torch.no_grad():
+            for each in (model, plain):
+                each.layers[1].weight.neg_()
+            results, expected = ours(x.normal_()), plain(x)
+        assert_same(results, expected)
+        assert [each.stride() for each in results] == [each.stride() for each in expected]
+    assert (len(driver.started), len(driver.graphs), driver.launched) == (3 * 6, 1, 2)
+    layouts = {each.kernel.output for each in driver.started}
+    assert len(layouts) == 2
+
+
+def test_a_series_takes_no_more_memory_than_its_regions_one_by_one(driver, monkeypatch):
+    monkeypatch.setattr(gathering, "_SPARE_BYTES", 0)
+    lengths, prepare = [], launcher._prepare_series
+    monkeypatch.setattr(
+        launcher, "_prepare_series", lambda a, b: lengths.append(len(a.forms)) or prepare(a, b)
+    )
+    monkeypatch.setattr(driver, "_emulates", False)
+    layers = (nn.Conv2d(4, 4, 3, stride, 1) for stride in (1, 1, 1, 2, 1, 1, 1))
+    with torch.no_grad():
+        twins(nn.Sequential(*layers))[0](data(2, 4, 8, 8))
+    assert lengths == [2, 1, 4]
+
+
+@given(st.lists(st.tuples(st.integers(0, 5000), st.integers(0, 9), st.integers(0, 3)), min_size=1))
+def test_values_that_live_at_once_lie_apart(triples):
+    stays = [series._Stay(size, first, first + length) for size, first, length in triples]
+    offsets, total = series._packed(stays)
+    for (one, start), (other, other_start) in combinations(zip(stays, offsets, strict=True), 2):
+        if one.first <= other.last and other.first <= one.last and one.size and other.size:
+            assert start + one.size <= other_start or other_start + other.size <= start
+    assert all(a % 512 == 0 and a + b.size <= total for a, b in zip(offsets, stays, strict=True))
