@@ -33,7 +33,7 @@ def partition(
     """`takes` says which layers may be ours. With `applies`, pointwise work alone is too."""
     cutter = _Cutter(effects, takes)
     found = [node for node in effects.order if name_of(node) in layers.NAMES and takes(node)]
-    regions = cutter.grown([cutter.around(a) for a in reversed(found) if not layers.is_step(a)])
+    regions = cutter.grown([cutter.around(a) for a in reversed(found) if _stands_alone(a)])
     for node in found:
         regions += [] if node in cutter.taken else cutter.grown([cutter.around(node)])
     return regions + (list(cutter.applied()) if applies else [])
@@ -140,8 +140,7 @@ class _Cutter:
         # Without a batch, a norm or PReLU takes another axis for the channels than our call does.
         batched = region.layer is None or layers.is_batched(region.layer)
         if layers.is_step(node):
-            apart = region.layer is None or _runs_better_apart(node, region.layer)
-            return batched and not apart and self.takes(node)
+            return batched and region.layer is not None and self.takes(node)
         return pointwise.is_step(node) and (batched or name_of(node) != "prelu")
 
     def _may_be(self, region: Region) -> bool:
@@ -159,11 +158,14 @@ def _has_all_gradients(members: Sequence[fx.Node]) -> bool:
     return not any(getattr(value_of(each), "requires_grad", False) for each in unreached)
 
 
-def _runs_better_apart(norm: fx.Node, layer: fx.Node) -> bool:
-    """Beside statistics for each sample, a convolution cannot fill its tiles with several."""
-    if name_of(norm) not in layers.PER_SAMPLE or not layers.is_convolution(layer):
-        return False
-    samples, _, *sizes = map(hint, value_of(norm).shape)
+def _stands_alone(layer: fx.Node) -> bool:
+    """Whether it is no step of another layer.
+
+    Beside statistics for each sample, a convolution cannot fill its tiles with several.
+    """
+    if not layers.is_step(layer) or name_of(layer) not in layers.PER_SAMPLE:
+        return not layers.is_step(layer)
+    samples, _, *sizes = map(hint, value_of(layer).shape)
     return samples >= _MANY_SAMPLES and prod(sizes) <= _SMALL_PLANE
 
 
