@@ -54,8 +54,11 @@ class _Memory:
     def __init__(self, order: Sequence[fx.Node], regions: Mapping[fx.Node, Form]) -> None:
         self.places = {node: place for place, node in enumerate(order)}
         values = {each for node in regions for each in (node, *node.all_input_nodes)} & {*order}
-        self.sizes = {
-            node: prod(map(hint, value_of(node).shape)) * value_of(node).itemsize for node in values
+        self.sizes = {node: _bytes_of(node) for node in values}
+        # The work before a layer may take a pass of its own.
+        self.scratches = {
+            node: _bytes_of(node.all_input_nodes[0]) * form.has_pre
+            for node, form in regions.items()
         }
         self.ends = {a: max(map(self.places.__getitem__, (a, *a.users))) for a in values}
         changes = [0] * (len(order) + 1)
@@ -82,7 +85,11 @@ class _Memory:
             else:
                 changes[at] += self.sizes[node]
                 changes[self.ends[node] + 1 - start] -= self.sizes[node]
-        return throughout + max(accumulate(changes))
+        return throughout + max(accumulate(changes)) + max(map(self.scratches.__getitem__, members))
+
+
+def _bytes_of(node: fx.Node) -> int:
+    return prod(map(hint, value_of(node).shape)) * value_of(node).itemsize
 
 
 def _replace(members: list[fx.Node], forms: Mapping[fx.Node, Form], emit: Emit) -> fx.Node:

@@ -24,7 +24,7 @@ _SMALL_PLANE = 1024
 # The channels of a position should fill whole chunks.
 _CHUNK_BYTES = 16
 
-Layouts = dict[fx.Node, str]
+Layouts = dict[fx.Node, str | None]
 """Either "first" or "last", by the result of a region."""
 
 
@@ -42,7 +42,7 @@ def choose_layouts(effects: Effects, regions: Sequence[Region]) -> Layouts:
             chosen |= {node: wanted for node in group if wanted != layout_of(value_of(node))}
     for region in free:
         if any(each in chosen for node in region.members for each in node.all_input_nodes):
-            chosen.setdefault(region.result, layout_of(value_of(region.result)) or "")
+            chosen.setdefault(region.result, layout_of(value_of(region.result)))
     return chosen
 
 

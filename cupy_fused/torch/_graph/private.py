@@ -1,4 +1,4 @@
-"""Every private name of Dynamo, Inductor and the dispatcher that the rewriter uses."""
+"""The private names of Dynamo, Inductor and the dispatcher that the rewriter uses."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager

@@ -73,6 +73,10 @@ class Form(NamedTuple):
         arrays = tuple(places[each.node] for each in recipe.arrays)
         return cls(recipe.tree, arrays, tuple(places[each.node] for each in recipe.statistics))
 
+    @property
+    def has_pre(self) -> bool:
+        return len(self.tree[1]) > 1
+
     def arguments(self, given: Sequence[Any]) -> list[Any]:
         """Those of `describe_region`. `given` is in the order of `inputs_of`."""
         arrays, statistics = ([given[i] for i in each] for each in (self.arrays, self.statistics))

@@ -74,6 +74,8 @@ class _Pool:
 
     lock: threading.RLock = field(default_factory=threading.RLock)
     graphs: "weakref.WeakSet[_Graph]" = field(default_factory=weakref.WeakSet)
+    abandoned: list[torch.cuda.CUDAGraph] = field(default_factory=list)
+    """PyTorch's allocators may still point to these."""
     capturing_stream: Any = None
     last_stream: Any = None
 
@@ -145,6 +147,8 @@ def _capture(
             graph.capture_end()
         except BaseException:
             _abandon(graph, memory)
+            pool.graphs.clear()  # No later capture can use that memory.
+            pool.abandoned.append(graph)
             raise
         finally:
             torch.set_autocast_cache_enabled(caches)
