@@ -114,6 +114,7 @@ def test_a_series_at_the_same_addresses_becomes_one_graph(driver, route, monkeyp
     model = Net(layered, layers=nn.Sequential(*(nn.Conv2d(4, 4, 3, padding=1) for _ in range(6))))
     ours, plain = twins(model)
     if route == "backend":
+        torch.compiler.reset()
         monkeypatch.setattr(private, "inductor", lambda graph, *_: graph.forward)
         ours = torch.compile(model, backend=backend)
     x = data(2, 4, 5, 6)

@@ -1,6 +1,5 @@
 """Has Dynamo capture the forwards of fused modules, and says what happens where it cannot."""
 
-import gc
 import itertools
 import logging
 import threading
@@ -42,11 +41,8 @@ class _Policy(threading.local):
             record.given_up[code] = summary
             record.note(summary)
 
-    def end(self) -> bool:
-        """Returns whether anything was traced."""
-        traced = bool(self.captures or self.failures)
+    def end(self) -> None:
         self.is_in_a_call, self.captures, self.failures = False, [], {}
-        return traced
 
     def may_capture(self, code: CodeType) -> bool:
         record = running.record
@@ -119,8 +115,7 @@ def capturing_forward() -> Callable[[Any, Any, Any], Any]:
             _POLICY.commit()
             return result
         finally:
-            if _POLICY.end():
-                gc.collect()  # Dynamo leaves cycles that hold the model and its arguments.
+            _POLICY.end()
 
     return run
 

@@ -1,5 +1,6 @@
 """Dynamo as `fuse` needs it: with other settings, and kept from what it gets wrong."""
 
+import gc
 import inspect
 import threading
 from collections.abc import Callable, Iterator
@@ -37,6 +38,7 @@ _SETTINGS = {
     # Each region is an autograd node of its own, so DDP's reductions overlap as they are.
     "optimize_ddp": False,
     "suppress_errors": False,
+    "run_gc_after_compile": False,
 }
 
 
@@ -95,6 +97,7 @@ class Capturer:
     def _at_work(self) -> Iterator[None]:
         with (
             compile_lock,
+            _garbage_kept_young(),
             torch._dynamo.config.patch(_SETTINGS),
             patch.object(self._thread, "is_at_work", True, create=True),
             # Captured, the one has wrong second derivatives, and the other keeps all its values.
@@ -103,6 +106,19 @@ class Capturer:
             _class_constants_guarded(),
         ):
             yield
+
+
+@contextmanager
+def _garbage_kept_young() -> Iterator[None]:
+    """Dynamo leaves cycles that hold the model. So they go without a search of the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        if was_enabled:
+            gc.enable()
 
 
 def _break_the_graph(*_: Any, **__: Any) -> None:
