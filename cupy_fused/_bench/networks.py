@@ -58,7 +58,7 @@ NETWORKS = {
 
 
 _company = SimpleNamespace()
-"""What the processes share: the lock `card`, and the barrier `compiled`."""
+"""The processes share the lock `card` and the barrier `compiled`. Each has `waited`."""
 
 
 def measure(names: Sequence[str], ways: Sequence[str]) -> Iterator[Timings]:
@@ -69,7 +69,7 @@ def measure(names: Sequence[str], ways: Sequence[str]) -> Iterator[Timings]:
 
 
 def _join(card: Any, compiled: Any) -> None:
-    _company.card, _company.compiled = card, compiled
+    _company.card, _company.compiled, _company.waited = card, compiled, 0.0
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The other cores have other models.
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
@@ -79,7 +79,9 @@ def _join(card: Any, compiled: Any) -> None:
 @contextmanager
 def _turn() -> Iterator[None]:
     """Alone on the card, as timing and tuning need."""
+    asked = time.perf_counter()
     with _company.card:
+        _company.waited += time.perf_counter() - asked
         yield
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
@@ -110,10 +112,10 @@ def _warm_up(network: Network, ways: Sequence[str], timings: Timings) -> dict[st
         timings.errors["eager"] = peers.relative_error(model(x), exact.clone())
     calls = {}
     for way in ways:
-        start = time.perf_counter()
+        start = time.perf_counter() - _company.waited
         call = partial(_WAYS[way](model), x)
         call()
-        timings.first_seconds[way] = time.perf_counter() - start
+        timings.first_seconds[way] = time.perf_counter() - _company.waited - start
         torch.cuda.empty_cache()
         with _turn():
             call()  # The next replays a CUDA graph, where there is one.
