@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import emulator
 import numpy as np
+import torch
 
 from cupy_fused import _host
 from cupy_fused._problem.layout import in_bytes
@@ -29,6 +30,7 @@ from cupy_fused._runtime import (
     transfer,
 )
 from cupy_fused._runtime.arrays import Array
+from cupy_fused.torch import _compat, _library
 
 
 class Stream(nullcontext):
@@ -211,6 +213,19 @@ class FakeDriver(FakeCard):
     def _queue(self, prepared, pointers, *others):
         self._own.call = prepared, pointers
         self._real_queue(prepared, pointers, *others)
+
+    def take_tensors(self, monkeypatch):
+        """CPU tensors pass for the card's, whose memory is the host's."""
+        view = _library.TORCH.view
+
+        def pretending(name, source):
+            array = view(name, source)
+            array.device = 0
+            return array
+
+        monkeypatch.setattr(_library.TORCH, "view", pretending)
+        monkeypatch.setattr(_library, "_device", lambda index: torch.device("cpu"))
+        monkeypatch.setattr(_compat, "current_stream", lambda device: 2**45 + 8)
 
     def _ranges(self):
         """Of the memory that this thread's launch may touch. Scratch memory comes last."""

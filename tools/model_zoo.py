@@ -3,9 +3,9 @@
 usage: python -m tools.model_zoo [NAME ...]
 
 On a card the fused models compute in true float32, and with CUPY_FUSED_DEVICE=cpu in float64.
-A model passes if no convolution or norm is left, its results have eager's strides, and they are
-within ten times eager's own distance from float64. It needs torchvision, timm, torchaudio and
-transformers, and downloads nothing.
+A model passes if nothing is left to PyTorch, its results have eager's strides, and their error is
+within one layer's bound times the root of the number of convolutions. Eager's own error is shown
+beside it. It needs torchvision, timm, torchaudio and transformers, and downloads nothing.
 """
 
 import copy
@@ -20,6 +20,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from cupy_fused._bench.models import Model, audio, timm, transformers, vision
+from cupy_fused._bench.workloads import ERROR_BOUNDS
 from cupy_fused.torch import fuse, fusion_report
 
 IMAGES = (2, 3, 64, 64)
@@ -78,7 +79,7 @@ def check(name: str) -> tuple[bool, str]:
     strided = [each.stride() for each in results] == [each.stride() for each in eager]
     counts = list(map(int, re.findall(r"\d+", " ".join(report[:2]))))
     passed = strided and counts[0] > 0 and not left
-    passed &= error <= 10 * max(eager_error, 1000 * torch.finfo(torch.float64).eps)
+    passed &= error <= (1e-12 if on_host else ERROR_BOUNDS["float32"]) * counts[0] ** 0.5
     facts = f"{report[0]}; {report[1]}; error {error:.1e}, eager's {eager_error:.1e}"
     return passed, "\n    ".join([facts, *left[:5], *["other strides"] * (not strided)])
 

@@ -39,6 +39,8 @@ def backend(
         _note(root, summary)
 
     def run(*arguments: Any) -> Any:
+        if private.is_faking():  # DDP has each part of a graph run so, for the shapes of the next.
+            return compiled(*arguments)
         # Models of one class share a graph, so only its arguments say whose call this is.
         for place in weights:
             _note(arguments[place].untyped_storage(), summary)

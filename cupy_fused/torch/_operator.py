@@ -33,7 +33,7 @@ def traced(describe: entry.Describe, x: Any, out: Any, arguments: Sequence[Any])
     if is_transformed():  # The operator would lose tangents without a word.
         return _untraced(describe, (x, out, *arguments))
     if not torch.compiler.is_dynamo_compiling():
-        teach_counters({forward: _forward_flops, backward: _backward_flops})
+        teach_counters(FLOP_FORMULAS)
     recipe = Recipe(x, arguments)
     given = [*recipe.arrays, *recipe.statistics, *([] if out is None else [out])]
     all_tensors = all(isinstance(each, torch.Tensor) for each in given)
@@ -225,5 +225,6 @@ def define(name: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> An
 
 forward = define("forward", _forward, forward_shapes)
 backward = define("backward", _backward, _backward_shapes)
+FLOP_FORMULAS: dict[Any, Callable[..., int]] = {forward: _forward_flops, backward: _backward_flops}
 torch.library.register_autograd(forward, _differentiate, setup_context=_save, lib=_LIBRARY)
 torch.library.register_autograd(backward, FusedGradients.backward, lib=_LIBRARY)

@@ -1,5 +1,6 @@
 """Forwards whose Python a graph could misrepresent."""
 
+import os
 import random
 from collections import OrderedDict, namedtuple
 from functools import partial
@@ -251,6 +252,13 @@ def test_lists_outside_the_model_get_tensors_only():
             fuse(Net(function))(x)
         assert seen.pop() is x
         assert not seen
+
+
+def test_the_environment_is_followed(monkeypatch):
+    ours, plain = twins(Net(lambda self, x: self.conv(x) * int(os.getenv("A_TESTS_SCALE", "1"))))
+    for scale in ("2", "3", "4"):
+        compare(ours, plain, data(*IMAGES))
+        monkeypatch.setenv("A_TESTS_SCALE", scale)
 
 
 def test_forward_may_depend_on_the_mode(calls):

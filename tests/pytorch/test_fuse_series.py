@@ -11,11 +11,12 @@ from fake_card import FakeDriver, Started, foreign
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.flop_counter import flop_registry
 from twins import Net, assert_same, data, twins
 
 from cupy_fused._runtime import driver_graphs, series
-from cupy_fused.torch import _compat, _library, backend
-from cupy_fused.torch._graph import gathering, launcher, private, warming
+from cupy_fused.torch import backend
+from cupy_fused.torch._graph import gathering, launcher, operators, private, warming
 
 POINTER, SIZE, UNSIGNED = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
 
@@ -41,23 +42,14 @@ class GraphDriver(FakeDriver):
         place = ctypes.POINTER(POINTER), POINTER, ctypes.POINTER(POINTER), SIZE
         self.cuGraphAddKernelNode_v2 = foreign(self._add, *place, ctypes.POINTER(KernelNode))
         self.cuGraphDestroy = self.cuGraphExecDestroy = lambda graph: 0
-        view = _library.TORCH.view
-
-        def pretending(name, source):
-            array = view(name, source)
-            array.device = 0
-            return array
-
-        monkeypatch.setattr(_library.TORCH, "view", pretending)
-        monkeypatch.setattr(_library, "_device", lambda index: torch.device("cpu"))
+        self.take_tensors(monkeypatch)
         monkeypatch.setattr(driver_graphs, "function_of", self._function_of)
         monkeypatch.setattr(gathering, "is_on_a_card", lambda value: True)
         monkeypatch.setattr(warming.Warmer, "warm", lambda *_: None)
         monkeypatch.setattr(private, "empty_on_card", self._empty)
         monkeypatch.setattr(private, "current_device", lambda: None)
         monkeypatch.setattr(private, "is_capturing", lambda: False)
-        for module in (launcher, _compat):
-            monkeypatch.setattr(module, "current_stream", lambda device: 0)
+        monkeypatch.setattr(launcher, "current_stream", lambda device: 0)
 
     def _empty(self, shape, strides, dtype):
         self.taken += 1
@@ -115,7 +107,8 @@ def test_a_series_at_the_same_addresses_becomes_one_graph(driver, route, monkeyp
     ours, plain = twins(model)
     if route == "backend":
         torch.compiler.reset()
-        monkeypatch.setattr(private, "inductor", lambda graph, *_: graph.forward)
+        graphs = []
+        monkeypatch.setattr(private, "inductor", lambda a, *_: graphs.append(a) or a.forward)
         ours = torch.compile(model, backend=backend)
     x = data(2, 4, 5, 6)
     driver.given = x, *model.parameters()
@@ -128,6 +121,10 @@ def test_a_series_at_the_same_addresses_becomes_one_graph(driver, route, monkeyp
         assert_same(results, expected)
         assert [each.stride() for each in results] == [each.stride() for each in expected]
     assert (len(driver.started), len(driver.graphs), driver.launched) == (3 * 6, 1, 2)
+    if route == "backend":
+        (node,) = graphs[0].graph.find_nodes(op="call_function", target=operators.launch)
+        inputs = [torch.empty(each.meta["example_value"].shape) for each in node.args[1]]
+        assert flop_registry[node.target.overloadpacket](node.args[0], inputs) == 6 * 2 * 240 * 36
     layouts = {each.kernel.output for each in driver.started}
     assert len(layouts) == 2
 

@@ -12,7 +12,6 @@ from fake_card import DriverError, FakeDriver
 
 import cupy_fused as cf
 from cupy_fused._runtime import Given
-from cupy_fused.torch import _compat, _library
 
 
 @pytest.fixture
@@ -22,17 +21,7 @@ def driver(monkeypatch, own_plans):
 
 @pytest.fixture
 def tensors_on_the_card(driver, monkeypatch):
-    """Its memory is the host's."""
-    view = _library.TORCH.view
-
-    def pretending(name, source):
-        array = view(name, source)
-        array.device = 0
-        return array
-
-    monkeypatch.setattr(_library.TORCH, "view", pretending)
-    monkeypatch.setattr(_library, "_device", lambda index: torch.device("cpu"))
-    monkeypatch.setattr(_compat, "current_stream", lambda device: 2**45 + 8)
+    driver.take_tensors(monkeypatch)
 
 
 def arguments():

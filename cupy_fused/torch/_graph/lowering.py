@@ -174,9 +174,8 @@ class _Lowering:
             return args[0]
         if name in _VIEWS and _is_idle_view(before, args[0]):
             return args[0]
-        if (
-            fake is not value_of(before) and fake.is_floating_point()
-        ):  # It was made without autograd.
+        # A value in between was made without autograd.
+        if fake is not value_of(before) and fake.is_floating_point():
             given = tensors_in(fx.map_arg((args, kwargs), value_of))
             fake.requires_grad_(torch.is_grad_enabled() and any(a.requires_grad for a in given))
         with self.graph.inserting_before(before):

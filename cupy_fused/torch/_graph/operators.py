@@ -11,9 +11,10 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+from torch.utils.flop_counter import register_flop_formula
 
-from .._operator import define, forward, forward_shapes
+from .._operator import FLOP_FORMULAS, define, forward, forward_shapes
 from .._recipe import Recipe
 from .._record import Summary
 from .gathering import gather, is_direct, pending
@@ -78,20 +79,37 @@ def _outline(text: str) -> Outline:
 
 
 @lru_cache(maxsize=4096)
-def _launcher(text: str) -> Callable[..., list[torch.Tensor]]:
+def _launcher(text: str) -> Callable[..., list[Tensor]]:
     return launcher_of(_outline(text))
 
 
-def _launch(text: str, given: list[torch.Tensor]) -> list[torch.Tensor]:
+def _launch(text: str, given: list[Tensor]) -> list[Tensor]:
     return _launcher(text)(present_habits(), *given)
 
 
-def _launch_shape(text: str, given: list[torch.Tensor]) -> list[torch.Tensor]:
-    def shaped(form: Form, inputs: list[torch.Tensor]) -> torch.Tensor:
-        arrays = [inputs[place] for place in form.arrays]
-        return forward_shapes(repr(("region", form.tree)), arrays, [], None)[0]
+def _launch_shape(text: str, given: list[Tensor]) -> list[Tensor]:
+    return _outline(text).run(given, _shaped)
 
-    return _outline(text).run(given, shaped)
+
+def _launch_flops(text: str, given: list[Tensor], **_: Any) -> int:
+    counts = []
+
+    def count(form: Form, inputs: list[Tensor]) -> Tensor:
+        counts.append(FLOP_FORMULAS[forward](*_as_forward(form, inputs)))
+        return _shaped(form, inputs)
+
+    _outline(text).run(given, count)
+    return sum(counts)
+
+
+def _shaped(form: Form, inputs: list[Tensor]) -> Tensor:
+    return forward_shapes(*_as_forward(form, inputs), [], None)[0]
+
+
+def _as_forward(form: Form, inputs: list[Tensor]) -> tuple[str, list[Tensor]]:
+    return repr(("region", form.tree)), [inputs[place] for place in form.arrays]
 
 
 launch = define("launch", _launch, _launch_shape)
+for _op, _formula in (FLOP_FORMULAS | {launch: _launch_flops}).items():
+    register_flop_formula(_op.overloadpacket, get_raw=True)(_formula)

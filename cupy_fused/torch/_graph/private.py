@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,12 +9,7 @@ import torch._dynamo
 from torch import fx, nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, TypeSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import (
-    UserDefinedObjectVariable,
-)
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -70,6 +64,10 @@ def is_plain_fake(value: Any) -> bool:
     return type(value) is FakeTensor
 
 
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def is_module_state(placeholder: fx.Node) -> bool:
     """Whether it is a parameter or a buffer, and so likely to stay where it is."""
     marks = placeholder.meta.get("tensor_dict", {})
@@ -98,51 +96,6 @@ def captured_module() -> nn.Module | None:
     named = InstructionTranslator.current_tx().f_locals
     given = named.get("self"), *named.values()
     return next((each for each in given if isinstance(each, nn.Module)), None)
-
-
-def guard_classes() -> None:
-    """Dynamo guards an object's class, but neither its methods nor what it inherits."""
-    output = InstructionTranslator.current_tx().output
-    codes = output.tracing_context.traced_code
-    traced, names = set(map(id, codes)), {name for code in codes for name in code.co_names}
-    variables = output.side_effects.id_to_variable.values()
-    objects = [each for each in variables if isinstance(each, UserDefinedObjectVariable)]
-    kinds = {source: type(each.value) for each in objects if (source := _class_source(each))}
-    _drop_repeated_guards(output.guards, kinds)
-    for kind, source in {kind: source for source, kind in kinds.items()}.items():
-        members = {name: each for base in kind.__mro__[::-1] for name, each in vars(base).items()}
-        for name, member in members.items():
-            function = member.__func__ if type(member) is classmethod else member
-            found = AttrSource(source, name)
-            if type(function) is FunctionType and id(function.__code__) in traced:
-                install_guard(AttrSource(found, "__code__").make_guard(GuardBuilder.ID_MATCH))
-            elif (
-                type(member) in (bool, int, float, str) and name in names and name not in vars(kind)
-            ):
-                install_guard(found.make_guard(GuardBuilder.CONSTANT_MATCH))
-
-
-def _drop_repeated_guards(guards: Any, kinds: dict[Any, type]) -> None:
-    """Dynamo checks the insides of a class anew for each instance, in a fifth of its time."""
-    seen = set()
-    for guard in list(guards):
-        source = guard.originating_source
-        while source is not None and type(source) is not TypeSource:
-            source = getattr(source, "base", None)
-        if source is not None and source in kinds:
-            settings = getattr(guard.create_fn, "keywords", None)
-            rest = guard.name.replace(source.name, "")
-            key = kinds[source], rest, guard.create_fn_name(), repr(settings)
-            if key in seen:
-                guards.inner.discard(guard)
-            seen.add(key)
-
-
-def _class_source(variable: Any) -> Any:
-    """An object that the frame makes has no source of its own."""
-    if hasattr(variable.mutation_type, "cls_source"):
-        return variable.mutation_type.cls_source
-    return variable.source and TypeSource(variable.source)
 
 
 def before_compiler(context: Any, change: Callable[[fx.GraphModule, list[Any]], object]) -> None:

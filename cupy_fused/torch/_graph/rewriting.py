@@ -14,6 +14,7 @@ from .._record import ON_THE_CPU, Summary
 from .._tensors import PLAIN
 from . import layers, private
 from .effects import Effects
+from .guards import complete_guards
 from .layouts import choose_layouts, with_layout
 from .lowering import lower
 from .partition import partition
@@ -30,7 +31,7 @@ class Rewriting(NamedTuple):
 
 def find_regions(graph: fx.Graph, inputs: list[Any], applies: bool) -> Rewriting:
     """Lowers the graph in place."""
-    private.guard_classes()
+    complete_guards()
     if reason := _why_all_left(graph, inputs):
         effects = Effects(graph, needs_host=dict.fromkeys(graph.nodes, reason))
         return Rewriting(effects, [], summarize(graph, [], lambda _: reason))
