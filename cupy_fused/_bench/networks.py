@@ -58,7 +58,7 @@ NETWORKS = {
 
 
 _company = SimpleNamespace()
-"""The processes share the lock `card` and the barrier `compiled`. Each has `waited`."""
+"""The processes share the lock `card` and the `barrier`. Each has `waited`."""
 
 
 def measure(names: Sequence[str], ways: Sequence[str]) -> Iterator[Timings]:
@@ -68,8 +68,8 @@ def measure(names: Sequence[str], ways: Sequence[str]) -> Iterator[Timings]:
         yield from pool.map(partial(_measure, ways=ways), names)
 
 
-def _join(card: Any, compiled: Any) -> None:
-    _company.card, _company.compiled, _company.waited = card, compiled, 0.0
+def _join(card: Any, barrier: Any) -> None:
+    _company.card, _company.barrier, _company.waited = card, barrier, 0.0
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The other cores have other models.
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
@@ -90,14 +90,17 @@ def _turn() -> Iterator[None]:
 def _measure(name: str, ways: Sequence[str]) -> Timings:
     timings = Timings(name)
     try:
-        calls = _warm_up(NETWORKS[name], ways, timings)
+        try:
+            calls = _warm_up(NETWORKS[name], ways, timings)
+        finally:
+            _company.barrier.wait()
+        with _turn():
+            for way, call in calls.items():
+                timings.ms[way] = _wall_milliseconds(call)
+                if way in ("fuse", "eager"):
+                    timings.peak_bytes[way] = peers.peak_bytes(call)
     finally:
-        _company.compiled.wait()
-    with _turn():
-        for way, call in calls.items():
-            timings.ms[way] = _wall_milliseconds(call)
-            if way in ("fuse", "eager"):
-                timings.peak_bytes[way] = peers.peak_bytes(call)
+        _company.barrier.wait()  # Freeing its models would disturb the others' timing.
     return timings
 
 

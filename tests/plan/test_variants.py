@@ -11,6 +11,7 @@ from oracle import check
 from planning import kernels_of, plan_of
 
 import cupy_fused as cf
+from cupy_fused._plan.norm import two_pass
 
 ONES = torch.empty(32)
 TRAIN, EVALUATE = (cf.BatchNorm(*torch.empty(4, 32), training=flag) for flag in (True, False))
@@ -71,3 +72,22 @@ def test_a_convolution_gets_a_group_norm_finished(kernel_path, length):
     pre = [cf.GroupNorm(2, *affine(kernel_path, 8)), "silu"]
     assert not kernels_of(plan_of(lambda: conv(*arrays, pre=pre)))[-1].pre.nodes
     check(conv, *arrays, pre=pre, padding=1)
+
+
+def test_a_few_huge_groups_merge_each_channel_first(kernel_path, patch_planner):
+    patch_planner(two_pass, "_MOST_BLOCK_TERMS", 64)
+    x, arrays = channels_last(kernel_path.random(2, 16, 1100) + 3), affine(kernel_path, 16)
+    names = [each.name for each in kernels_of(plan_of(lambda: cf.group_norm(x, 1, *arrays)))]
+    assert names.count("norm_finalize") == 2
+    check(cf.group_norm, x, 1, *arrays)
+
+
+def test_a_group_of_many_channels_is_not_normalised_in_the_sums():
+    x, weight = torch.empty(8, 32, 128, 128), torch.empty(64, 32, 3, 3)
+    wide = torch.empty(8, 128, 4001), torch.empty(512, 128, 1)
+    calls = (
+        partial(cf.conv2d, x, weight, padding=1, post=cf.GroupNorm(8), precision="tf32"),
+        partial(cf.conv1d, *wide, post=cf.GroupNorm(1), precision="tf32"),
+    )
+    held = [any(each.cooperative for each in kernels_of(plan_of(call))) for call in calls]
+    assert held == [True, False]
