@@ -1,6 +1,7 @@
 """Which operations `fuse` joins, and that joining them keeps their meaning."""
 
 import logging
+from itertools import product
 
 import pytest
 import torch
@@ -434,6 +435,21 @@ def test_a_result_keeps_the_layout_that_pytorch_gives_it():
 
     x = data(*IMAGES).to(memory_format=torch.channels_last)
     compare(*twins(Net(function)), x, data(*IMAGES))
+
+
+def test_the_layouts_within_a_graph_do_not_show():
+    def function(self, x, mode):
+        y = self.other(self.conv(F.pad(x, (1, 1, 1, 1), mode)))
+        mean = F.adaptive_avg_pool2d(y, 1)
+        return self.conv(y * self.other(mean)), mean
+
+    models = twins(Net(function))
+    for layout, mode in product(
+        (torch.contiguous_format, torch.channels_last), ("constant", "reflect")
+    ):
+        x = data(*IMAGES).contiguous(memory_format=layout)
+        with torch.no_grad():
+            assert_same(*([(each, each.stride()) for each in model(x, mode)] for model in models))
 
 
 def test_settings_that_follow_the_sizes():

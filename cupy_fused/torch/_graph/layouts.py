@@ -30,6 +30,8 @@ Layouts = dict[fx.Node, str | None]
 
 def choose_layouts(effects: Effects, regions: Sequence[Region]) -> Layouts:
     """A region that gets none must see eager's strides, and gives eager's."""
+    if any(map(_has_doubtful_strides, effects.order)):
+        return {}
     free = [region for region in regions if _takes_any_layout(region)]
     members = {node for region in free for node in region.members}
     results = {region.result for region in free}
@@ -52,16 +54,19 @@ def with_layout(mean: Tensor, layout: str) -> Tensor:
     return mean.contiguous().as_strided(mean.shape, strides)
 
 
+def _has_doubtful_strides(node: fx.Node) -> bool:
+    """What leaves our layouts gets its fake tensor's strides, which here may not be eager's."""
+    pads = name_of(node) == "pad" and layers.given_to(node)["mode"] != "constant"
+    doubtful = pads or name_of(node) in layers.PER_SAMPLE
+    return doubtful and layout_of(value_of(node.args[0])) != "first"
+
+
 def _takes_any_layout(region: Region) -> bool:
-    """Its fake result must have eager's strides. For norms that is sure only in a few cases."""
-    value, names = value_of(region.result), set(map(name_of, region.members))
+    value = value_of(region.result)
     if region.layer is None or value.requires_grad or value.ndim < 3:
         return False
-    if not layers.is_batched(region.layer) or names & {"layer_norm", "rms_norm"}:
-        return False
-    if names & {*layers.PER_SAMPLE}:
-        return all(layout_of(value_of(a)) == "first" for a in (region.x, *region.members))
-    return layout_of(value) is not None
+    is_row_norm = name_of(region.layer) in ("layer_norm", "rms_norm")
+    return layers.is_batched(region.layer) and not is_row_norm and layout_of(value) is not None
 
 
 def _alike(regions: Sequence[Region]) -> list[set[fx.Node]]:

@@ -71,7 +71,8 @@ def replace_regions(
     regions = sorted(rewriting.regions, key=lambda region: effects.places[region.result])
     layouts = choose_layouts(effects, regions) if lays_out else {}
     recipes = [region.recipe(fixes_numbers, layouts.get(region.result)) for region in regions]
-    means = [a for a in effects.plane_means if not layouts.keys().isdisjoint(a.all_input_nodes)]
+    means = sorted(effects.plane_means, key=effects.places.__getitem__)
+    means = [each for each in means if not layouts.keys().isdisjoint(each.all_input_nodes)]
     copied = [_unsafe_to_save(*pair, effects) for pair in zip(regions, recipes, strict=True)]
     results: dict[fx.Node, fx.Node] = {}
     for region, recipe, unsafe in zip(regions, recipes, copied, strict=True):
