@@ -143,7 +143,7 @@ def choose(patch_planner):
 @pytest.fixture
 def numpy_unless_asked(request, monkeypatch):
     """Which operations are joined does not depend on the card, and every new layer compiles."""
-    if "public_path" not in request.fixturenames:
+    if not {"path", "public_path", "gpu_path"} & {*request.fixturenames}:
         monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")
 
 

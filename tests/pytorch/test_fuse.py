@@ -412,6 +412,13 @@ def test_training_graphs(training):
     assert totals(ours) == (13, 0, 6, 0)
 
 
+def test_a_residual_adds_its_gradient_within_the_call(path):
+    ours, plain = twins(Net(lambda self, x: x + self.conv(self.bn(x).relu())))
+    compare_training(ours.to(path.device), plain, data(*IMAGES), path.device)
+    y = ours(data(*IMAGES).to(path.device).requires_grad_())
+    assert y.grad_fn.recording.residual is not None
+
+
 def test_training_a_residual_block(public_path):
     ours, plain = twins(Residual())
     compare_training(ours.to(public_path.device), plain, data(*IMAGES), public_path.device)

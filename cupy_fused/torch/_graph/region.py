@@ -8,11 +8,12 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from ...steps import Add
 from .._library import type_name
 from .._recipe import Recipe, decode
 from . import layers, pointwise
 from .pointwise import Input
-from .values import value_of
+from .values import inputs_values, layout_of, name_of, value_of
 
 
 @dataclass
@@ -54,10 +55,24 @@ class Region:
             arguments = layers.norm_arguments(self.layer, convert)
         convolves = False
         middle = self.layer or self.x
-        pre, post = steps_of(self.x, self.pre, convert), steps_of(middle, self.post, convert)
+        pre, term = steps_of(self.x, self.pre, convert), self._last_term()
+        post = steps_of(middle, self.post[:-1] if term else self.post, convert) or []
+        post += [Add(Input(term))] if term else []
         types = [type_name(value_of(each).dtype) for each in (middle, self.result)]
         x: Any = Input(self.x)
         return Recipe(x, (pre, post, [*types, layout], *arguments))
+
+    def _last_term(self) -> fx.Node | None:
+        """What a recorded call adds at its end. As an `Add`, its gradient takes no kernel."""
+        *others, last = self.members
+        if not self.post or not others or name_of(last) != "add" or last.kwargs:
+            return None
+        terms = [each for each in last.all_input_nodes if each is not others[-1]]
+        if len(last.all_input_nodes) != 2 or len(terms) != 1 or terms[0] in others:
+            return None
+        forms = {(each.dtype, layout_of(each)) for each in (*inputs_values(last), value_of(last))}
+        alike = len(forms) == 1 and layout_of(value_of(last)) is not None
+        return terms[0] if alike and value_of(last).requires_grad else None
 
 
 class Form(NamedTuple):
