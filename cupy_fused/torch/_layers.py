@@ -27,14 +27,14 @@ CHANNEL_NORMS = (*BATCH_NORMS, *INSTANCE_NORMS, nn.GroupNorm)
 ROW_NORMS = (nn.LayerNorm, nn.RMSNorm)
 LAYERS = (*CONVOLUTIONS, *CHANNEL_NORMS, *ROW_NORMS)
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def _is_ordinary(x: Any) -> bool:
     """A dense, real tensor on a device of ours. A subclass may give operations a new meaning."""
     return (
         (type(x) is Tensor or type(x) is nn.Parameter)
-        and x.dtype in FLOATS
+        and x.dtype in _FLOATS
         and (x.is_cuda or x.is_cpu)
         and x.layout == torch.strided
         and not x.is_nested
@@ -96,13 +96,11 @@ def convolve_to_size(layer: Any, x: Tensor, output_size: list[int] | None) -> Te
 
 
 def norm_step(layer: Any) -> steps.Step:
-    """For one call of a channel norm. An instance norm must have no running statistics."""
+    """For one call of a batch norm or group norm."""
     if isinstance(layer, BATCH_NORMS):
         *arrays, training, momentum = _begin_batch(layer)
         return steps.BatchNorm(*arrays, training=training, momentum=momentum, eps=layer.eps)
-    if isinstance(layer, nn.GroupNorm):
-        return steps.GroupNorm(layer.num_groups, layer.weight, layer.bias, eps=layer.eps)
-    return steps.InstanceNorm(layer.weight, layer.bias, eps=layer.eps)
+    return steps.GroupNorm(layer.num_groups, layer.weight, layer.bias, eps=layer.eps)
 
 
 def _holds_plain_tensors(layer: Any) -> bool:

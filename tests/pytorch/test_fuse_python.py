@@ -217,7 +217,7 @@ def test_a_layer_that_dynamo_skips_is_reported():
 
     ours, plain = twins(Net(function))
     compare(ours, plain, data(*IMAGES))
-    assert "Dynamo skips it, with its conv2d" in fusion_report(ours) or totals(ours)[0]
+    assert "Dynamo skips it, with its conv2d" in fusion_report(ours)
 
 
 def test_bad_inputs_use_up_no_captures(monkeypatch, calls):

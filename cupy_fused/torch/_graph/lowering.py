@@ -5,7 +5,6 @@ all come out alike, and autocast's casts become calls of their own. Every other 
 written, and so keeps whatever it means to autograd.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import getitem
@@ -17,15 +16,13 @@ from torch.utils._pytree import tree_map_only
 
 from . import layers, pointwise, private
 from .effects import Effects
+from .overwrites import spare_overwrites
 from .values import (
-    Storage,
     added,
     are_equal,
     inputs_values,
-    is_dense,
     is_ordinary,
     layout_of,
-    name_of,
     storages_in,
     tensors_in,
     value_of,
@@ -81,7 +78,7 @@ def lower(graph: fx.Graph) -> Effects:
         for node in list(graph.nodes):
             if node.op.startswith("call"):
                 lowering.lower(node)
-        lowering.spare_writes()
+        spare_overwrites(lowering.effects, lowering.unrecorded)
     return lowering.effects
 
 
@@ -216,42 +213,6 @@ class _Lowering:
                 self.effects.needs_host[node] = f"{name} uses a tensor on the CPU"
             elif _waits(op, given):
                 self.effects.needs_host[node] = f"{name} waits for the card"
-
-    def spare_writes(self) -> None:
-        """Makes `y += x` into `y + x` wherever nothing else can see the old `y` change."""
-        order = list(self.graph.nodes)
-        places = {node: place for place, node in enumerate(order)}
-        holders: dict[Storage, list[fx.Node]] = defaultdict(list)
-        for node in order:
-            if self._may_spare(node, holders, places):
-                target = node.args[0]
-                node.target = private.without_writing(node.target)
-                target.replace_all_uses_with(node, lambda user: places[user] > places[node])  # noqa: B023
-                del self.effects.writes[node]
-            for storage in storages_in(value_of(node)):
-                holders[storage].append(node)
-
-    def _may_spare(
-        self, node: fx.Node, holders: dict[Storage, list[fx.Node]], places: dict[fx.Node, int]
-    ) -> bool:
-        if not name_of(node).endswith("_") or not pointwise.is_known(name_of(node)):
-            return False
-        target, op = node.args[0], private.without_writing(node.target)
-        value = value_of(target)
-        if op is None or not is_dense(value) or not pointwise.follows_inputs(node):
-            return False
-        if node in self.unrecorded and value.requires_grad:
-            return False
-        for holder in holders[value.untyped_storage()]:
-            last_use = max(map(places.__getitem__, holder.users), default=0)
-            outside = holder.op != "call_function" and holder.op != "call_method"
-            if outside or not self.effects.barriers.isdisjoint((holder, *holder.users)):
-                return False
-            if holder is not target and last_use > places[node]:
-                return False
-        args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
-        with torch.autocast(value.device.type, enabled=False), private.below_autograd():
-            return bool(op(*args, **kwargs).dtype == value.dtype)
 
 
 _SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)

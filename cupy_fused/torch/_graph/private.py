@@ -19,8 +19,6 @@ __all__ = ["TorchDispatchMode", "comptime"]
 # This skips the dispatcher, and takes less than half as long as `torch.empty_strided`.
 empty_on_card = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 current_device = torch._C._cuda_getDevice if torch.backends.cuda.is_built() else int
-
-
 is_capturing = torch._C._cuda_isCurrentStreamCapturing
 
 
