@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable
+from functools import cache
 from types import CodeType
 from typing import Any
 
@@ -163,11 +164,10 @@ def _summary(kind: type, reason: str | None) -> Summary:
     """Of a call without a graph."""
     convolves = issubclass(kind, _layers.CONVOLUTIONS)
     name = "convolution" if convolves else "norm" if issubclass(kind, _layers.LAYERS) else None
-    key = name, reason
-    if key not in _SUMMARIES:
-        layers = (Layer("", name),) if name else ()
-        _SUMMARIES[key] = Summary((Part("", reason or f"{name} alone", not reason, layers),))
-    return _SUMMARIES[key]
+    return _shared_summary(name, reason)
 
 
-_SUMMARIES: dict[object, Summary] = {}
+@cache
+def _shared_summary(name: str | None, reason: str | None) -> Summary:
+    layers = (Layer("", name),) if name else ()
+    return Summary((Part("", reason or f"{name} alone", not reason, layers),))

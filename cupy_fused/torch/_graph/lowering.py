@@ -115,10 +115,13 @@ class _Lowering:
             if "inference" not in name:
                 self.switched[node] = _run(node, *fx.map_arg((node.args, {}), self.switched.get))
         elif not _is_plain(node) or not self.reshaped.isdisjoint(storages_in(inputs)):
-            self.effects.barriers.add(node)
-            self.effects.needs_host[node] = f"{name} runs Python code"
+            self._leave_to_python(node, name)
         elif tensors_in((inputs, value_of(node))) and not self._replace(node):
             self._observe(node, name)
+
+    def _leave_to_python(self, node: fx.Node, name: str) -> None:
+        self.effects.barriers.add(node)
+        self.effects.needs_host[node] = f"{name} runs Python code"
 
     def _replace(self, node: fx.Node) -> bool:
         """By its ATen calls, if they are all known."""
@@ -191,8 +194,7 @@ class _Lowering:
         except Exception:  # It needs more than values, as `backward` does.
             recorder.calls, name = [], f"{name}_"
         if not recorder.calls and name.endswith("_"):
-            self.effects.barriers.add(node)
-            self.effects.needs_host[node] = f"{name} runs Python code"
+            self._leave_to_python(node, name)
         self._note(node, recorder.calls)
         if _is_plane_mean(node, recorder.calls):
             self.effects.plane_means.add(node)

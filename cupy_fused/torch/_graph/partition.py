@@ -106,10 +106,10 @@ class _Cutter:
 
     def _backwards(self, region: Region) -> Region:
         """Tries each earlier value as the input, and keeps the one that takes the most."""
-        first, ancestors = region.members[0], self._ancestors(region)
+        first = region.members[0]
         if set(region.x.users) != {first} or region.x in first.args[1:]:
             return region
-        best = region
+        best, ancestors = region, self._ancestors(region)
         for entry in dict.fromkeys(each for node in ancestors for each in node.all_input_nodes):
             pre: list[fx.Node] = []
             for node in ancestors:
@@ -163,8 +163,10 @@ def _stands_alone(layer: fx.Node) -> bool:
 
     Beside statistics for each sample, a convolution cannot fill its tiles with several.
     """
-    if not layers.is_step(layer) or name_of(layer) not in layers.PER_SAMPLE:
-        return not layers.is_step(layer)
+    if not layers.is_step(layer):
+        return True
+    if name_of(layer) not in layers.PER_SAMPLE:
+        return False
     samples, _, *sizes = map(hint, value_of(layer).shape)
     return samples >= _MANY_SAMPLES and prod(sizes) <= _SMALL_PLANE
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -39,21 +40,21 @@ class Region:
     def recipe(self, fixes_numbers: bool, layout: str | None) -> Recipe:
         """Its arrays are `Input`s. So are settings that vary, unless Dynamo is to guard on them."""
 
-        def convert(node: fx.Node) -> Any:
+        def convert(node: fx.Node, uncasts: bool = False) -> Any:
             value = value_of(node)
             if not isinstance(value, torch.Tensor):
                 return guard_scalar(value) if fixes_numbers else Input(node)
-            return Input(uncast(node) if convolves else node)
+            return Input(uncast(node) if uncasts else node)
 
-        convolves = self.layer is not None and layers.is_convolution(self.layer)
         if self.layer is None:
             arguments: tuple[Any, ...] = ("apply",)
-        elif convolves:
+        elif layers.is_convolution(self.layer):
             pad = next((each for each in self.lead if not pointwise.is_cast(each)), None)
-            arguments = layers.convolution_arguments(self.layer, pad, convert)
+            arguments = layers.convolution_arguments(
+                self.layer, pad, partial(convert, uncasts=True)
+            )
         else:
             arguments = layers.norm_arguments(self.layer, convert)
-        convolves = False
         middle = self.layer or self.x
         pre, term = steps_of(self.x, self.pre, convert), self._last_term()
         post = steps_of(middle, self.post[:-1] if term else self.post, convert) or []
