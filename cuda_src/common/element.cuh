@@ -16,6 +16,12 @@ struct Bool {
   unsigned char byte;
 };
 
+template <class T>
+struct alignas(2 * sizeof(T)) Complex {
+  T real;
+  T imaginary;
+};
+
 // Neighbouring elements that move in one access.
 template <class T, int kCount>
 struct Pack {

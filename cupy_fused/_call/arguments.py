@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._problem.gradients import Gradients
-from .._problem.layout import FLOAT_TYPES, Layout, Parameter, Shape
+from .._problem.layout import COMPLEX_TYPES, FLOAT_TYPES, Layout, Parameter, Shape
 from .._problem.problem import Problem
 from .._runtime import Array, Prepared, overlap
 from .signature import Signature
@@ -41,6 +41,7 @@ class Arguments:
         self.arrays: list[Array] = []
         self.hazards: list[overlap.Hazard] = []
         """What depends on addresses, and so is left for each call to check."""
+        self.takes_complex = False
         self._signature = signature
         self._uses: list[Use] = []
         self._slots: dict[object, int] = {}
@@ -48,6 +49,8 @@ class Arguments:
     def add(self, name: str, source: object, role: Role) -> Parameter:
         index = self._signature.index_of(name, source)
         array = self._signature.arrays[index]
+        if array.dtype in COMPLEX_TYPES and not self.takes_complex and role is not Role.INPUT:
+            _refuse_complex(name, array)
         key = array.identity() if self._merges_views else index
         slot = self._slots.setdefault(key, len(self.arrays))
         if slot == len(self.arrays):
@@ -81,6 +84,8 @@ class Arguments:
         return slot
 
     def check(self) -> None:
+        if self.arrays[0].dtype in COMPLEX_TYPES and not self.takes_complex:
+            _refuse_complex("x", self.arrays[0])
         for use in self._uses:
             if use.role is Role.UPDATED:
                 start = f"{use.name} is updated in place, but overlaps "
@@ -149,6 +154,13 @@ class Arguments:
             if use.slot != written.slot or use.role not in allowed
         ]
         self.hazards.append(overlap.Hazard(written.index_given, rivals))
+
+
+def _refuse_complex(name: str, array: Array) -> None:
+    raise TypeError(
+        f"{name} is {array.dtype}, and complex arrays are not supported here; "
+        "pass the real and imaginary parts as separate channels"
+    )
 
 
 def _check_writable(name: str, array: Array) -> None:

@@ -20,6 +20,8 @@ _ELEMENTS = {
     "bfloat16": "Bfloat",
     "float32": "float",
     "float64": "double",
+    "complex64": "Complex<float>",
+    "complex128": "Complex<double>",
     "bool": "Bool",
     "int8": "signed char",
     "int16": "short",

@@ -8,15 +8,17 @@ from typing import NamedTuple, NoReturn
 Shape = tuple[int, ...]
 
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+COMPLEX_TYPES = ("complex64", "complex128")
 ITEM_SIZES = {
     "bool": 1,
     "bfloat16": 2,
     **{f"float{8 * size}": size for size in (2, 4, 8)},
+    **{f"complex{8 * size}": size for size in (8, 16)},
     **{f"{kind}{8 * size}": size for kind in ("int", "uint") for size in (1, 2, 4, 8)},
 }
 
 WIDE_INTEGERS = ("int32", "uint32", "int64", "uint64")
-WIDE_TYPES = (*WIDE_INTEGERS, "float64")
+WIDE_TYPES = (*WIDE_INTEGERS, "float64", "complex128")
 """Those with values that float32 cannot hold."""
 
 
@@ -44,14 +46,18 @@ def in_bytes(strides: Shape, dtype: str) -> Shape:
 
 
 def refuse_dtype(name: str, dtype: str) -> NoReturn:
-    if dtype.startswith("complex"):
-        raise TypeError(
-            f"{name} is {dtype}, and complex arrays are not supported; "
-            "pass the real and imaginary parts as separate channels"
-        )
-    raise TypeError(
-        f"{name} has type {dtype}; expected {', '.join(FLOAT_TYPES)}, an integer type or bool"
-    )
+    known = ", ".join((*FLOAT_TYPES, *COMPLEX_TYPES))
+    raise TypeError(f"{name} has type {dtype}; expected {known}, an integer type or bool")
+
+
+def part_type(dtype: str) -> str:
+    """Of a complex type's real part. Any other type is its own."""
+    return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
+
+
+def is_integer_type(dtype: str) -> bool:
+    """A bool is one."""
+    return dtype not in FLOAT_TYPES and dtype not in COMPLEX_TYPES
 
 
 def float_type(dtype: str) -> str:
