@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._problem.gradients import Gradients
-from .._problem.layout import COMPLEX_TYPES, FLOAT_TYPES, Layout, Parameter, Shape
+from .._problem.layout import COMPLEX_TYPES, FLOAT_TYPES, Layout, Parameter
 from .._problem.problem import Problem
 from .._runtime import Array, Prepared, overlap
 from .signature import Signature
@@ -58,12 +58,17 @@ class Arguments:
         self._uses.append(Use(name, role, slot, index, array))
         if role in _WRITTEN:
             _check_writable(name, array)
+        if role is Role.UPDATED and array.dtype not in FLOAT_TYPES:
+            raise TypeError(
+                f"{name} is written in place and must have a float type, got {array.dtype}"
+            )
         return Parameter(name, slot, array.shape)
 
     def slot_of(self, source: object) -> int:
         return next(use.slot for use in self._uses if use.array.source is source)
 
-    def add_out(self, out: object, shape: Shape, dtype: str, convolves: bool) -> int:
+    def add_out(self, out: object, result: Layout, convolves: bool, filters: bool) -> int:
+        shape, dtype = result.shape, result.dtype
         slot = self.add("out", out, Role.OUT).slot
         array = self.arrays[slot]
         if array.shape != shape:
@@ -74,11 +79,13 @@ class Arguments:
         # Overwriting is safe where each element is read only by the thread that then writes it.
         roles = {use.role for use in self._uses if use.slot == slot}
         allowed = {Role.OUT, Role.POST_OPERAND}
-        if not convolves and roles & {Role.INPUT, Role.POST_OPERAND}:
+        # A filter's plan sees to that for `x`.
+        own_values = {Role.INPUT} if filters else {Role.INPUT, Role.POST_OPERAND}
+        if not convolves and roles & own_values:
             allowed |= {Role.INPUT, Role.OPERAND}
         rule = (
-            "; it may only be exactly the x of a norm or of apply, or exactly the operand of a "
-            "post Add, Mul or function that is not also the convolution's input"
+            "; it may only be exactly the x of a norm, a filter or apply, or exactly the operand "
+            "of a post Add, Mul or function that is not also the convolution's input"
         )
         self._forbid_overlap(self._uses[-1], allowed, "out overlaps ", rule)
         return slot
@@ -166,8 +173,6 @@ def _refuse_complex(name: str, array: Array) -> None:
 def _check_writable(name: str, array: Array) -> None:
     if not array.writable:
         raise ValueError(f"{name} is written in place, but is read-only or immutable")
-    if array.dtype not in FLOAT_TYPES:
-        raise TypeError(f"{name} is written in place and must have a float type, got {array.dtype}")
     if overlap.within(array):
         raise ValueError(
             f"{name} is written in place, but its elements share memory (strides {array.strides}); "

@@ -56,6 +56,10 @@ class Checker:
         self.arguments.add("x", x, Role.INPUT)
         self.x = self.arguments.arrays[0]
         self.convolves = False
+        self.filters = False
+        """Then `out` may have any type, and may be exactly `x`."""
+        self.result_type: str | None = None
+        """In place of the one that follows from `x`. Autocast then has no say."""
         self.input_shape = self.shape = self.x.shape
         self.nodes: list[Node] = []
         self.scalars: list[float] = []
@@ -71,6 +75,13 @@ class Checker:
     def expect_any_rank(self) -> None:
         self.input_shape = self.shape = self.x.shape or (1,)
 
+    def then(self, op: Operation, *others: object) -> None:
+        self.nodes.append(Node(op, (Value(len(self.nodes)), *others)))
+
+    def number(self, value: float) -> Number:
+        self.scalars.append(float(value))
+        return Number(len(self.scalars) - 1)
+
     def steps(self, where: str, steps: object) -> None:
         for step in listed(steps):
             self._step(where, step)
@@ -80,7 +91,7 @@ class Checker:
     ) -> None:
         self._convolution(self.arguments.add("weight", weight, Role.PARAMETER), asked, settings)
         if term := self._per_channel("bias", bias):
-            self._then(functions.bias, term)
+            self.then(functions.bias, term)
 
     def row_norm(
         self, normalized_shape: object, weight: object, bias: object, eps: object, centred: bool
@@ -116,7 +127,7 @@ class Checker:
             return
         if mean and mean == variance and channels:
             raise ValueError("running_mean and running_var are the same array; pass two")
-        momentum = mean and self._number(scalars.real("momentum", step.momentum))
+        momentum = mean and self.number(scalars.real("momentum", step.momentum))
         norm.check_measurable(name, self.shape, pooled)
         self._norm(ChannelNorm("batch" if pooled else "instance", channels), *inputs, momentum)
 
@@ -130,7 +141,7 @@ class Checker:
         arguments, layout = self.arguments, self.result_layout()
         target = len(arguments.arrays)
         if out is not None:
-            target = arguments.add_out(out, layout.shape, layout.dtype, self.convolves)
+            target = arguments.add_out(out, layout, self.convolves, self.filters)
         arguments.check()
         problem = self._problem(layout.dtype, target)
         tracked = arguments.tracked_slots()
@@ -199,11 +210,13 @@ class Checker:
         if operands == "float32" and (asked or self.x.library.precision(self.x)) == "tf32":
             operands = "tf32"
         convolution = conv.convolution(self.shape, weight, operands, settings)
-        self._then(convolution, Argument(weight.slot, None))
+        self.then(convolution, Argument(weight.slot, None))
         self.shape = convolution.result_shape
 
     def _settle_types(self) -> str:
         """The result's type. Under autocast, also lowers the convolution's precision."""
+        if self.result_type is not None:
+            return self.result_type
         if self.types is not None:
             return self.types[1]
         types = self.x.library.autocast(self.nodes, self.arguments.arrays)
@@ -224,17 +237,17 @@ class Checker:
         match step:
             case str():
                 settings = step_rules.activation(where, step)
-                self._then(FUNCTIONS[step], *map(self._number, settings))
+                self.then(FUNCTIONS[step], *map(self.number, settings))
             case LeakyReLU():
                 slope = scalars.real("negative_slope", step.negative_slope)
-                self._then(functions.leaky_relu, self._factor(slope))
+                self.then(functions.leaky_relu, self._factor(slope))
             case Clamp():
                 low = -math.inf if step.min is None else scalars.real("min", step.min)
                 high = math.inf if step.max is None else scalars.real("max", step.max)
-                self._then(functions.clamp, self._number(low), self._number(high))
+                self.then(functions.clamp, self.number(low), self.number(high))
             case Add() | Mul():
                 operand = self._operand(f"{name}'s value", step.value, role, step.axis)
-                self._then(functions.add if isinstance(step, Add) else functions.multiply, operand)
+                self.then(functions.add if isinstance(step, Add) else functions.multiply, operand)
             case Traced():
                 self._function(f"the function in {where}", step, role)
             case Elementwise():
@@ -242,7 +255,7 @@ class Checker:
                     self._operand(f"{name}'s {key}", value, Role.OPERAND)
                     for key, value in step.operands.items()
                 ]
-                self._then(Expression(step.expression, tuple(step.operands)), *operands)
+                self.then(Expression(step.expression, tuple(step.operands)), *operands)
             case BatchNorm():
                 self.channel_norm(name, step, pooled=True)
             case GroupNorm():
@@ -273,11 +286,8 @@ class Checker:
                     inputs[each] = self._operand(f"an operand of {name}", operand, role, axis)
             self.nodes.append(Node(FUNCTIONS[function], tuple(map(inputs.get, references))))
 
-    def _then(self, op: Operation, *others: object) -> None:
-        self.nodes.append(Node(op, (Value(len(self.nodes)), *others)))
-
     def _norm(self, op: Operation, *others: Any) -> None:
-        self._then(op, *NormInputs(None, *others)[1:])
+        self.then(op, *NormInputs(None, *others)[1:])
 
     def _operand(
         self, name: str, value: object, role: Role, axis: int | None = None
@@ -293,11 +303,7 @@ class Checker:
     def _factor(self, value: float) -> Number:
         """A number that is computed with, and so must keep its size."""
         self.wide |= precision.is_beyond_float32(value)
-        return self._number(value)
-
-    def _number(self, value: float) -> Number:
-        self.scalars.append(float(value))
-        return Number(len(self.scalars) - 1)
+        return self.number(value)
 
     def _eps(self, given: object, measures: bool = True) -> Number:
         eps = scalars.epsilon("eps", given)
