@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from .._problem.filters import Correlation, Filter
 from .._problem.gradients import Gradients
 from .._problem.problem import Problem
 from .._problem.terms import backpropagate
 from .._problem.values import ENTRY, Argument, Node, Value, numbered
-from .memory import Memory
+from .memory import Memory, widened
 
 
 def compute(
@@ -32,7 +33,9 @@ def compute(
 def _run(problem: Problem, memory: Memory) -> None:
     last_uses = {each: value for value, node in numbered(problem.nodes) for each in node.inputs}
     for value, node in numbered(problem.nodes):
-        memory[value] = _result_of(node, memory)
+        result = _result_of(node, memory)
+        is_exact = isinstance(node.op, Correlation) and value.index == len(problem.nodes)
+        memory[value] = result if is_exact else widened(result)
         for each in node.inputs:
             if last_uses[each] == value:
                 memory.pop(each, None)
@@ -40,27 +43,30 @@ def _run(problem: Problem, memory: Memory) -> None:
 
 
 def _result_of(node: Node, memory: Memory) -> np.ndarray:
-    inputs = [memory[each] for each in node.inputs]
+    read = memory.unconverted if isinstance(node.op, Filter) else memory.__getitem__
+    inputs = [read(each) for each in node.inputs]
     result = node.op.compute(*inputs)
     for place in node.op.updated:
         if node.inputs[place] is not None:
             memory.write(node.inputs[place].slot, inputs[place])
-    return np.asarray(result, np.float64)
+    return np.asarray(result)
 
 
 def _differentiate(task: Gradients, memory: Memory) -> None:
+    """The chain rule runs on the conjugates of PyTorch's gradients, so no operation conjugates."""
     problem, targets = task.forward, dict(task.targets)
     totals: dict[int, Any] = {target: np.zeros(memory.shape_of(target)) for target in task.results}
-    upstream = memory.read(problem.out).reshape(problem.result_shape)
+    upstream = widened(memory.read(problem.out)).reshape(problem.result_shape).conj()
     if upstream.size:
         for value, node in numbered(problem.nodes[:-1]):
-            memory[value] = _result_of(node, memory)
+            memory[value] = widened(_result_of(node, memory))
         wanted = problem.dependents(targets)
         found = backpropagate(problem.nodes, memory, upstream, wanted.__contains__)
         for each, gradient in found.items():
             if type(each) is Argument or (each == ENTRY and 0 in targets):
-                total = totals[targets[0 if each == ENTRY else each.slot]]
-                total += _summed_to(gradient, memory[each].shape).reshape(total.shape)
+                target = targets[0 if each == ENTRY else each.slot]
+                share = _summed_to(gradient, memory[each].shape).conj()
+                totals[target] = totals[target] + share.reshape(totals[target].shape)
     for target, total in totals.items():
         memory.write(target, total)
 

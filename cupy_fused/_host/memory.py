@@ -1,11 +1,12 @@
-"""The inputs of a graph's nodes as float64, and what is to be written back."""
+"""The inputs of a graph's nodes as float64 or complex128, and what is to be written back."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .._problem.layout import Shape
+from .._problem.integers import truncated
+from .._problem.layout import COMPLEX_TYPES, Shape, is_integer_type
 from .._problem.values import ENTRY, Argument, Number
 
 
@@ -22,9 +23,21 @@ class Memory(dict[Any, Any]):
         self._arrays, self._dtypes, self._scalars, self._rank = arrays, dtypes, scalars, len(shape)
         # Held back until everything is computed, so that a failure leaves the arguments untouched.
         self._written: dict[int, np.ndarray] = {}
-        self[ENTRY] = self.read(0).reshape(shape)
+        self._shape = shape
 
-    def __missing__(self, leaf: Argument | Number | float | None) -> Any:
+    def __missing__(self, leaf: Any) -> Any:
+        found = self.unconverted(leaf)
+        if leaf == ENTRY:
+            self[leaf] = widened(found, copy=True)
+            return self[leaf]
+        return widened(found, copy=True) if isinstance(leaf, Argument) else found
+
+    def unconverted(self, leaf: Any) -> Any:
+        """An array keeps its type, and must not be changed."""
+        if leaf in self:
+            return self[leaf]
+        if leaf == ENTRY:
+            return self.read(0).reshape(self._shape)
         if isinstance(leaf, Number):
             return np.float64(self._scalars[leaf.slot])
         if not isinstance(leaf, Argument):
@@ -40,17 +53,30 @@ class Memory(dict[Any, Any]):
         array = self._written.get(slot, self._arrays[slot])
         if self._dtypes[slot] == "bfloat16":
             array = np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
-        return array.astype(np.float64)
+        return array
 
     def write(self, slot: int, value: np.ndarray) -> None:
         target = self._arrays[slot]
         value = value.reshape(target.shape)
-        is_bfloat = self._dtypes[slot] == "bfloat16"
-        self._written[slot] = _bfloat_bits(value) if is_bfloat else value.astype(target.dtype)
+        self._written[slot] = _converted(value, self._dtypes[slot])
 
     def commit(self) -> None:
         for slot, stored in self._written.items():
             self._arrays[slot][...] = stored
+
+
+def widened(array: Any, copy: bool | None = None) -> np.ndarray:
+    return np.array(array, np.complex128 if np.iscomplexobj(array) else np.float64, copy=copy)
+
+
+def _converted(value: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype not in COMPLEX_TYPES:
+        value = value.real  # As the gradient of a real array is.
+    if dtype == "bfloat16":
+        return _bfloat_bits(value)
+    if is_integer_type(dtype) and value.dtype.kind == "f":
+        return truncated(value, dtype)
+    return value.astype(dtype)
 
 
 def _bfloat_bits(value: np.ndarray) -> np.ndarray:

@@ -1,8 +1,11 @@
 """Filters with a weight for each offset."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from .borders import extended
 from .filter import Filter
 
 LEAST_WEIGHT = 2.0**-52
@@ -41,3 +44,29 @@ class Correlation(Filter):
 
     A bool result is then whether the sum is not zero. Only without `pre`, and with a whole fill.
     """
+
+    def of_real(self, x: np.ndarray, fill: float, weights: Any) -> np.ndarray:
+        dtype = np.int64 if self.integral else np.float64
+        x, weights = x.astype(dtype), weights.astype(dtype)
+        filled = np.array(int(fill) % 2**64, np.uint64).astype(dtype) if self.integral else fill
+        order = [each.weight_axis for each in self.sweeps if each.weight_axis is not None]
+        absent = [axis for axis, each in enumerate(self.sweeps) if each.weight_axis is None]
+        weights = np.expand_dims(weights.transpose(order), absent)
+        counts = np.ones([1] * x.ndim, bool)
+        swept = [axis for axis, each in enumerate(self.sweeps) if not each.paired]
+        for axis in swept:
+            _, before, mode, _ = self.sweeps[axis]
+            at = np.arange(self.result_shape[axis] + max(weights.shape[axis] - 1, 0)) - before
+            inside = (at >= 0) & (at < x.shape[axis]) | (mode != "constant" or fill != 0)
+            counts = counts & inside.reshape(-1, *[1] * (x.ndim - axis - 1))
+            x = extended(x, axis, at, mode, filled)
+        weights = np.flip(weights, swept) if self.flipped else weights
+        result = np.zeros(self.result_shape, dtype)
+        for tap in np.ndindex(*(weights.shape[axis] for axis in swept)):
+            own, met = [slice(None)] * x.ndim, [slice(None)] * x.ndim
+            for axis, t in zip(swept, tap, strict=True):
+                own[axis], met[axis] = slice(t, t + 1), slice(t, t + result.shape[axis])
+            weight = weights[..., *own]
+            skipped = self.skips_zeros & (abs(weight) <= LEAST_WEIGHT)
+            result += np.where(counts[..., *met] & ~skipped, weight * x[..., *met], 0)
+        return result

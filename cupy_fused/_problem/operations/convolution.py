@@ -76,7 +76,7 @@ class Convolution(Operation):
         return [Window(*axis, self.padding_mode) for axis in axes]
 
     def _gather(self, padded: np.ndarray, weight: np.ndarray, shape: Shape) -> np.ndarray:
-        result, grouped = np.zeros(shape), self._grouped(weight)
+        result, grouped = np.zeros(shape, np.result_type(padded, weight)), self._grouped(weight)
         for tap, met in Taps(self._windows(weight.shape), shape, padded.shape).gather(padded):
             result += _mix(grouped[..., *tap], met)
         return result
@@ -93,7 +93,7 @@ class Convolution(Operation):
             columns = len(array) * prod(array.shape[2:])
             return array.swapaxes(0, 1).reshape(self.groups, array.shape[1] // self.groups, columns)
 
-        rows, result = by_group(dense), np.empty(shape)
+        rows, result = by_group(dense), np.empty(shape, np.result_type(x, upstream))
         for tap, met in Taps(self._windows(shape), dense.shape, padded.shape).gather(padded):
             result[..., *tap] = (rows @ by_group(met).swapaxes(1, 2)).reshape(shape[:2])
         return result

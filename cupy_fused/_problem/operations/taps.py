@@ -45,7 +45,7 @@ class Reach(NamedTuple):
         part = padded[self._at(self.met)]
         if part.shape[self.axis] == self.length:
             return part
-        dense = np.zeros(_resized(padded.shape, self.axis, self.length))
+        dense = np.zeros(_resized(padded.shape, self.axis, self.length), padded.dtype)
         dense[self._at(self.inside)] = part
         dense[self._at(self.outside)] = padded[self._at(self.repeated)]
         return dense
@@ -87,7 +87,9 @@ class Taps:
             for index, reach in self._reaches(axes[0]):
                 part = along(axes[1:], tap | {axes[0]: index})
                 if total is None:
-                    total = np.zeros(_resized(part.shape, axes[0], self._padded[axes[0]]))
+                    total = np.zeros(
+                        _resized(part.shape, axes[0], self._padded[axes[0]]), part.dtype
+                    )
                 reach.spread(part, total)
             assert total is not None
             return total
@@ -104,7 +106,7 @@ class Taps:
             outside = repeated = np.arange(0)
             if window.padding_mode != "zeros":
                 outside = np.r_[:first, end:length]
-                repeated = _repeated(start + outside * stride, size, window)
+                repeated = repeated_at(start + outside * stride, size, window)
             inside = slice(first, end)
             yield (
                 tap,
@@ -112,7 +114,7 @@ class Taps:
             )
 
 
-def _repeated(positions: np.ndarray, size: int, window: Window) -> np.ndarray:
+def repeated_at(positions: np.ndarray, size: int, window: Window) -> np.ndarray:
     """The elements that stand at these positions of an axis that is padded without end."""
     if window.padding_mode == "replicate":
         return positions.clip(0, size - 1)
