@@ -25,6 +25,8 @@ class Resampling(Filter):
     mode: str
     taps: Taps | None = None
     """In place of weights."""
+    line_length: int | None = None
+    """In a piece, the length of the whole axis, by which "line" finds its slope."""
 
     def of_real(self, x: np.ndarray, fill: float, weights: Any) -> np.ndarray:
         taps = np.asarray(self.taps if weights is None else weights, np.float64)
