@@ -270,6 +270,7 @@ class Pack(Kernel):
     operands: str = "Tf32Operands"
     slab_chunks: int = 2
     channel_blocks: int = 1
+    resident_weights: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,6 +61,19 @@ def test_phases_in_bundles(tiled_path, choose, shape, taps, stride, padding, gro
         check(conv, x, weight, bias, stride, padding, groups=groups, post=post, precision="float32")
 
 
+@pytest.mark.parametrize(("taps", "stride"), [((3, 3), 2), ((2, 5, 7), (1, 2, 3))])
+def test_streamed_weights_take_no_room_for_absent_taps(tiled_path, choose, taps, stride):
+    def pick(options):
+        streaming = [a for a in options if not a.resident_bytes and a.staging.slab_chunks > 1]
+        return max(streaming, key=lambda a: a.cutting.windows * a.slab_steps * a.staging.slabs)
+
+    choose(pick)
+    conv, x, weight, bias = layer(tiled_path, (1, 32, *(size + 3 for size in taps)), 128, taps)
+    call = partial(conv, x, weight, bias, stride, precision="tf32")
+    assert plan_of(call, card_with(tiled_path.core)).scratch_bytes == weight.nbytes
+    check(conv, x, weight, bias, stride, precision="tf32")
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_any_tiling_gives_the_same_result(tiled_path, choose, seed):
     draw = random.Random(seed)

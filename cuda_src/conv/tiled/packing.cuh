@@ -46,7 +46,7 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const W
   const Index start = group * filter.group_stride + out / Config::kBundle * filter.out_stride +
                       out % Config::kBundle * packing.bundle_stride + tap_offset(filter, point);
   // Only the store is under a branch, so that the loads of successive calls overlap.
-  const bool needed = index < packing.chunks;
+  const bool needed = index < packing.chunks && (!Steps::kTight || step < Steps::count(window));
   const bool exists = needed && tap < window.rows * window.columns && out < geometry.out_channels;
 
   float values[Operands::kChannels];
@@ -63,8 +63,13 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const W
   Operands::template encode<Side::kWeight>(values, limbs);
   const int in_step = row / kBlockChannels * kWeightBlockBytes +
                       (half * kBlockChannels + row % kBlockChannels) * sizeof(Chunk);
-  char* target =
-      packed + 1ll * (pair / kPairs) * windows.slab_bytes + step * Steps::kBytes + in_step;
+  long long slab_start = 1ll * (pair / kPairs) * windows.slab_bytes;
+  if constexpr (Steps::kTight) {
+    const long long taps = windows.taps_before(window, geometry);
+    const long long steps = taps * windows.slabs * Steps::kPerTap + slab * Steps::count(window);
+    slab_start = tile_index * windows.tile_bytes + steps * Steps::kBytes;
+  }
+  char* target = packed + slab_start + step * Steps::kBytes + in_step;
 #pragma unroll
   for (int limb = 0; limb < Operands::kLimbs; ++limb) {
     if (needed) {

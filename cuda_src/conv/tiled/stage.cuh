@@ -139,7 +139,7 @@ class Stager {
       const int bytes = StepLayout<Config>::count(window) * StepLayout<Config>::kBytes;
       const unsigned target = ptx::shared_address(ring.offset() + Slab::kBytes);
       Config::Core::request_weights(target, weights, bytes, filled_barrier(ring.slot));
-      weights += args.windows.slab_bytes;
+      weights += StepLayout<Config>::kTight ? bytes : args.windows.slab_bytes;
     }
   }
 

@@ -210,7 +210,5 @@ struct SlabLayout {
 
 template <class Config>
 DEVICE const char* weights_of(const Args<Config>& args, int channel_tile) {
-  const Windows& windows = args.windows;
-  return args.packed_weights +
-         1ll * channel_tile * windows.count * windows.slabs * windows.slab_bytes;
+  return args.packed_weights + channel_tile * args.windows.tile_bytes;
 }

@@ -27,6 +27,15 @@ struct WindowAxis {
   DEVICE int taps_from(int first, const Axis& axis) const {
     return lesser(most_taps, phases.split(int(axis.taps) - 1 - first).quotient + 1);
   }
+
+  // Those of the windows before the one that starts at `first`.
+  DEVICE int taps_before(int first, const Axis& axis) const {
+    const int phase = phases.split(first).remainder;
+    const int earlier_rounds = first - phase;
+    const auto [each, longer_phases] = phases.split(int(axis.taps) - earlier_rounds);
+    const int in_round = phase * each + lesser(phase, longer_phases);
+    return earlier_rounds + lesser(in_round, phase * most_taps);
+  }
 };
 
 struct Window {
@@ -49,8 +58,9 @@ struct Windows {
   WindowAxis height;
   WindowAxis width;
   ARG int count;
-  ARG int slabs;       // Of each window.
-  ARG int slab_bytes;  // Of packed weights, with room for the steps of the largest window.
+  ARG int slabs;             // Of each window.
+  ARG int slab_bytes;        // Of packed weights, with room for the steps of the largest window.
+  ARG long long tile_bytes;  // Of all the packed weights of a channel tile.
 
   DEVICE Window at(int index, const Geometry& geometry) const {
     const auto [rest, column] = width.count.split(index);
@@ -58,6 +68,13 @@ struct Windows {
     const int y = height.first_tap(row);
     const int x = width.first_tap(column);
     return {{z, y, x}, height.taps_from(y, geometry.height), width.taps_from(x, geometry.width)};
+  }
+
+  DEVICE Index taps_before(const Window& window, const Geometry& geometry) const {
+    const Index rows = window.first_tap.z * geometry.height.taps +
+                       height.taps_before(window.first_tap.y, geometry.height);
+    return rows * geometry.width.taps +
+           window.rows * width.taps_before(window.first_tap.x, geometry.width);
   }
 };
 
@@ -69,6 +86,8 @@ template <class Config>
 struct StepLayout {
   static constexpr bool kPairsTaps = Config::kSlabChunks == 1;
   static constexpr int kPerTap = kPairsTaps ? 1 : Config::kSlabChunks / 2;
+  // Whether a slab has room for its own window's steps alone.
+  static constexpr bool kTight = !kPairsTaps && !Config::kResidentWeights;
   static constexpr int kLimbBytes = Config::kChannelBlocks * kWeightBlockBytes;
   static constexpr int kBytes = Config::Operands::kLimbs * kLimbBytes;
 

@@ -59,7 +59,7 @@ def launch(
     tile_laps, tile_slots = divmod(cutting.windows * tiling.staging.slabs, tiling.slots)
     arguments = {
         "geometry": one.geometry(),
-        "windows": _windows(tiling),
+        "windows": _windows(one, tiling),
         "tiling": {
             "channel_tiles": divisor(tiling.group_tiles * one.op.groups),
             "group_tiles": divisor(tiling.group_tiles),
@@ -155,18 +155,18 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
 
 def _pack(builder: Builder, one: Pass, tiling: Tiling) -> Address:
     channel_tiles = one.op.groups * tiling.group_tiles
-    slabs = channel_tiles * tiling.cutting.windows * tiling.staging.slabs
-    packed = builder.allocate(slabs * tiling.slab_weight_bytes)
+    packed = builder.allocate(channel_tiles * _tile_bytes(one, tiling))
     kernel = kernels.Pack(
         weight=one.weight.element,
         bundle=one.bundle,
         operands=OPERANDS[one.op.precision].name,
         slab_chunks=tiling.staging.slab_chunks,
         channel_blocks=tiling.seating.channel_blocks,
+        resident_weights=tiling.resident_bytes > 0,
     )
     arguments = {
         "geometry": one.geometry(),
-        "windows": _windows(tiling),
+        "windows": _windows(one, tiling),
         "packing": _packing(one, tiling, channel_tiles),
         "packed": packed,
     }
@@ -188,7 +188,7 @@ def _packing(one: Pass, tiling: Tiling, channel_tiles: int) -> Arguments:
     }
 
 
-def _windows(tiling: Tiling) -> Arguments:
+def _windows(one: Pass, tiling: Tiling) -> Arguments:
     def axis(windowing: Windowing, unit: int) -> Arguments:
         return Struct(
             "WindowAxis",
@@ -204,4 +204,13 @@ def _windows(tiling: Tiling) -> Arguments:
         "count": tiling.cutting.windows,
         "slabs": tiling.staging.slabs,
         "slab_bytes": tiling.slab_weight_bytes,
+        "tile_bytes": _tile_bytes(one, tiling),
     }
+
+
+def _tile_bytes(one: Pass, tiling: Tiling) -> int:
+    """See `StepLayout::kTight`."""
+    steps = tiling.cutting.windows * tiling.slab_steps
+    if tiling.staging.slab_chunks > 1 and not tiling.resident_bytes:
+        steps = one.taps * tiling.staging.slab_chunks // 2
+    return steps * tiling.staging.slabs * (tiling.slab_weight_bytes // tiling.slab_steps)

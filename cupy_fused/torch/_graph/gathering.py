@@ -55,9 +55,11 @@ class _Memory:
         self.places = {node: place for place, node in enumerate(order)}
         values = {each for node in regions for each in (node, *node.all_input_nodes)} & {*order}
         self.sizes = {node: _bytes_of(node) for node in values}
+        weights = {node: form.weight(node.args) for node, form in regions.items()}
+        self.packed = {node: _bytes_of(each) if each else 0 for node, each in weights.items()}
         # The work before a layer may take a pass of its own.
         self.scratches = {
-            node: _bytes_of(node.all_input_nodes[0]) * form.has_pre
+            node: self.packed[node] + _bytes_of(node.all_input_nodes[0]) * form.has_pre
             for node, form in regions.items()
         }
         self.ends = {a: max(map(self.places.__getitem__, (a, *a.users))) for a in values}
@@ -68,7 +70,8 @@ class _Memory:
         self.held = list(accumulate(changes))
 
     def cut(self, run: list[fx.Node]) -> Iterator[list[fx.Node]]:
-        most = max(self.held) + _SPARE_BYTES
+        peaks = (self.held[self.places[node]] + size for node, size in self.packed.items())
+        most = max(*self.held, *peaks) + _SPARE_BYTES
         while run:
             lengths = range(min(len(run), _MOST_REGIONS), 1, -1)
             length = next((each for each in lengths if self._needed(run[:each]) <= most), 1)
@@ -80,12 +83,14 @@ class _Memory:
         throughout = self.held[start] - self.sizes[members[0]]
         changes = [0] * (len(members) + 1)
         for at, node in enumerate(members):
+            changes[at] += self.scratches[node]
+            changes[at + 1] -= self.scratches[node]
             if self.ends[node] > end:
                 throughout += self.sizes[node]
             else:
                 changes[at] += self.sizes[node]
                 changes[self.ends[node] + 1 - start] -= self.sizes[node]
-        return throughout + max(accumulate(changes)) + max(map(self.scratches.__getitem__, members))
+        return throughout + max(accumulate(changes))
 
 
 def _bytes_of(node: fx.Node) -> int:

@@ -93,6 +93,11 @@ class Form(NamedTuple):
     def has_pre(self) -> bool:
         return len(self.tree[1]) > 1
 
+    def weight(self, given: Sequence[Any]) -> Any:
+        """None unless it convolves."""
+        _, _, _, kind, *arguments = self.arguments(given)
+        return arguments[1] if kind == "convolve" else None
+
     def arguments(self, given: Sequence[Any]) -> list[Any]:
         """Those of `describe_region`. `given` is in the order of `inputs_of`."""
         arrays, statistics = ([given[i] for i in each] for each in (self.arrays, self.statistics))
