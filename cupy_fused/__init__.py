@@ -3,7 +3,7 @@
 The examples in docstrings assume `import numpy as np` and `import cupy_fused as cf`.
 """
 
-from . import grad
+from . import grad, ndimage, signal
 from ._explain import explain
 from .blocks import (
     batch_norm_relu_conv1d_residual,
@@ -42,5 +42,7 @@ __all__ = [
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "ndimage",
     "rms_norm",
+    "signal",
 ]

@@ -26,6 +26,9 @@ _SIMPLIFIERS: tuple[Callable[[Any], Any], ...] = with_traced_functions, with_pla
 class Diversion(ABC):
     """Given as `x`, takes a call over. It is no array, so such a call is never a known one."""
 
+    x: Any
+    """The array that it stands for."""
+
     @abstractmethod
     def take(self, check: Callable[[Checker], Prepared]) -> Any: ...
 

@@ -1,12 +1,13 @@
 """A call's plan, without running it."""
 
+import inspect
 from collections.abc import Callable
-from inspect import getmodule
 from typing import Any
 
-from .. import blocks, conv, norm, pointwise
+from .. import blocks, conv, ndimage, norm, pointwise, signal
 from .._call.checks import Checker
 from .._call.entry import Diversion
+from .._call.filters.entry import as_array
 from .._call.signature import Signature
 from .._plan import H100, Card, Plan, plan_for
 from .._problem.operations import Convolution
@@ -26,7 +27,7 @@ def explain(
     """The plan of `operator(x, *args, **kwargs)`. Nothing is compiled, launched or written.
 
     Args:
-        operator: A convolution, a norm, `apply` or a named block of this package.
+        operator: A convolution, a norm, a filter, `apply` or a named block of this package.
         card: `"H100"`, which needs no GPU, or None for the card that the call would use.
 
     Returns:
@@ -39,7 +40,7 @@ def explain(
         conv2d on H100: float32[8, 64, 56, 56] -> float32[8, 64, 56, 56], in float32
         ...
     """
-    if getmodule(operator) not in (blocks, conv, norm, pointwise):
+    if inspect.getmodule(operator) not in (blocks, conv, ndimage, norm, pointwise, signal):
         given = getattr(operator, "__name__", type(operator).__name__)
         raise TypeError(
             "explain takes a convolution, norm or block of cupy_fused and then its arguments, as "
@@ -50,7 +51,7 @@ def explain(
     if card is not None and card not in _CARDS:
         raise ValueError(f"card must be None or one of {list(_CARDS)}, got {card!r}")
 
-    prepared = operator(Probe(x), *args, **kwargs)
+    prepared = _probed(operator, x, *args, **kwargs)
     problem, layouts = prepared.problem, prepared.layouts
     assert isinstance(problem, Problem)
     target = _present_card(prepared.device) if card is None else _CARDS[card]
@@ -63,6 +64,17 @@ def explain(
     )
     floor = floor_of(prepared, problem, layouts)
     return Explanation(title, plan, Wording(prepared.scalars), floor)
+
+
+def _probed(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Prepared:
+    """The data come first, except in `upfirdn`."""
+    given = inspect.signature(operator).bind(*args, **kwargs)
+    name = "x" if operator is signal.upfirdn else next(iter(given.arguments))
+    x = given.arguments[name]
+    given.arguments[name] = Probe(
+        as_array(x) if inspect.getmodule(operator) in (ndimage, signal) else x
+    )
+    return operator(*given.args, **given.kwargs)
 
 
 class Probe(Diversion):

@@ -12,6 +12,10 @@ from .arrays import Array
 from .maps import maps_of
 
 
+class OverlapError(ValueError):
+    """Raised before anything is written."""
+
+
 class Rival(NamedTuple):
     """An argument that must not share memory with a written one."""
 
@@ -36,7 +40,7 @@ class Hazard(NamedTuple):
         for position, near, message in self.rivals:
             b = array_at(position)
             if b.pointer - a.pointer in near and between(a, b):
-                raise ValueError(message)
+                raise OverlapError(message)
         if a.device is None and a.library.may_be_mapped(a.source):
             self._check_files(a, array_at)
 
@@ -55,7 +59,7 @@ class Hazard(NamedTuple):
                 if ours.writes_through and ours.file == theirs.file:
                     moved = replace(b, pointer=b.pointer + ours.origin - theirs.origin)
                     if between(a, moved):
-                        raise ValueError(f"{message} (they are two maps of the same bytes)")
+                        raise OverlapError(f"{message} (they are two maps of the same bytes)")
 
 
 def distances(a: Array, b: Array) -> range:

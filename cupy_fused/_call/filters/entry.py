@@ -1,0 +1,117 @@
+"""The way in for every filter. It does only what a call's signature cannot remember."""
+
+import warnings
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ..._problem.layout import COMPLEX_TYPES
+from ..._runtime import library_of, overlap, view_of
+from ...steps import Steps
+from ..entry import Describe, Diversion, call
+from . import separable
+from .results import Output, promoted
+
+_PLAIN = frozenset((int, float, complex, bool, str, type(None)))
+
+
+def filtered(
+    describe: Describe,
+    x: Any,
+    weights: Any,
+    settings: tuple[Any, ...],
+    pre: Steps,
+    post: Steps,
+    output: Any = None,
+    promotes: bool = False,
+) -> Any:
+    """`weights` come from `as_weights`. With `promotes`, a real `output` type may turn complex."""
+    x = as_array(x)
+    if not _PLAIN.issuperset(map(type, settings)):
+        settings = _plain(settings)
+    if output is None:
+        return call(describe, (x, None, pre, post, None, weights, *settings))
+    kind: type = type(output)
+    if _is_type(kind):
+        dtype = _asked_type(output, (x, weights) if promotes else ())
+        return call(describe, (x, None, pre, post, (dtype, None), weights, *settings))
+
+    output = as_array(output)
+    form: Output = type_of(output, "output"), shape_of(output, "output")
+    arguments = pre, post, form, weights, *settings
+    try:
+        return call(describe, (x, output, *arguments))
+    except overlap.OverlapError:
+        result = call(describe, (x, None, *arguments))
+    if library_of(type(result)) is not library_of(type(output)):  # type: ignore[arg-type]
+        return call(separable.copy, (result, output, (), (), form, None))
+    output[...] = result
+    return output
+
+
+def as_array(data: Any) -> Any:
+    """Lists, numbers and whatever else only NumPy can read become its arrays."""
+    kind: type = type(data)
+    if library_of(kind) or isinstance(data, Diversion) or hasattr(kind, "__dask_graph__"):
+        return data
+    return np.asarray(data)
+
+
+def as_weights(data: Any) -> Any:
+    """An array without axes would be taken for a number, so it gets one, and a tuple around it."""
+    weights = as_array(data)
+    return (weights[None],) if getattr(weights, "shape", None) == () else weights
+
+
+def type_of(array: Any, name: str) -> str:
+    return _name_of(array.dtype) if hasattr(array, "dtype") else view_of(name, array).dtype
+
+
+def shape_of(array: Any, name: str) -> tuple[int, ...]:
+    return tuple(array.shape) if hasattr(array, "shape") else view_of(name, array).shape
+
+
+def _plain(setting: Any) -> Any:
+    """A signature knows an array only by its layout, so one that is a setting becomes a tuple."""
+    if type(setting) in _PLAIN:
+        return setting
+    if isinstance(setting, np.ndarray | np.generic):
+        setting = setting.tolist()
+    if isinstance(setting, str | bytes) or getattr(setting, "shape", None) == ():
+        return setting
+    if type(setting) is tuple or isinstance(setting, Iterable):
+        return tuple([each if type(each) in _PLAIN else _plain(each) for each in setting])
+    return setting
+
+
+@lru_cache(maxsize=64)
+def _is_type(kind: type) -> bool:
+    """Whether an `output` of this class names a type. PyTorch's class is called dtype too."""
+    return issubclass(kind, type | str | np.dtype) or kind.__name__ == "dtype"
+
+
+@lru_cache(maxsize=64)
+def _name_of(dtype: Any) -> str:
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    return np.dtype(dtype).name
+
+
+def _asked_type(output: Any, factors: tuple[Any, ...]) -> str:
+    dtype = _name_of(output)
+    if isinstance(output, str):
+        if not np.issubdtype(output, np.number):
+            raise RuntimeError(f"output must name a type of numbers, got {output!r}")
+    elif dtype not in COMPLEX_TYPES and any(map(_is_complex, factors)):
+        dtype = promoted(dtype, "complex64")
+        warnings.warn(f"promoting specified output dtype to complex: {dtype}", stacklevel=4)
+    return dtype
+
+
+def _is_complex(factor: Any) -> bool:
+    if isinstance(factor, Diversion):
+        return _is_complex(factor.x)
+    array = factor[0] if type(factor) is tuple else factor
+    return array is not None and type_of(array, "input") in COMPLEX_TYPES

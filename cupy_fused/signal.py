@@ -1,0 +1,165 @@
+"""The convolutions and resampling of `scipy.signal`, with SciPy's arguments and results.
+
+Each also takes `pre` and `post`: pointwise steps for `in1` or `x`, and for the result before it is
+converted to its type. The result belongs to the library of `in1` or `x`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ._call.filters import resampling, signals
+from ._call.filters.backgrounds import background_of
+from ._call.filters.entry import as_weights, filtered
+from ._runtime import is_array
+from .steps import Steps
+
+__all__ = [
+    "convolve",
+    "convolve2d",
+    "correlate",
+    "correlate2d",
+    "fftconvolve",
+    "oaconvolve",
+    "resample_poly",
+    "upfirdn",
+]
+
+
+def convolve(
+    in1: Any,
+    in2: Any,
+    mode: str = "full",
+    method: str = "auto",
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+) -> Any:
+    """Convolves two arrays of one rank.
+
+    `method` is a promise. With "direct" each element is accurate on its own. With "auto" the error
+    may be relative to the whole result. With "fft" a NaN may also spread to all of it.
+
+    Example:
+        >>> cf.signal.convolve([1, 2, 3], [1, 10])
+        array([ 1, 12, 23, 30])
+    """
+    return filtered(signals.any_rank, in1, as_weights(in2), (True, mode, method), pre, post)
+
+
+def correlate(
+    in1: Any,
+    in2: Any,
+    mode: str = "full",
+    method: str = "auto",
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+) -> Any:
+    """As `convolve`, with `in2` reversed and conjugated."""
+    return filtered(signals.any_rank, in1, as_weights(in2), (False, mode, method), pre, post)
+
+
+def convolve2d(
+    in1: Any,
+    in2: Any,
+    mode: str = "full",
+    boundary: str = "fill",
+    fillvalue: complex = 0,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+) -> Any:
+    """Convolves two 2-D arrays. `boundary` extends `in1`: "fill", "wrap" or "symm"."""
+    settings = True, mode, boundary, fillvalue
+    return filtered(signals.planar, in1, as_weights(in2), settings, pre, post)
+
+
+def correlate2d(
+    in1: Any,
+    in2: Any,
+    mode: str = "full",
+    boundary: str = "fill",
+    fillvalue: complex = 0,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+) -> Any:
+    """As `convolve2d`, with `in2` reversed and conjugated."""
+    settings = False, mode, boundary, fillvalue
+    return filtered(signals.planar, in1, as_weights(in2), settings, pre, post)
+
+
+def fftconvolve(
+    in1: Any,
+    in2: Any,
+    mode: str = "full",
+    axes: int | Sequence[int] | None = None,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+) -> Any:
+    """Convolves along `axes` by the fastest method, and broadcasts along the others.
+
+    The error may be relative to the whole result, and a NaN may spread to all of it.
+    """
+    result = filtered(signals.spectral, in1, as_weights(in2), (mode, axes), pre, post)
+    return result.reshape(0) if 0 in getattr(result, "shape", ()) else result
+
+
+def oaconvolve(
+    in1: Any,
+    in2: Any,
+    mode: str = "full",
+    axes: int | Sequence[int] | None = None,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+) -> Any:
+    """The same as `fftconvolve`."""
+    return fftconvolve(in1, in2, mode, axes, pre=pre, post=post)
+
+
+def upfirdn(
+    h: Any,
+    x: Any,
+    up: int = 1,
+    down: int = 1,
+    axis: int = -1,
+    mode: str = "constant",
+    cval: float = 0,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+) -> Any:
+    """Puts `up - 1` zeros between samples, convolves with `h`, and keeps every `down`-th sum.
+
+    Example:
+        >>> cf.signal.upfirdn([0.5, 1, 0.5], [2, 4], up=2)
+        array([1., 2., 3., 4., 2.])
+    """
+    return filtered(resampling.upfirdn, x, as_weights(h), (up, down, axis, mode, cval), pre, post)
+
+
+def resample_poly(
+    x: Any,
+    up: int,
+    down: int,
+    axis: int = 0,
+    window: Any = ("kaiser", 5.0),
+    padtype: str = "constant",
+    cval: float | None = None,
+    *,
+    pre: Steps = (),
+    post: Steps = (),
+) -> Any:
+    """Changes the sample rate by `up / down`, through a low-pass filter without delay.
+
+    `window` is the filter itself, as a list or an array, or a window for SciPy to design it with.
+    """
+    weights = None
+    if isinstance(window, list) or is_array(type(window)):  # type: ignore[arg-type]
+        weights, window = as_weights(window), None
+    if padtype in resampling.BACKGROUNDS and resampling.lowest_terms(up, down) != (1, 1):
+        pre, post = resampling.around_background(background_of(x, axis, padtype, pre), pre, post)
+    settings = up, down, axis, window, padtype, cval
+    return filtered(resampling.polyphase, x, weights, settings, pre, post)
