@@ -165,7 +165,7 @@ class Arguments:
 
 def _refuse_complex(name: str, array: Array) -> None:
     raise TypeError(
-        f"{name} is {array.dtype}, and complex arrays are not supported here; "
+        f"{name} is {array.dtype}, but only convolutions and filters take complex arrays; "
         "pass the real and imaginary parts as separate channels"
     )
 

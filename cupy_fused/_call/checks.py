@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from .._problem import conv, functions, jumps, norm, precision, scalars
+from .._problem import complex_numbers, conv, functions, jumps, norm, precision, scalars
 from .._problem import steps as step_rules
 from .._problem.gradients import Gradients, check_differentiable
 from .._problem.layout import (
+    COMPLEX_TYPES,
     WIDE_INTEGERS,
     WIDE_TYPES,
     Layout,
@@ -19,6 +20,7 @@ from .._problem.layout import (
     dense_strides,
     float_type,
     is_channels_last,
+    part_type,
 )
 from .._problem.operations import (
     ChannelNorm,
@@ -28,9 +30,10 @@ from .._problem.operations import (
     RowNorm,
     StoredNorm,
 )
+from .._problem.operations.adjoint import Adjoint
 from .._problem.problem import Problem
 from .._problem.terms import FUNCTIONS
-from .._problem.values import Argument, Node, Number, Operation, Value
+from .._problem.values import Argument, Node, Number, Operation, Value, leaves
 from .._runtime import Prepared
 from ..steps import (
     Add,
@@ -63,20 +66,22 @@ class Checker:
         self.input_shape = self.shape = self.x.shape
         self.nodes: list[Node] = []
         self.scalars: list[float] = []
+        self.is_complex = self.x.dtype in COMPLEX_TYPES
+        """Whether the last value is."""
         self.wide = self.x.dtype in WIDE_TYPES
         """Whether something that is known by now needs arithmetic in float64."""
         self.types: tuple[str, str] | None = None
         """Of a convolution's operands and of the result, if they do not follow from the arrays."""
 
     def expect_convolution(self, rank: int) -> None:
-        self.convolves = True
+        self.convolves = self.arguments.takes_complex = True
         self.input_shape = self.shape = conv.batched_shape(self.x.shape, rank)
 
     def expect_any_rank(self) -> None:
         self.input_shape = self.shape = self.x.shape or (1,)
 
     def then(self, op: Operation, *others: object) -> None:
-        self.nodes.append(Node(op, (Value(len(self.nodes)), *others)))
+        self._append(Node(op, (Value(len(self.nodes)), *others)))
 
     def number(self, value: float) -> Number:
         self.scalars.append(float(value))
@@ -85,6 +90,12 @@ class Checker:
     def steps(self, where: str, steps: object) -> None:
         for step in listed(steps):
             self._step(where, step)
+            if self.is_complex and not isinstance(step, Add | Mul):
+                kind = "a function" if isinstance(step, Traced) else repr(step)
+                raise TypeError(
+                    f"{where} has {kind}, which takes no complex value or operand; of the steps, "
+                    "only Add and Mul do, in a convolution or a filter"
+                )
 
     def convolve(
         self, weight: object, bias: object, asked: object, settings: conv.Settings
@@ -92,6 +103,24 @@ class Checker:
         self._convolution(self.arguments.add("weight", weight, Role.PARAMETER), asked, settings)
         if term := self._per_channel("bias", bias):
             self.then(functions.bias, term)
+
+    def adjoint(self, size: object, weight: object, asked: object, settings: conv.Settings) -> None:
+        """Of the convolution of an input of this size. `x` has the shape of its result."""
+        given, sizes = self.shape, scalars.sizes("input_size", size)
+        if len(sizes) != len(self.x.shape):
+            raise ValueError(
+                f"input_size must have as many axes as grad_output, of shape {self.x.shape}, "
+                f"got {sizes}"
+            )
+        unbatched = len(given) - len(sizes)
+        self.shape = shape = (1,) * unbatched + sizes
+        self.convolve(weight, None, asked, settings)
+        upstream = Parameter("grad_output", 0, self.x.shape)
+        norm.check_shape(upstream, self.shape[unbatched:], "that of the convolution's result")
+        forward, inputs = self.nodes[-1]
+        assert isinstance(forward, Convolution)
+        conv.check_phases(forward.stride, "the gradient of a convolution's input")
+        self.nodes[-1], self.shape = Node(Adjoint.of(forward, shape), inputs), shape
 
     def row_norm(
         self, normalized_shape: object, weight: object, bias: object, eps: object, centred: bool
@@ -168,6 +197,7 @@ class Checker:
         """The new array stands in for the weight too, whose values do not matter."""
         arguments = self.arguments
         gradient = arguments.add("grad_output", upstream, Role.OPERAND)
+        self.is_complex |= arguments.arrays[gradient.slot].dtype in COMPLEX_TYPES
         shape = scalars.sizes("weight_size", size)
         weight = Parameter("weight_size", len(arguments.arrays), shape)
         self._convolution(weight, asked, settings, other_factor=gradient.slot)
@@ -176,7 +206,7 @@ class Checker:
         arguments.check()
         if arguments.tracked_slots():
             raise NotImplementedError(
-                "the functions of cupy_fused.grad have no gradients of their own; call under "
+                "the weight gradients of cupy_fused.grad have none of their own; call under "
                 "torch.no_grad(), or pass detached tensors"
             )
         problem = self._problem(dtype, gradient.slot, backward=True)
@@ -204,7 +234,8 @@ class Checker:
     ) -> None:
         conv.check_precision(asked)
         factor = self.arguments.arrays[weight.slot if other_factor is None else other_factor]
-        operands = "float64" if self.wide else precision.product_type(self.x.dtype, factor.dtype)
+        value = "complex64" if self.is_complex else self.x.dtype
+        operands = "float64" if self.wide else precision.product_type(value, factor.dtype)
         if self.types is not None:
             operands = self.types[0]
         if operands == "float32" and (asked or self.x.library.precision(self.x)) == "tf32":
@@ -219,6 +250,8 @@ class Checker:
             return self.result_type
         if self.types is not None:
             return self.types[1]
+        if self.is_complex:  # Which autocast leaves alone.
+            return "complex128" if part_type(self.x.dtype) == "float64" else "complex64"
         types = self.x.library.autocast(self.nodes, self.arguments.arrays)
         if types is None:
             return float_type(self.x.dtype)
@@ -246,8 +279,7 @@ class Checker:
                 high = math.inf if step.max is None else scalars.real("max", step.max)
                 self.then(functions.clamp, self.number(low), self.number(high))
             case Add() | Mul():
-                operand = self._operand(f"{name}'s value", step.value, role, step.axis)
-                self.then(functions.add if isinstance(step, Add) else functions.multiply, operand)
+                self._arithmetic(f"{name}'s value", step, role)
             case Traced():
                 self._function(f"the function in {where}", step, role)
             case Elementwise():
@@ -271,6 +303,19 @@ class Checker:
                     f"value, or a sequence of them; got {type(step).__name__}"
                 )
 
+    def _arithmetic(self, name: str, step: Add | Mul, role: Role) -> None:
+        value, adds = step.value, isinstance(step, Add)
+        if self.arguments.takes_complex and scalars.is_complex(value):
+            parts = (
+                self._operand(name, part, role, step.axis) for part in (value.real, value.imag)
+            )
+            op = complex_numbers.add_complex if adds else complex_numbers.multiply_complex
+            self.then(op, *parts)
+            self.is_complex = True
+        else:
+            operand = self._operand(name, value, role, step.axis)
+            self.then(functions.add if adds else functions.multiply, operand)
+
     def _function(self, name: str, step: Traced, role: Role) -> None:
         counted = sum(isinstance(each, numbers.Number) for each in step.operands)
         step_rules.check_function_size(name, len(step.code), len(step.operands) - counted, counted)
@@ -284,7 +329,13 @@ class Checker:
                     is_slope = has_axes and (function, place) == ("prelu", 1)
                     axis = min(1, len(self.shape) - 1) if is_slope else None
                     inputs[each] = self._operand(f"an operand of {name}", operand, role, axis)
-            self.nodes.append(Node(FUNCTIONS[function], tuple(map(inputs.get, references))))
+            self._append(Node(FUNCTIONS[function], tuple(map(inputs.get, references))))
+
+    def _append(self, node: Node) -> None:
+        self.nodes.append(node)
+        slots = {array.slot for array in leaves([node], Argument)}
+        arrays = (array for slot, array in enumerate(self.arguments.arrays) if slot in slots)
+        self.is_complex |= any(array.dtype in COMPLEX_TYPES for array in arrays)
 
     def _norm(self, op: Operation, *others: Any) -> None:
         self.then(op, *NormInputs(None, *others)[1:])

@@ -20,7 +20,7 @@ def with_plain_numbers(value: Any, is_operand: bool = False) -> Any:
     if isinstance(value, np.generic):
         return (
             value.item()
-            if value.dtype.kind in "biufV" and type(value.item()) in (bool, int, float)
+            if value.dtype.kind in "biufcV" and type(value.item()) in (bool, int, float, complex)
             else value
         )
     if is_array(type(value)):

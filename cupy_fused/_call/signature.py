@@ -99,4 +99,6 @@ def _split(value: Any) -> tuple[object, Iterable[object]]:
         return (dict, len(value)), value.items()
     if isinstance(value, numbers.Real):
         return (kind, repr(value), float(value)), ()
+    if isinstance(value, numbers.Complex):
+        return (kind, repr(value), complex(value)), ()
     raise TypeError(f"a {kind.__name__} has no key")

@@ -186,6 +186,17 @@ class Apply(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ComplexSteps(Kernel):
+    file = "steps/complex.cu"
+    input: str = "Array<float, kPaired>"
+    output: str = "Array<float, kApart>"
+    operations: str = "InTurn<>"
+    value: str = "Real"
+    rank: int = 3
+    elements: int = 4
+
+
+@dataclass(frozen=True, kw_only=True)
 class RowHolding(Kernel):
     """What the kernels that keep a row on chip share."""
 
@@ -397,6 +408,7 @@ FAMILIES: tuple[type[Kernel], ...] = (
     Recall,
     Update,
     Apply,
+    ComplexSteps,
     Rows,
     Direct,
     Sliding,

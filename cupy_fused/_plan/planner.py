@@ -9,10 +9,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from .._problem.layout import Shape, axis_order, is_channels_last
+from .._problem.layout import COMPLEX_TYPES, Shape, axis_order, is_channels_last
 from .._problem.operations import ChannelNorm, Convolution, NormInputs, RowNorm, StoredNorm
+from .._problem.operations.adjoint import Adjoint
 from .._problem.problem import Problem
 from .._problem.values import Argument, Nodes, leaves, sections
+from . import adjoint, complex_conv
 from .builder import Builder
 from .chains import MOST_FUSED_STEPS, Chain, Step, length_of, operands_of, size_of
 from .conv.dispatch import Convolver
@@ -25,7 +27,23 @@ from .views import CHANNEL, CHANNELS_SECOND, View
 
 
 def add_stages(builder: Builder, slots: Slots, problem: Problem) -> None:
-    _Planner(builder, slots, problem).add_stages()
+    x, out = slots.view(0, problem.shape), slots.view(problem.out, problem.result_shape)
+    if problem.dtype not in COMPLEX_TYPES:
+        _Planner(builder, slots, problem, x, out).add_stages()
+        return
+    start, parts = complex_conv.real_start(slots, problem)
+    complex_conv.add_stages(builder, slots, parts, computed(builder, slots, start), out)
+
+
+def computed(builder: Builder, slots: Slots, problem: Problem) -> View:
+    """A real problem's result, in scratch memory unless it is `x`."""
+    x = slots.view(0, problem.shape)
+    if not problem.nodes:
+        return x
+    order = axis_order(len(x.shape), is_channels_last(x.shape, x.strides))
+    result = builder.dense(problem.result_shape, problem.dtype, order)
+    _Planner(builder, slots, problem, x, result).add_stages()
+    return result
 
 
 def is_step(section: Nodes) -> bool:
@@ -34,18 +52,21 @@ def is_step(section: Nodes) -> bool:
 
 
 class _Planner:
-    def __init__(self, builder: Builder, slots: Slots, problem: Problem) -> None:
+    def __init__(
+        self, builder: Builder, slots: Slots, problem: Problem, x: View, out: View
+    ) -> None:
         self.builder = builder
         self.slots = slots
         self.problem = problem
         self.sections = deque(sections(problem.nodes))
-        self.value = self.slots.view(0, problem.shape)
+        self.value = x
         self.pending: list[Step] = []
-        self.out = self.slots.view(problem.out, problem.result_shape)
+        self.out = out
 
     def add_stages(self) -> None:
         kernels: dict[type, Callable[[Any, Any], None]] = {
             Convolution: self.convolve,
+            Adjoint: self.spread,
             ChannelNorm: self.channel_norm,
             RowNorm: self.row_norm,
         }
@@ -80,6 +101,12 @@ class _Planner:
             convolver.launch_normalizing(HeldNorm(norm.groups, *affine, given.eps.slot, after))
         else:
             self.finalize(norm, given, convolver.launch())
+
+    def spread(self, op: Adjoint, inputs: tuple[Any, Argument]) -> None:
+        """No steps come before it."""
+        result = self.destination(op.result_shape, CHANNELS_SECOND)
+        adjoint.spread(self.builder, op, self.value, self.slots.views[inputs[1].slot], result)
+        self.value = result
 
     def channel_norm(self, op: ChannelNorm, inputs: tuple[Any, ...]) -> None:
         given, x = NormInputs(*inputs), self.builder.fold(self.value, CHANNELS_SECOND)

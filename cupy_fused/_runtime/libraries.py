@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._problem.layout import ITEM_SIZES, Layout, dense_strides, in_bytes, refuse_dtype
+from .._problem.layout import ITEM_SIZES, Layout, dense_strides, in_bytes, part_type, refuse_dtype
 from . import adapters, dlpack
 from .arrays import Allocate, Array, Library
 from .gpu import cupy, require_gpu
@@ -179,10 +179,13 @@ class _Jax(_Producer):
         def allocate() -> tuple[Any, int]:
             """Whatever would keep JAX from taking the result must show now, before the work."""
             widest = sys.modules["jax"].dtypes.canonicalize_dtype(np.float64)
-            if like.dtype == layout.dtype == "float64" and widest != np.float64:
+            if (
+                part_type(like.dtype) == part_type(layout.dtype) == "float64"
+                and widest != np.float64
+            ):
                 raise TypeError(
-                    "x is float64, but JAX would round the result while jax_enable_x64 is off; "
-                    "switch that on, or pass a float32 x"
+                    f"x is {like.dtype}, but JAX would round the result while jax_enable_x64 is "
+                    "off; switch that on, or pass an x in single precision"
                 )
             array, pointer = native()
             if like.device is not None and array.__dlpack_device__()[0] == dlpack.MANAGED:

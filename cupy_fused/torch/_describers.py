@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .. import conv, norm, pointwise
+from .. import conv, grad, norm, pointwise
 from .._call.checks import Checker
 from .._call.entry import Describe
 from .._problem.layout import Shape, axis_order, dense_strides
@@ -48,6 +48,7 @@ def describe_region(
 
 DESCRIBERS: dict[str, Describe] = {
     "convolve": conv._convolve,
+    "adjoint": grad._adjoint,
     "row_norm": norm._row_norm,
     "group_norm": norm._group_norm,
     "channel_norm": norm._channel_norm,

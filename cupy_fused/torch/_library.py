@@ -10,7 +10,7 @@ from torch.utils.dlpack import to_dlpack
 
 from .._call.signature import Signature
 from .._problem import functions
-from .._problem.layout import FLOAT_TYPES, Layout, Shape, float_type
+from .._problem.layout import FLOAT_TYPES, Layout, Shape, float_type, part_type
 from .._problem.operations import ChannelNorm, Convolution, RowNorm
 from .._problem.values import Argument, Node, Operation, Value
 from .._runtime import Prepared, dlpack
@@ -27,7 +27,7 @@ class _Torch(Library):
 
     def view(self, name: str, source: Any) -> Array:
         check_ordinary(name, source)
-        # DLPack would drop a lazy sign, and refuses a lazy conjugate before we can say why.
+        # DLPack would drop a lazy sign, and refuses a lazy conjugate.
         lazy = source.is_neg() or source.is_conj()
         plain = source.detach().resolve_conj().resolve_neg() if lazy else source
         try:
@@ -56,7 +56,7 @@ class _Torch(Library):
             whole = pointer > start and start + last < source.untyped_storage().nbytes()
         except RuntimeError:  # It is sparse, nested or wrapped.
             whole = False
-        if not whole:
+        if not whole or (item_size >= 8 and source.is_conj()):
             return super().read(source)
         frozen = source.is_inference() and not torch.is_inference_mode_enabled()
         tracked = source.requires_grad and torch.is_grad_enabled()
@@ -102,7 +102,7 @@ class _Torch(Library):
 
     def precision(self, x: Array) -> str:
         """The switch is cuDNN's, which sees neither CPU tensors nor integers."""
-        follows_cudnn = x.device is not None and x.dtype in FLOAT_TYPES
+        follows_cudnn = x.device is not None and part_type(x.dtype) in FLOAT_TYPES
         allowed = _compat.fp32_precision("cuda", "conv") == "tf32"
         return "tf32" if follows_cudnn and allowed else "float32"
 

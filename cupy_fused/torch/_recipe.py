@@ -54,6 +54,8 @@ class Recipe:
             return "sequence", *[self._encode(each) for each in value]
         if isinstance(value, numbers.Real):
             return self._encode(int(value) if isinstance(value, numbers.Integral) else float(value))
+        if isinstance(value, numbers.Complex):
+            return "complex", self._encode(float(value.real)), self._encode(float(value.imag))
         return _listed("array", self.arrays, value)
 
     def _field(self, step: Any, name: str) -> Any:
@@ -96,6 +98,8 @@ def decode(tree: Any, arrays: Sequence[Any], statistics: Sequence[Any] | None = 
     if kind == "function":
         return Traced(parts[0], [decode(each, arrays) for each in parts[1:]])
     values = [decode(part, arrays, statistics) for part in parts]
+    if kind == "complex":
+        return complex(*values)
     if kind == "sequence":
         return values
     step, names = _STEPS[kind]

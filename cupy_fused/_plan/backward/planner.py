@@ -9,18 +9,20 @@ from math import prod
 
 from ..._problem.functions import add, bias
 from ..._problem.gradients import Gradients
-from ..._problem.layout import Shape, axis_order, is_channels_last
+from ..._problem.layout import COMPLEX_TYPES, Shape, axis_order, is_channels_last
 from ..._problem.operations import Convolution, NormInputs, StoredNorm
 from ..._problem.values import Argument, leaves, sections
+from ..adjoint import input_gradient
 from ..builder import Builder
 from ..chains import MOST_FUSED_STEPS, Chain, Step, length_of, size_of
+from ..complex_conv import real_start
 from ..conv.dispatch import Convolver
 from ..norm import two_pass
-from ..planner import is_step
+from ..planner import computed, is_step
 from ..slots import Slots
 from ..views import CHANNELS_SECOND, View
+from .complex_values import ComplexBackward
 from .derivation import Derivation
-from .inputs import input_gradient
 from .tape import Tape
 from .weights import weight_gradient
 
@@ -64,8 +66,11 @@ class _Backward:
                 self.builder.fill(target.address, prod(target.shape) * target.item_size, 0)
         if 0 in upstream.shape:
             return
+        if problem.dtype in COMPLEX_TYPES:
+            self.through_complex(upstream)
+            return
         places = range(len(self.sections))
-        at = next((i for i in places if type(self.sections[i][0].op) is Convolution), None)
+        at = next((i for i in places if isinstance(self.sections[i][0].op, Convolution)), None)
         if at is None:
             self.finish(self.record(self.x, places), upstream)
             return
@@ -88,6 +93,20 @@ class _Backward:
             inner = x_target if x_target and fits else self.temporary(self.x.shape)
             input_gradient(self.builder, op, gradient, self.weight, inner)
             self.finish(head, inner)
+
+    def through_complex(self, upstream: View) -> None:
+        """What comes before anything is complex is a call of its own."""
+        builder, slots = self.builder, self.slots
+        start, parts = real_start(slots, self.problem)
+        own = {0, *(array.slot for array in leaves(start.nodes, Argument))}
+        targets = tuple(pair for pair in self.targets.items() if pair[0] in own)
+        x, target = computed(builder, slots, start), self.x_target()
+        if start.nodes and targets:
+            target = builder.dense(x.shape, start.dtype)
+        way = ComplexBackward(builder, slots, self.targets)
+        way.go_back(parts, x, upstream, target, adds_x=bool(self.residual))
+        if start.nodes and target:
+            add_gradient_stages(builder, [*slots.views, target], Gradients(start, targets))
 
     def through_post(self, op: Convolution, head: Tape, post: range, upstream: View) -> View:
         """The gradient at the convolution's own result."""

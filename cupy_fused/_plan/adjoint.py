@@ -3,21 +3,33 @@
 from dataclasses import replace
 from math import prod
 
-from ..._problem.layout import Shape, axis_order
-from ..._problem.operations import Convolution
-from .. import kernels
-from ..arguments import Arguments
-from ..batches import LARGEST_INT_OFFSET
-from ..builder import Builder
-from ..conv.dispatch import Convolver
-from ..conv.tile_shapes import OPERANDS
-from ..launch import ceil_div, divisor
-from ..views import CHANNEL, CHANNELS_SECOND, View
+from .._problem.layout import Shape, axis_order
+from .._problem.operations import Convolution
+from .._problem.operations.adjoint import Adjoint
+from . import kernels
+from .arguments import Arguments
+from .batches import LARGEST_INT_OFFSET
+from .builder import Builder
+from .conv.dispatch import Convolver
+from .conv.narrowing import narrowed
+from .conv.tile_shapes import OPERANDS
+from .launch import ceil_div, divisor
+from .norm import two_pass
+from .views import CHANNEL, CHANNELS_SECOND, View
 
 _TILE_CHANNELS = 64
 
 # With fewer taps kept apart, writing and gathering them takes as long as the products they save.
 _FEWEST_TAPS_APART = 5
+
+
+def spread(builder: Builder, op: Adjoint, x: View, weight: View, target: View) -> None:
+    """As a call of its own. `target` must fold."""
+    weight, rescaling = narrowed(builder, op, weight)
+    found = builder.dense(target.shape, builder.real_type) if rescaling else target
+    input_gradient(builder, op.adjoint(x.shape), x, weight, found)
+    if rescaling:
+        two_pass.apply(builder, found, rescaling, target)
 
 
 def input_gradient(
