@@ -16,9 +16,16 @@ CACHE_VARIABLE = "CUPY_FUSED_EMULATOR_CACHE"
 _DEFAULT_CACHE = HERE.parents[1] / ".pytest_cache" / "d" / "emulator"
 SANITIZING = hasattr(ctypes.CDLL(None), "__asan_init")
 COMPILER = [
-    *("g++", "-std=c++17", "-O1", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-w"),
+    *("g++", "-std=c++17", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-w", "-pipe"),
     # Kernels share their symbols' names, and fibers jump between stacks.
     *("-fno-gnu-unique", "-U_FORTIFY_SOURCE"),
+    # C++17's special functions, which NVRTC lacks, are half of math.h.
+    "-D_GLIBCXX_BITS_SPECFUN_H",
+]
+# Most kernels run for less time than they take to compile.
+_QUICKLY = [
+    "-Og",
+    *("-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fvisibility-inlines-hidden"),
 ]
 SANITIZERS = ["-fsanitize=address,alignment", "-fno-sanitize-recover=all", "-g1"]
 
@@ -36,11 +43,13 @@ def sanitizing_environment():
 
 def build_machine():
     """Never instrumented: before each jump the sanitizer would forget the fiber's red zones."""
-    return _build((HERE / "machine.cpp").read_text(), "", COMPILER)
+    return _build((HERE / "machine.cpp").read_text(), "", [*COMPILER, "-O2"])
 
 
 def build_kernel(source, included):
-    return _build(source, included, COMPILER + SANITIZERS * SANITIZING)
+    # The C++ library is slow to link, and kernels use none of it.
+    needs = SANITIZERS if SANITIZING else ["-nodefaultlibs"]
+    return _build(source, included, COMPILER + _QUICKLY + needs)
 
 
 def _build(source, included, compiler):
@@ -48,9 +57,9 @@ def _build(source, included, compiler):
     path = _place((source, included, headers, compiler), ".so")
     if not path.exists():
         includes = f"-I{HERE}", f"-I{sources.ROOT}", "-include", _prelude(*compiler)
-        linking = "-shared", "-Wl,-Bsymbolic"
+        linking = "-shared", "-Wl,-Bsymbolic", "-lm", "-lgcc"
         _compile(
-            [*compiler, *includes, "-include", "machine.h", *linking, "-xc++", "-"], path, source
+            [*compiler, *includes, "-include", "machine.h", "-xc++", "-", *linking], path, source
         )
     return str(path)
 
