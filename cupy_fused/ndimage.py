@@ -50,7 +50,7 @@ def correlate(
         >>> cf.ndimage.correlate([1, 2, 3], [1, 10, 100], mode="constant")
         array([210, 321,  32])
     """
-    given, settings = as_weights(weights), (False, mode, cval, origin, axes)
+    given, settings = as_weights(weights, "weights"), (False, mode, cval, origin, axes)
     return filtered(weighted.over_axes, input, given, settings, pre, post, output, promotes=True)
 
 
@@ -67,7 +67,7 @@ def convolve(
     post: Steps = (),
 ) -> Any:
     """As `correlate`, with the weights reversed and not conjugated."""
-    given, settings = as_weights(weights), (True, mode, cval, origin, axes)
+    given, settings = as_weights(weights, "weights"), (True, mode, cval, origin, axes)
     return filtered(weighted.over_axes, input, given, settings, pre, post, output, promotes=True)
 
 
@@ -84,7 +84,7 @@ def correlate1d(
     post: Steps = (),
 ) -> Any:
     """As `correlate`, with 1-D weights along one axis."""
-    given, settings = as_weights(weights), (False, axis, mode, cval, origin)
+    given, settings = as_weights(weights, "weights"), (False, axis, mode, cval, origin)
     return filtered(weighted.along_axis, input, given, settings, pre, post, output, promotes=True)
 
 
@@ -101,7 +101,7 @@ def convolve1d(
     post: Steps = (),
 ) -> Any:
     """As `convolve`, with 1-D weights along one axis."""
-    given, settings = as_weights(weights), (True, axis, mode, cval, origin)
+    given, settings = as_weights(weights, "weights"), (True, axis, mode, cval, origin)
     return filtered(weighted.along_axis, input, given, settings, pre, post, output, promotes=True)
 
 

@@ -4,8 +4,11 @@ Each also takes `pre` and `post`: pointwise steps for `in1` or `x`, and for the 
 converted to its type. The result belongs to the library of `in1` or `x`.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from ._call.filters import resampling, signals
 from ._call.filters.backgrounds import background_of
@@ -43,7 +46,7 @@ def convolve(
         >>> cf.signal.convolve([1, 2, 3], [1, 10])
         array([ 1, 12, 23, 30])
     """
-    return filtered(signals.any_rank, in1, as_weights(in2), (True, mode, method), pre, post)
+    return _any_rank(in1, in2, True, mode, method, pre, post)
 
 
 def correlate(
@@ -56,7 +59,7 @@ def correlate(
     post: Steps = (),
 ) -> Any:
     """As `convolve`, with `in2` reversed and conjugated."""
-    return filtered(signals.any_rank, in1, as_weights(in2), (False, mode, method), pre, post)
+    return _any_rank(in1, in2, False, mode, method, pre, post)
 
 
 def convolve2d(
@@ -71,7 +74,7 @@ def convolve2d(
 ) -> Any:
     """Convolves two 2-D arrays. `boundary` extends `in1`: "fill", "wrap" or "symm"."""
     settings = True, mode, boundary, fillvalue
-    return filtered(signals.planar, in1, as_weights(in2), settings, pre, post)
+    return filtered(signals.planar, in1, as_weights(in2, "in2"), settings, pre, post)
 
 
 def correlate2d(
@@ -86,7 +89,7 @@ def correlate2d(
 ) -> Any:
     """As `convolve2d`, with `in2` reversed and conjugated."""
     settings = False, mode, boundary, fillvalue
-    return filtered(signals.planar, in1, as_weights(in2), settings, pre, post)
+    return filtered(signals.planar, in1, as_weights(in2, "in2"), settings, pre, post)
 
 
 def fftconvolve(
@@ -102,8 +105,8 @@ def fftconvolve(
 
     The error may be relative to the whole result, and a NaN may spread to all of it.
     """
-    result = filtered(signals.spectral, in1, as_weights(in2), (mode, axes), pre, post)
-    return result.reshape(0) if 0 in getattr(result, "shape", ()) else result
+    result = filtered(signals.spectral, in1, as_weights(in2, "in2"), (mode, axes), pre, post)
+    return result.reshape(0) if 0 in getattr(result, "shape", ()) else _unwrapped(result)
 
 
 def oaconvolve(
@@ -137,7 +140,9 @@ def upfirdn(
         >>> cf.signal.upfirdn([0.5, 1, 0.5], [2, 4], up=2)
         array([1., 2., 3., 4., 2.])
     """
-    return filtered(resampling.upfirdn, x, as_weights(h), (up, down, axis, mode, cval), pre, post)
+    return filtered(
+        resampling.upfirdn, x, as_weights(h, "h"), (up, down, axis, mode, cval), pre, post
+    )
 
 
 def resample_poly(
@@ -158,8 +163,35 @@ def resample_poly(
     """
     weights = None
     if isinstance(window, list) or is_array(type(window)):  # type: ignore[arg-type]
-        weights, window = as_weights(window), None
-    if padtype in resampling.BACKGROUNDS and resampling.lowest_terms(up, down) != (1, 1):
+        weights, window = as_weights(window, "window"), None
+    if str(padtype) in resampling.BACKGROUNDS and resampling.lowest_terms(up, down) != (1, 1):
         pre, post = resampling.around_background(background_of(x, axis, padtype, pre), pre, post)
     settings = up, down, axis, window, padtype, cval
     return filtered(resampling.polyphase, x, weights, settings, pre, post)
+
+
+def _any_rank(
+    in1: Any, in2: Any, flipped: bool, mode: str, method: str, pre: Steps, post: Steps
+) -> Any:
+    weights = as_weights(in2, "in2")
+    result = filtered(signals.any_rank, in1, weights, (flipped, mode, method), pre, post)
+    # To look at a device array would make the call wait.
+    if method == "fft" and type(result) is np.ndarray and not _is_finite(result):
+        warnings.warn(
+            "Use of fft convolution lets a NaN or an infinity spread past the filter's reach, and "
+            "this result has one; method='auto' keeps it local",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return _unwrapped(result)
+
+
+def _is_finite(result: np.ndarray) -> bool:
+    """Without a second array of its size."""
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(result.sum(dtype=np.promote_types(result.dtype, "float32"))))
+
+
+def _unwrapped(result: Any) -> Any:
+    """SciPy multiplies arrays without axes, for which NumPy gives a scalar."""
+    return result[()] if type(result) is np.ndarray and not result.ndim else result

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._problem.layout import COMPLEX_TYPES
+from ..._problem.layout import COMPLEX_TYPES, ITEM_SIZES
 from ..._runtime import library_of, overlap, view_of
 from ...steps import Steps
 from ..entry import Describe, Diversion, call
@@ -15,6 +15,10 @@ from . import separable
 from .results import Output, promoted
 
 _PLAIN = frozenset((int, float, complex, bool, str, type(None)))
+
+
+class UnknownTypeError(TypeError, ValueError, RuntimeError):
+    """SciPy raises any of the three, depending on the filter and on the type."""
 
 
 def filtered(
@@ -38,7 +42,7 @@ def filtered(
         dtype = _asked_type(output, (x, weights) if promotes else ())
         return call(describe, (x, None, pre, post, (dtype, None), weights, *settings))
 
-    output = as_array(output)
+    output = as_array(output, "output")
     form: Output = type_of(output, "output"), shape_of(output, "output")
     arguments = pre, post, form, weights, *settings
     try:
@@ -51,17 +55,25 @@ def filtered(
     return output
 
 
-def as_array(data: Any) -> Any:
+def as_array(data: Any, name: str = "the input") -> Any:
     """Lists, numbers and whatever else only NumPy can read become its arrays."""
     kind: type = type(data)
-    if library_of(kind) or isinstance(data, Diversion) or hasattr(kind, "__dask_graph__"):
+    if kind is not np.ndarray and (
+        library_of(kind) or isinstance(data, Diversion) or hasattr(kind, "__dask_graph__")
+    ):
         return data
-    return np.asarray(data)
+    array = np.asarray(data)
+    if _name_of(array.dtype) not in ITEM_SIZES:
+        raise UnknownTypeError(
+            f"{name} must hold bools, integers, or real or complex numbers with parts of at most "
+            f"64 bits; got a {kind.__name__} that makes an array of {array.dtype}"
+        )
+    return array
 
 
-def as_weights(data: Any) -> Any:
+def as_weights(data: Any, name: str) -> Any:
     """An array without axes would be taken for a number, so it gets one, and a tuple around it."""
-    weights = as_array(data)
+    weights = as_array(data, name)
     return (weights[None],) if getattr(weights, "shape", None) == () else weights
 
 

@@ -1,16 +1,18 @@
 """Puts a filter and its steps into a call's graph."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..._problem.filters import Filter
-from ..._problem.layout import WIDE_TYPES, Shape, dense_strides, is_integer_type
+from ..._problem.filters import Filter, Separable
+from ..._problem.layout import COMPLEX_TYPES, WIDE_TYPES, Shape, dense_strides, is_integer_type
 from ..._problem.precision import is_beyond_float32
 from ..._problem.values import Argument
 from ...steps import BatchNorm, GroupNorm, InstanceNorm, Steps
 from ..arguments import Role
 from ..checks import Checker
 from ..tracing import listed
+from .results import Output, promoted
 
 
 class Weights(NamedTuple):
@@ -37,19 +39,27 @@ def lower(
     fill: complex = 0.0,
     weights: Weights | None = None,
     taps: Iterable[float] = (),
+    output: Output = None,
     float32_is_enough: bool = False,
 ) -> Shape:
     """Returns the strides of a new result. `float32_is_enough` is for one of an integer type."""
     checker.filters = checker.arguments.takes_complex = True
-    checker.result_type = dtype
-    checker.wide |= dtype in WIDE_TYPES or (is_integer_type(dtype) and not float32_is_enough)
-    checker.wide |= any(map(is_beyond_float32, (fill.real, fill.imag, *taps)))
     checker.expect_any_rank()
     _pointwise(checker, "pre", pre)
     parts = [checker.number(part) if part else 0.0 for part in (fill.real, fill.imag)]
     checker.then(op, *parts, weights and weights.argument)
-    checker.shape = op.result_shape
+    checker.shape, place = op.result_shape, len(checker.nodes) - 1
     _pointwise(checker, "post", post)
+
+    if checker.is_complex and dtype not in COMPLEX_TYPES:  # A step has made it so.
+        if output is not None:
+            raise RuntimeError(f"output must have a complex type, as a step has; got {dtype}")
+        dtype = promoted(dtype, "complex64")
+        if isinstance(op, Separable):
+            checker.nodes[place] = checker.nodes[place]._replace(op=replace(op, rounding=None))
+    checker.result_type = dtype
+    checker.wide |= dtype in WIDE_TYPES or (is_integer_type(dtype) and not float32_is_enough)
+    checker.wide |= any(map(is_beyond_float32, (fill.real, fill.imag, *taps)))
     return dense_strides(op.result_shape) if checker.x.shape else ()
 
 

@@ -26,7 +26,7 @@ def image_type(output: Output, shape: Shape, x: str, weights: str | None = None)
     if dtype not in ITEM_SIZES:
         raise RuntimeError(f"output has type {dtype}, which is not supported")
     if is_complex and dtype not in COMPLEX_TYPES:
-        raise RuntimeError(f"output must have complex dtype, as the result has; got {dtype}")
+        raise RuntimeError(f"output must have a complex type, as the result has; got {dtype}")
     if not is_complex and dtype in COMPLEX_TYPES:
         raise RuntimeError(f"output must have a real type, as the result has; got {dtype}")
     return dtype

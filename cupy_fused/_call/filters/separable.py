@@ -176,7 +176,7 @@ def _lower(
     op = Separable(shape, tuple(terms) or ((),), combination, rounding, (0,) * len(shape))
     enough = not (listed(pre) or listed(post)) and _float32_is_enough(op, x.dtype, fill.real)
     taps = (tap for each in passes for tap in each.taps)
-    return lower(checker, pre, post, op, dtype, fill, None, taps, enough)
+    return lower(checker, pre, post, op, dtype, fill, None, taps, output, enough)
 
 
 def _float32_is_enough(op: Separable, x: str, fill: float) -> bool:

@@ -24,7 +24,6 @@ _BOUNDARIES = {
     "circular": "circular",
     "symm": "symmetric",
     "symmetric": "symmetric",
-    "reflect": "reflect",
 }
 
 
@@ -57,7 +56,7 @@ def planar(checker: Checker, pre: Steps, post: Steps, _: None, in2: Any, *settin
         raise ValueError(f"in1 and in2 must both be 2-D arrays, got {x.shape} and {weights.shape}")
     _check_mode(mode, x.shape, weights.shape)
     _check_choice("boundary", boundary, tuple(_BOUNDARIES))
-    if 0 in x.shape or 0 in weights.shape:
+    if (0 in x.shape and mode != "same") or 0 in weights.shape:
         raise ValueError(f"in1 and in2 cannot be empty, got {x.shape} and {weights.shape}")
     dtype, border = promoted(x.dtype, weights.dtype), _BOUNDARIES[boundary]
     fill = _fill(fillvalue, dtype) if border == "constant" else 0.0
