@@ -12,6 +12,7 @@ from paths import Path
 from planning import forget_plans
 
 from cupy_fused import _host
+from cupy_fused._large.streaming import cuts
 from cupy_fused._plan.conv import menu
 from cupy_fused._runtime import gpu
 
@@ -46,6 +47,7 @@ def _enter(path, monkeypatch):
     if path.place == "emulated":
         card = emulator.card_with(path.core or "wgmma")
         monkeypatch.setattr(_host, "compute", partial(emulator.compute, card))
+        monkeypatch.setattr(cuts, "NUMPY_PIECE_ELEMENTS", 1 << 62)  # Kernels get the whole call.
     if path.place != "gpu" or path.core is None:
         yield path
         return

@@ -39,7 +39,7 @@ def _run(problem: Problem, memory: Memory) -> None:
         for each in node.inputs:
             if last_uses[each] == value:
                 memory.pop(each, None)
-    memory.write(problem.out, memory[Value(len(problem.nodes))])
+    memory.write_last(problem.out, memory[Value(len(problem.nodes))])
 
 
 def _result_of(node: Node, memory: Memory) -> np.ndarray:

@@ -60,6 +60,14 @@ class Memory(dict[Any, Any]):
         value = value.reshape(target.shape)
         self._written[slot] = _converted(value, self._dtypes[slot])
 
+    def write_last(self, slot: int, value: np.ndarray) -> None:
+        """Nothing reads it back, so floats are rounded on their way to the array."""
+        if self._dtypes[slot] in ("float32", "float64", *COMPLEX_TYPES):
+            kept = value if self._dtypes[slot] in COMPLEX_TYPES else value.real
+            self._written[slot] = kept.reshape(self._arrays[slot].shape)
+        else:
+            self.write(slot, value)
+
     def commit(self) -> None:
         for slot, stored in self._written.items():
             self._arrays[slot][...] = stored

@@ -24,6 +24,8 @@ class Span(NamedTuple):
     """End to end, they are the piece's input."""
     padding: tuple[int, int] = (0, 0)
     """Of the piece's own convolution."""
+    offset: int = 0
+    """Of the piece's own filter: how its result lies against its input."""
 
     @property
     def input_length(self) -> int:
@@ -37,3 +39,7 @@ Spans = tuple[tuple[Span, ...], ...]
 def plain_spans(size: int, edges: Sequence[int]) -> tuple[Span, ...]:
     runs = (Run(start, stop - start) for start, stop in pairwise((0, *edges, size)))
     return tuple(Span(run, (run,)) for run in runs)
+
+
+def result_shape_of(piece: Sequence[Span]) -> tuple[int, ...]:
+    return tuple(span.result.length for span in piece)

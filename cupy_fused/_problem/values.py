@@ -79,6 +79,10 @@ class Operation(ABC):
         """The same operation on one piece of a result whose shape is `whole`."""
         return self
 
+    def paired_axes(self) -> dict[int, int]:
+        """For each axis of its weights that is cut as one of the result is, that axis."""
+        return {}
+
     def measure(self, shape: Shape) -> Measure | None:
         """None unless each result depends on statistics of the value."""
         return None

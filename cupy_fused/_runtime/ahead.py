@@ -1,33 +1,21 @@
 """Compiles the kernels of many calls side by side, before the first of them runs."""
 
 import os
-import sys
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-
-from tqdm import tqdm
 
 from .._plan import Kernel, Launch
 from .execute import plan_of
 from .gpu import card_of, cupy, using
 from .modules import function_of
 from .prepared import Prepared
-
-# A shorter wait needs no explaining.
-_QUIET_SECONDS = 2
+from .progress import progress_bar
 
 
 def compile_ahead(calls: Iterable[Prepared], device: int) -> None:
     """Plans the next call while the kernels of earlier ones compile. NVRTC releases the GIL."""
     card, driver = card_of(device), cupy.cuda.driver
-    bar = tqdm(
-        desc="cupy_fused: compiling",
-        unit=" kernels",
-        leave=False,
-        delay=_QUIET_SECONDS,
-        disable=False if "ipykernel" in sys.modules else None,  # None: unless on a terminal.
-    )
-    with using(device), bar:
+    with using(device), progress_bar("compiling", "kernels") as bar:
         pool = ThreadPoolExecutor(os.cpu_count(), "", _join, (device, driver.ctxGetCurrent()))
         try:
             compiling: dict[Kernel, Future[object]] = {}

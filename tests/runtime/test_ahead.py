@@ -8,7 +8,7 @@ import pytest
 from fake_card import FakeDriver
 
 from cupy_fused._plan import FAMILIES, H100, Launch, Plan
-from cupy_fused._runtime import ahead, execute
+from cupy_fused._runtime import ahead, execute, progress
 
 
 class Screen(io.StringIO):
@@ -33,9 +33,9 @@ def test_each_kernel_compiles_once_beside_the_others(monkeypatch, own_plans, pla
     monkeypatch.setattr(ahead, "plan_of", lambda plan, card: plan)
     monkeypatch.setattr(ahead, "function_of", compile_kernel)
     monkeypatch.setattr(ahead, "os", SimpleNamespace(cpu_count=lambda: 3))
-    monkeypatch.setattr(ahead, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     modules = ["ipykernel"] if place == "notebook" else []
-    monkeypatch.setattr(ahead, "sys", SimpleNamespace(modules=modules))
+    monkeypatch.setattr(progress, "sys", SimpleNamespace(modules=modules))
     monkeypatch.setattr("sys.stderr", screen)
     ahead.compile_ahead(plans, 0)
     assert sorted(compiled, key=kernels.index) == kernels

@@ -12,6 +12,7 @@ import torch
 from planning import forget_plans
 
 from cupy_fused import _host
+from cupy_fused._large.streaming import cuts
 from cupy_fused._plan import H100, batches
 from cupy_fused._plan.builder import Builder
 from cupy_fused._plan.conv import cost
@@ -44,6 +45,7 @@ def entering(place, layer):
     elif place != "numpy":
         compute = emulator.compute if place == "emulated" else emulator.plan
         patches.append(mock.patch.object(_host, "compute", partial(compute, _adapted(H100, layer))))
+        patches.append(mock.patch.object(cuts, "NUMPY_PIECE_ELEMENTS", 1 << 62))
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)

@@ -23,7 +23,7 @@ class Declared(NamedTuple):
 
 
 def as_declared(declared: Declared, chunk: Any, *_awaited: None) -> Any:
-    if isinstance(chunk, np.generic | int | float):  # What Dask's reductions give.
+    if isinstance(chunk, np.generic | int | float | complex):  # What Dask's reductions give.
         chunk = np.asarray(chunk)
     shape, dtype = getattr(chunk, "shape", None), getattr(chunk, "dtype", type(chunk).__name__)
     dtype = getattr(dtype, "name", dtype)  # A name leaves out the byte order.

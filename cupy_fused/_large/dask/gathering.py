@@ -39,10 +39,11 @@ def gather(layers: Layers, token: str, stage: Stage, source: Source, array: Any)
     """`array` is a Grid, or an array in memory. Pieces that read the same share their tasks."""
     in_graph = isinstance(array, Grid)
     chunks = array.chunks if in_graph else [(size,) for size in array.shape]
-    axes, reads = [], []
-    for axis, sizes in enumerate(chunks, source.first_axis):
-        if stage.cuts(source, axis, sum(sizes)):
-            axes.append(axis)
+    axes: dict[int, int] = {}
+    reads = []
+    for own, (axis, sizes) in enumerate(zip(source.axes, chunks, strict=True)):
+        if stage.cuts(axis, sum(sizes)):
+            axes[axis] = own
             reads.append(_cuts(sizes, [source.runs(span) for span in stage.spans[axis]]))
         else:
             reads.append(_cuts(sizes, [[Run(0, sum(sizes))]]))
@@ -71,7 +72,7 @@ def gather(layers: Layers, token: str, stage: Stage, source: Source, array: Any)
         if len(inputs) > 1:
             lengths = [tuple(cut.run.length for cut in cuts) for cuts in read]
             inputs = [TaskRef(layers.add(Task((joined_name, *place), _joined, lengths, *inputs)))]
-        gathered.inputs[tuple(place[axis - source.first_axis] for axis in axes)] = inputs[0]
+        gathered.inputs[tuple(place[own] for own in axes.values())] = inputs[0]
     return gathered
 
 

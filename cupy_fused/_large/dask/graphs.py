@@ -12,10 +12,12 @@ from dask.array.utils import meta_from_array
 from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 
+from ... import _runtime
 from ..._problem.layout import Shape
 from ..._problem.problem import Problem
-from ..._runtime import Array, view_of
+from ..._runtime import Array, Prepared, view_of
 from ..._runtime.libraries import numpy_type
+from .. import streaming
 from ..pieces import TABLE_ARRAYS, Source, Stage, compute_piece, measure_piece, stages_of
 from .gathering import Gathered, gather
 from .layers import Grid, Input, Key, Layers
@@ -107,7 +109,7 @@ class _Builder:
         _, array, token = self._arguments[source.slot]
         if not isinstance(array, da.Array):
             return array, False
-        waits = source.side != "whole" and prod(array.numblocks) > 1
+        waits = None not in source.axes and prod(array.numblocks) > 1
         return self._readings[token].read(gate if waits else None), waits
 
     def _add_gate(self, gate: Key, awaited: Sequence[Input]) -> None:
@@ -140,8 +142,14 @@ def _measure(stage: Stage, scalars: Sequence[float], fields: Fields, *blocks: An
 def _compute(
     unbatched: int, stage: Stage, scalars: Sequence[float], fields: Fields, *blocks: Any
 ) -> Any:
-    result = compute_piece(stage, scalars, (0,) * len(stage.spans), _views(fields, blocks))
+    piece, arrays = (0,) * len(stage.spans), _views(fields, blocks)
+    result = compute_piece(stage, scalars, piece, arrays, runner=_in_pieces)
     return result[0] if unbatched else result
+
+
+def _in_pieces(prepared: Prepared, given: _runtime.Given) -> Any:
+    """A large chunk is cut as any host array is. Progress is Dask's to show."""
+    return streaming.compute(prepared, given, shows_progress=False)
 
 
 def _views(fields: Fields, blocks: Sequence[Any]) -> list[Array]:

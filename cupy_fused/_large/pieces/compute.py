@@ -1,6 +1,6 @@
 """Computes or measures one piece of a stage, given its parts of the stage's sources."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -18,6 +18,8 @@ from ..._runtime import Array, view_of
 from . import moments
 from .stages import Measurement, Stage
 
+Runner = Callable[[_runtime.Prepared, _runtime.Given], Any]
+
 
 def compute_piece(
     stage: Stage,
@@ -25,6 +27,7 @@ def compute_piece(
     piece: Sequence[int],
     arrays: Sequence[Array],
     out: Array | None = None,
+    runner: Runner | None = None,
 ) -> Any:
     """Fills `out`, or returns a new array like the first."""
     problem = stage.problem(piece)
@@ -33,7 +36,8 @@ def compute_piece(
     shape, x = problem.result_shape, arrays[0]
     strides = (0,) * (len(shape) - len(x.shape)) + x.strides
     order = axis_order(len(shape), is_channels_last(problem.shape, strides))
-    return _run(problem, scalars, arrays, Layout(shape, dense_strides(shape, order), stage.dtype))
+    layout = Layout(shape, dense_strides(shape, order), stage.dtype)
+    return _run(problem, scalars, arrays, layout, runner=runner)
 
 
 def measure_piece(
@@ -103,6 +107,7 @@ def _run(
     arrays: Sequence[Array],
     result: Layout | None = None,
     updated: Sequence[int] = (),
+    runner: Runner | None = None,
 ) -> Any:
     prepared = _runtime.Prepared(
         problem,
@@ -113,4 +118,4 @@ def _run(
         written={problem.out, *updated},
         result=result,
     )
-    return _runtime.compute(prepared, _runtime.Given(arrays))
+    return (runner or _runtime.compute)(prepared, _runtime.Given(arrays))

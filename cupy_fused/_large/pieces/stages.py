@@ -6,16 +6,16 @@ from `x`, and applies that norm as pointwise operations. So no intermediate valu
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 from ..._problem.functions import add, multiply
 from ..._problem.layout import Shape
 from ..._problem.operations import NormInputs
 from ..._problem.problem import Problem
 from ..._problem.spans import Run, Span, Spans, plain_spans
-from ..._problem.values import ENTRY, Argument, Node, Nodes, Value, numbered
+from ..._problem.values import ENTRY, Argument, Node, Nodes, Operation, Value, numbered
 
-Side = Literal["input", "result", "whole"]
+Side = Literal["input", "result"]
 Reads = tuple[tuple[Run, ...], ...]
 
 # The functions by which a table's arrays apply a measured norm; see moments.coefficients.
@@ -27,10 +27,10 @@ class Source(NamedTuple):
     """An array that a stage reads. Each measurement adds its table's after those of the call."""
 
     slot: int
-    first_axis: int
-    rank: int
+    axes: tuple[int | None, ...]
+    """For each of its axes, the value's along which it is cut. None for a filter's own."""
     side: Side
-    """Whether it is cut as the convolution's input, as its result, or not at all."""
+    """Whether it is cut as the convolution's input or as its result."""
 
     def runs(self, span: Span) -> tuple[Run, ...]:
         return span.reads if self.side == "input" else (span.result,)
@@ -57,17 +57,15 @@ class Stage:
     measurement: Measurement | None
     """To take of the result, unless this is the last stage."""
 
-    def cuts(self, source: Source, axis: int, size: int) -> bool:
-        """Whether pieces read different parts of a source's axis of this size."""
-        return source.side != "whole" and size > 1 and len(self.spans[axis]) > 1
+    def cuts(self, axis: int | None, size: int) -> TypeGuard[int]:
+        """Whether pieces read different parts of a source that has this size along the axis."""
+        return axis is not None and size > 1 and len(self.spans[axis]) > 1
 
     def reads(self, source: Source, shape: Shape, piece: Sequence[int]) -> Reads:
         """What a piece reads of each axis of a source."""
         return tuple(
-            source.runs(self.spans[axis][piece[axis]])
-            if self.cuts(source, axis, size)
-            else (Run(0, size),)
-            for axis, size in enumerate(shape, source.first_axis)
+            source.runs(self.spans[axis][piece[axis]]) if self.cuts(axis, size) else (Run(0, size),)
+            for axis, size in zip(source.axes, shape, strict=True)
         )
 
     def chunks(self) -> list[Shape]:
@@ -100,17 +98,20 @@ def stages_of(
     """`shapes` are those of the call's slots, and `edges` cut each axis of `problem.shape`."""
     rank = len(problem.shape)
     spans, halos = _spans(problem, shapes, edges)
-    sources = [Source(0, rank - len(shapes[0]), len(shapes[0]), "input")]
+    sources = [Source(0, tuple(range(rank - len(shapes[0]), rank)), "input")]
     ranks = [len(shape) for shape in shapes]
     side: Side = "input"
     done: list[Node] = []
     names = {ENTRY: ENTRY}
 
-    def used(input: Any) -> Any:
+    def used(op: Operation, input: Any) -> Any:
         if type(input) is not Argument:
             return names.get(input, input)
-        cut = "whole" if input.first_axis is None else side
-        source = Source(input.slot, input.first_axis or 0, ranks[input.slot], cut)
+        own = range(ranks[input.slot])
+        if input.first_axis is None:
+            source = Source(input.slot, tuple(map(op.paired_axes().get, own)), "result")
+        else:
+            source = Source(input.slot, tuple(input.first_axis + axis for axis in own), side)
         if source not in sources:
             sources.append(source)
         return Argument(sources.index(source), input.first_axis)
@@ -123,9 +124,9 @@ def stages_of(
             operands = *table, measurement.given.weight, measurement.given.bias
             for function, operand in zip((*_NORMALIZE, multiply, add), operands, strict=True):
                 if operand is not None:
-                    done.append(Node(function, (Value(len(done)), used(operand))))
+                    done.append(Node(function, (Value(len(done)), used(function, operand))))
         else:
-            done.append(Node(op, tuple(map(used, inputs))))
+            done.append(Node(op, tuple(used(op, each) for each in inputs)))
         names[value] = Value(len(done))
         if value in halos:
             side, spans = "result", halos[value]

@@ -1,5 +1,6 @@
-"""Large host arrays pass through the card in pieces, so that it never has to hold them."""
+"""Large host arrays go in pieces: the card never has to hold them, nor NumPy to widen them."""
 
+from math import prod
 from typing import Any
 
 from ... import _runtime
@@ -7,23 +8,30 @@ from ..._problem.problem import Problem
 from ..._runtime import Given, Prepared
 from ..._runtime.bus import Bus
 from ..._runtime.placement import device_for_host_arrays
+from ..._runtime.progress import progress_bar
 from .cuts import stages_for
+from .local import Local
 from .pipeline import Pipeline
 
 
-def compute(prepared: Prepared, given: Given) -> Any:
+def compute(prepared: Prepared, given: Given, shows_progress: bool = True) -> Any:
     """As `_runtime.compute`, which gets the calls that are not worth cutting."""
     problem, arrays = prepared.problem, [given.array(index) for index in prepared.slots]
     assert isinstance(problem, Problem)
-    stages = stages_for(problem, arrays)
-    device = device_for_host_arrays() if stages and prepared.device is None else prepared.device
-    if not stages or device is None:
+    device = device_for_host_arrays() if prepared.device is None else prepared.device
+    stages = stages_for(problem, arrays, with_numpy=device is None)
+    if not stages:
         return _runtime.compute(prepared, given)
 
     if prepared.result is None:
         out = arrays[problem.out]
     else:
         out = prepared.every_form[-1].at(*prepared.allocate())
-    with Bus(device) as bus:
-        Pipeline(bus, arrays, prepared.scalars).run(stages, out)
+    total = sum(prod(map(len, stage.spans)) for stage in stages)
+    with progress_bar("computing", "pieces", total, shows_progress) as bar:
+        if device is None:
+            Local(arrays, prepared.scalars, bar.update).run(stages, out, problem.out)
+        else:
+            with Bus(device) as bus:
+                Pipeline(bus, arrays, prepared.scalars, bar.update).run(stages, out, problem.out)
     return out.source

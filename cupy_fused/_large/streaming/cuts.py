@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
-from ..._problem.layout import ITEM_SIZES, axis_order, is_channels_last
+from ..._problem.layout import ITEM_SIZES, Shape, axis_order, is_channels_last
 from ..._problem.problem import Problem
 from ..._problem.values import Argument
 from ..._runtime import Array
@@ -15,38 +16,57 @@ PIECE_BYTES = 128 << 20
 # Pieces may grow to this if that saves a norm its second pass. The card holds three at a time.
 LARGEST_PIECE_BYTES = 256 << 20
 
+# The same two for NumPy, in elements, whatever their type. Its temporaries are float64.
+NUMPY_PIECE_ELEMENTS = 1 << 19
+LARGEST_NUMPY_PIECE_ELEMENTS = 1 << 20
+
 # A piece is at least this many times as long as its halo, which travels twice.
 _HALOS = 4
 
 
-def stages_for(problem: Problem, arrays: Sequence[Array]) -> list[Stage]:
+class _Budget(NamedTuple):
+    piece: int
+    largest: int
+    counts_bytes: bool
+
+    def load(self, shape: Shape, dtype: str) -> int:
+        return prod(shape) * (ITEM_SIZES[dtype] if self.counts_bytes else 1)
+
+
+def stages_for(problem: Problem, arrays: Sequence[Array], with_numpy: bool) -> list[Stage]:
     """Empty for a call that runs whole."""
     ends = arrays[0], *arrays[problem.out : problem.out + 1]  # Without `out=` there is only x.
     if any(array.device is not None for array in ends):
         return []
-    result_bytes = prod(problem.result_shape) * ITEM_SIZES[problem.dtype]
-    if not result_bytes or result_bytes + sum(map(_bytes, arrays)) <= PIECE_BYTES:
+    budget = _Budget(PIECE_BYTES, LARGEST_PIECE_BYTES, True)
+    if with_numpy:
+        budget = _Budget(NUMPY_PIECE_ELEMENTS, LARGEST_NUMPY_PIECE_ELEMENTS, False)
+    result = budget.load(problem.result_shape, problem.dtype)
+    if not result or result + sum(budget.load(a.shape, a.dtype) for a in arrays) <= budget.piece:
         return []
     if 0 in problem.shape or _shares_updated_statistics(problem):
         return []
     shapes = [array.shape for array in arrays]
-    stages = list(stages_of(problem, shapes, _edges(problem, arrays, result_bytes)))
+    stages = list(stages_of(problem, shapes, _edges(problem, arrays, budget)))
     return stages if any(len(spans) > 1 for spans in stages[-1].spans) else []
 
 
-def _edges(problem: Problem, arrays: Sequence[Array], result_bytes: int) -> list[range]:
+def _edges(problem: Problem, arrays: Sequence[Array], budget: _Budget) -> list[range]:
     """Cuts the slowest axis, and the next only if the shortest pieces are still too large."""
     shape, rank = problem.shape, len(problem.shape)
     (whole,) = stages_of(problem, [array.shape for array in arrays], [()] * rank)
     shortest = _shortest_lengths(problem, arrays)
-    loads = [(float(result_bytes), set(range(rank)))]
-    for slot, first_axis in {(s.slot, s.first_axis) for s in whole.sources if s.side != "whole"}:
-        array = arrays[slot]
-        axes = {axis for axis, size in enumerate(array.shape, first_axis) if size > 1}
-        if array.device is None:
-            loads.append((_bytes(array), axes))
-        else:  # What is on the card already is used as it is.
+    loads = [(float(budget.load(problem.result_shape, problem.dtype)), set(range(rank)))]
+    piece, largest, _ = budget
+    for slot, own in {(source.slot, source.axes) for source in whole.sources}:
+        array, load = arrays[slot], budget.load(arrays[slot].shape, arrays[slot].dtype)
+        axes = {i for i, size in zip(own, array.shape, strict=True) if i is not None and size > 1}
+        if array.device is not None:  # What is on the card already is used as it is.
             shortest.update((axis, shape[axis]) for axis in axes)
+        elif axes:
+            loads.append((load, axes))
+        elif not budget.counts_bytes:  # NumPy widens the weights again for each piece.
+            piece, largest = max(piece, load), max(largest, load)
 
     edges, spanned = [range(0)] * rank, _spanned_axes(problem)
     strides = (0,) * (rank - len(arrays[0].shape)) + arrays[0].strides
@@ -54,11 +74,11 @@ def _edges(problem: Problem, arrays: Sequence[Array], result_bytes: int) -> list
         size, least = sum(size for size, _ in loads), shortest.get(axis, 1)
         if least >= shape[axis]:
             continue
-        if size <= (LARGEST_PIECE_BYTES if axis in spanned else PIECE_BYTES):
+        if size <= (largest if axis in spanned else piece):
             break
         if axis in spanned:
             spanned = set()  # There are two passes now, whatever else is cut.
-        wanted = int(shape[axis] * PIECE_BYTES / size)
+        wanted = int(shape[axis] * piece / size)
         length = max(wanted, least)
         edges[axis] = range(length, shape[axis], length)
         if wanted >= least:
@@ -93,7 +113,3 @@ def _shares_updated_statistics(problem: Problem) -> bool:
         if type(each) is Argument and place not in op.updated
     )
     return not problem.updated_slots().isdisjoint(read)
-
-
-def _bytes(array: Array) -> int:
-    return prod(array.shape) * ITEM_SIZES[array.dtype]

@@ -1,12 +1,18 @@
 """Filters with a weight for each offset."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .borders import extended
+from ..layout import Shape
+from ..spans import Run, Span, Spans, result_shape_of
+from .borders import extended, reads_for, result_runs
 from .filter import Filter
+from .sums.choice import float_sums, integer_sums
+from .sums.frame import Frame
+from .sums.views import wide_type, working_order
 
 LEAST_WEIGHT = 2.0**-52
 """`scipy.ndimage.correlate` skips those that are no larger."""
@@ -45,28 +51,77 @@ class Correlation(Filter):
     A bool result is then whether the sum is not zero. Only without `pre`, and with a whole fill.
     """
 
-    def of_real(self, x: np.ndarray, fill: float, weights: Any) -> np.ndarray:
-        dtype = np.int64 if self.integral else np.float64
-        x, weights = x.astype(dtype), weights.astype(dtype)
-        filled = np.array(int(fill) % 2**64, np.uint64).astype(dtype) if self.integral else fill
+    def filtered(self, x: np.ndarray, fill: complex, weights: Any) -> np.ndarray:
+        weights, dtype = self._aligned(weights), wide_type(x, fill)
+        if self.integral:
+            dtype, fill = np.int64, (int(fill.real) + 2**63) % 2**64 - 2**63
+            is_unsigned = np.result_type(x, weights) == np.uint64
+            x, weights = x.astype(dtype), weights.astype(dtype)
+        order = working_order(x)
+        x, weights, before = x.transpose(order), weights.transpose(order), {}
+        shape = tuple(self.result_shape[axis] for axis in order)
+        for axis, (_, ahead, mode, paired) in enumerate(self.sweeps[axis] for axis in order):
+            if paired:
+                continue
+            taps = weights.shape[axis]
+            if mode != "constant" or fill:
+                length = shape[axis] + max(taps - 1, 0)
+                x, ahead = extended(x, axis, -ahead, length, mode, fill, dtype), 0
+            if (taps, ahead, x.shape[axis]) != (1, 0, shape[axis]):
+                before[axis] = ahead
+        frame = Frame(x, weights, before, shape)
+        if self.integral:
+            sums = integer_sums(frame).view(np.uint64 if is_unsigned else dtype)
+        else:
+            sums = float_sums(frame, self.method, self.skips_zeros)
+        return sums.transpose(np.argsort(order))
+
+    def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
+        def along(axis: int, taps: int) -> Iterator[Span]:
+            _, before, mode, paired = self.sweeps[axis]
+            size = shape[axis]
+            for run in result_runs(size, self.result_shape[axis], edges[axis]):
+                if run.length == self.result_shape[axis]:
+                    yield Span(run, (Run(0, size),), offset=before)
+                elif paired:
+                    yield Span(run, (run,), offset=before)
+                else:
+                    start = run.first - before
+                    reads, origin = reads_for(start, start + run.length + taps - 1, size, [mode])
+                    yield Span(run, reads, offset=origin - start)
+
+        return tuple(tuple(along(*each)) for each in enumerate(self._taps(*arrays)))
+
+    def shortest_pieces(self, shape: Shape, halos: int, *arrays: Shape) -> dict[int, int]:
+        return {axis: max(halos * (taps - 1), 1) for axis, taps in enumerate(self._taps(*arrays))}
+
+    def for_piece(self, whole: Shape, piece: Sequence[Span]) -> "Correlation":
+        pairs = zip(self.sweeps, piece, strict=True)
+        sweeps = tuple(sweep._replace(before=span.offset) for sweep, span in pairs)
+        return replace(self, result_shape=result_shape_of(piece), sweeps=sweeps)
+
+    def paired_axes(self) -> dict[int, int]:
+        paired = ((each.weight_axis, axis) for axis, each in enumerate(self.sweeps) if each.paired)
+        return {own: axis for own, axis in paired if own is not None}
+
+    def _taps(self, weights: Shape) -> list[int]:
+        """How many elements a result takes along each axis."""
+        return [1 if own is None or paired else weights[own] for own, _, _, paired in self.sweeps]
+
+    def _aligned(self, weights: np.ndarray) -> np.ndarray:
+        """With the value's axes, and with the values that multiply it."""
         order = [each.weight_axis for each in self.sweeps if each.weight_axis is not None]
         absent = [axis for axis, each in enumerate(self.sweeps) if each.weight_axis is None]
         weights = np.expand_dims(weights.transpose(order), absent)
-        counts = np.ones([1] * x.ndim, bool)
-        swept = [axis for axis, each in enumerate(self.sweeps) if not each.paired]
-        for axis in swept:
-            _, before, mode, _ = self.sweeps[axis]
-            at = np.arange(self.result_shape[axis] + max(weights.shape[axis] - 1, 0)) - before
-            inside = (at >= 0) & (at < x.shape[axis]) | (mode != "constant" or fill != 0)
-            counts = counts & inside.reshape(-1, *[1] * (x.ndim - axis - 1))
-            x = extended(x, axis, at, mode, filled)
-        weights = np.flip(weights, swept) if self.flipped else weights
-        result = np.zeros(self.result_shape, dtype)
-        for tap in np.ndindex(*(weights.shape[axis] for axis in swept)):
-            own, met = [slice(None)] * x.ndim, [slice(None)] * x.ndim
-            for axis, t in zip(swept, tap, strict=True):
-                own[axis], met[axis] = slice(t, t + 1), slice(t, t + result.shape[axis])
-            weight = weights[..., *own]
-            skipped = self.skips_zeros & (abs(weight) <= LEAST_WEIGHT)
-            result += np.where(counts[..., *met] & ~skipped, weight * x[..., *met], 0)
-        return result
+        if self.flipped:
+            steps = (1 if each.paired else -1 for each in self.sweeps)
+            weights = weights[tuple(slice(None, None, step) for step in steps)]
+        if self.integral:
+            return weights
+        weights = weights.astype(wide_type(weights))
+        if self.conjugated:
+            np.conjugate(weights, out=weights)
+        if self.skips_zeros:
+            for each in (weights.real, weights.imag)[: 1 + np.iscomplexobj(weights)]:
+                each[abs(each) <= LEAST_WEIGHT] = 0
+        return weights

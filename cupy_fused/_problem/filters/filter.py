@@ -1,5 +1,6 @@
 """What the filters share."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from ..layout import Shape
 from ..values import Operation
+from .sums.views import wide_type
 
 MODES = ("constant", "replicate", "symmetric", "reflect", "circular")
 
@@ -33,29 +35,19 @@ class Filter(Operation):
     def shape(self, shape: Shape) -> Shape:
         return self.result_shape
 
-    def compute(self, *inputs: Any) -> Any:
-        """Value and weights may be of any type. Complex ones are filtered part by part."""
-        x, fill, imaginary_fill, weights = FilterInputs(*inputs)
-        is_complex = np.iscomplexobj(x) or np.iscomplexobj(weights)
+    def compute(self, *inputs: Any) -> np.ndarray:
+        """Value and weights may be of any type, and are converted on the way."""
+        x, real, imaginary, weights = FilterInputs(*inputs)
+        fill = real or 0.0
+        if imaginary and wide_type(x, weights) is np.complex128:
+            fill = complex(fill, imaginary)
         if 0 in self.result_shape:
-            return np.zeros(self.result_shape, complex if is_complex else float)
-        if not is_complex:
-            return self.of_real(x, fill or 0.0, weights)
-        result = np.zeros(self.result_shape, complex)
-        real = None if weights is None else weights.real
-        result.real = self.of_real(x.real, fill or 0.0, real)
-        has_parts = np.iscomplexobj(x) or imaginary_fill
-        if has_parts:
-            result.imag = self.of_real(x.imag, imaginary_fill or 0.0, real)
-        if np.iscomplexobj(weights):
-            imaginary = -weights.imag if getattr(self, "conjugated", False) else weights.imag
-            result.imag += self.of_real(x.real, fill or 0.0, imaginary)
-            if has_parts:
-                result.real -= self.of_real(x.imag, imaginary_fill or 0.0, imaginary)
-        return result
+            return np.zeros(self.result_shape, wide_type(x, weights))
+        return self.filtered(x, fill, weights)
 
-    def of_real(self, x: np.ndarray, fill: float, weights: Any) -> np.ndarray:
-        raise NotImplementedError
+    @abstractmethod
+    def filtered(self, x: np.ndarray, fill: complex, weights: Any) -> np.ndarray:
+        """The result, which is not empty."""
 
     def gradients(self, upstream: Any, wanted: Sequence[bool], *inputs: Any) -> Sequence[Any]:
         raise NotImplementedError

@@ -1,12 +1,20 @@
 """Upsampling, filtering and downsampling along one axis."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from .borders import extended
+from ..layout import Shape
+from ..spans import Run, Span, Spans, plain_spans, result_shape_of
+from .borders import extended, reads_for, result_runs
 from .filter import MODES, Filter, Taps
+from .sums.banded import banded_sums
+from .sums.nonfinite import contained
+from .sums.views import dense, wide_type, working_order
+
+_CYCLES = 64
 
 RESAMPLING_MODES = (*MODES, "smooth", "line", "antisymmetric", "antireflect")
 """The last four mean what they do in `scipy.signal.upfirdn`."""
@@ -28,16 +36,60 @@ class Resampling(Filter):
     line_length: int | None = None
     """In a piece, the length of the whole axis, by which "line" finds its slope."""
 
-    def of_real(self, x: np.ndarray, fill: float, weights: Any) -> np.ndarray:
-        taps = np.asarray(self.taps if weights is None else weights, np.float64)
-        x = np.moveaxis(x, self.axis, -1).astype(np.float64)
-        newest, phase = np.divmod(
-            self.first + np.arange(self.result_shape[self.axis]) * self.down, self.up
+    def filtered(self, x: np.ndarray, fill: complex, weights: Any) -> np.ndarray:
+        taps = np.asarray(self.taps if weights is None else weights, wide_type(weights))
+        order = working_order(x)
+        x, axis = x.transpose(order), order.index(self.axis)
+        shape = tuple(self.result_shape[each] for each in order)
+        start, stop = self._stretch(Run(0, shape[axis]), len(taps))
+        first = self.first - (len(taps) - 1) - start * self.up
+        if self.mode != "constant" or fill:
+            border = self.mode, fill, wide_type(x, fill), self.line_length
+            x, start, stop = extended(x, axis, start, stop - start, *border), 0, stop - start
+
+        def sums(x: np.ndarray, taps: np.ndarray) -> np.ndarray:
+            dtype = wide_type(x, taps)
+            x = dense(extended(x, axis, start, stop - start, "constant", 0, dtype), dtype)
+            return banded_sums(x, axis, taps, np.empty(shape, dtype), self.up, self.down, first)
+
+        return contained(sums, x, taps[::-1]).transpose(np.argsort(order))
+
+    def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
+        size, result_size = shape[self.axis], self.result_shape[self.axis]
+
+        def span(run: Run) -> Span:
+            if run.length == result_size:
+                return Span(run, (Run(0, size),), offset=self.first)
+            reads, origin = reads_for(*self._stretch(run, self._length(*arrays)), size, [self.mode])
+            return Span(run, reads, offset=self.first + run.first * self.down - origin * self.up)
+
+        spans = list(map(plain_spans, shape, edges))
+        spans[self.axis] = tuple(map(span, result_runs(size, result_size, edges[self.axis])))
+        return tuple(spans)
+
+    def shortest_pieces(self, shape: Shape, halos: int, *arrays: Shape) -> dict[int, int]:
+        """A piece also goes through all phases often enough to repay sorting the taps by phase."""
+        taps = self._length(*arrays)
+        return {
+            self.axis: max(halos * (taps // self.up), min(_CYCLES * self.down, halos * taps), 1)
+        }
+
+    def for_piece(self, whole: Shape, piece: Sequence[Span]) -> "Resampling":
+        span = piece[self.axis]
+        # Only a piece that holds the axis's last element needs the slope.
+        last = max(run.first + run.length for run in span.reads)
+        return replace(
+            self,
+            result_shape=result_shape_of(piece),
+            first=span.offset,
+            line_length=self.line_length or (last if self.mode == "line" else None),
         )
-        result = np.zeros((*x.shape[:-1], len(phase)))
-        for back in range(-(-len(taps) // self.up)):
-            at, tap = newest - back, phase + back * self.up
-            inside = (at >= 0) & (at < x.shape[-1]) | (self.mode != "constant" or fill != 0)
-            met = extended(x, x.ndim - 1, at, self.mode, fill)
-            result += np.where(inside & (tap < len(taps)), met * taps.take(tap, mode="clip"), 0)
-        return np.moveaxis(result, -1, self.axis)
+
+    def _length(self, *arrays: Shape) -> int:
+        return arrays[0][0] if self.taps is None else len(self.taps)
+
+    def _stretch(self, results: Run, taps: int) -> tuple[int, int]:
+        """Where the values that these results take start and stop. There is at least one."""
+        at = self.first + results.first * self.down
+        start = min(-((taps - 1 - at) // self.up), at // self.up)
+        return start, (at + (results.length - 1) * self.down) // self.up + 1

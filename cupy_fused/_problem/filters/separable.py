@@ -1,15 +1,22 @@
 """Filters that work along one axis after the other."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ..integers import truncated
 from ..layout import Shape
-from .borders import along, extended
-from .filter import Filter, FilterInputs, Taps
+from ..spans import Run, Span, Spans, result_shape_of
+from .borders import extended, reads_for, result_runs
+from .filter import Filter, Taps
+from .sums.banded import banded_sums
+from .sums.boxcar import boxcar_sums
+from .sums.nonfinite import contained
+from .sums.views import dense, part, resized, strips, wide_type, working_order
 
 
 class Pass(NamedTuple):
@@ -37,36 +44,86 @@ class Separable(Filter):
     first: Shape
     """On each axis, the index in the value of the result's first element. Zeros, but in a piece."""
 
-    def compute(self, *inputs: Any) -> Any:
-        x, fill, imaginary_fill, _ = FilterInputs(*inputs)
+    def filtered(self, x: np.ndarray, fill: complex, weights: Any) -> np.ndarray:
+        order = working_order(x)
+        terms = (self._term(x.transpose(order), order, fill, each) for each in self.terms)
+        return self._combined(terms).transpose(np.argsort(order))
 
-        def term(passes: tuple[Pass, ...]) -> np.ndarray:
-            if not np.iscomplexobj(x):
-                return self._term(x, fill or 0.0, passes)
-            result = self._term(x.real, fill or 0.0, passes).astype(complex)
-            result.imag = self._term(x.imag, imaginary_fill or 0.0, passes)
-            return result
+    def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
+        def along(axis: int) -> Iterator[Span]:
+            size, first, (before, after) = shape[axis], self.first[axis], self._halo(axis)
+            modes = {each.mode for term in self.terms for each in term if each.axis == axis}
+            for run in result_runs(size, self.result_shape[axis], edges[axis]):
+                at = first + run.first
+                reads, origin = reads_for(at - before, at + run.length + after, size, modes)
+                if run.length == self.result_shape[axis]:
+                    reads, origin = (Run(0, size),), 0
+                yield Span(run, reads, offset=at - origin)
 
+        return tuple(tuple(along(axis)) for axis in range(len(shape)))
+
+    def shortest_pieces(self, shape: Shape, halos: int, *arrays: Shape) -> dict[int, int]:
+        return {axis: max(halos * sum(self._halo(axis)), 1) for axis in range(len(shape))}
+
+    def for_piece(self, whole: Shape, piece: Sequence[Span]) -> "Separable":
+        first = tuple(span.offset for span in piece)
+        return replace(self, result_shape=result_shape_of(piece), first=first)
+
+    def _halo(self, axis: int) -> tuple[int, int]:
+        passes = [each for term in self.terms for each in term if each.axis == axis]
+        before = max([0, *(each.before for each in passes)])
+        return before, max([0, *(len(each.taps) - 1 - each.before for each in passes)])
+
+    def _combined(self, terms: Iterator[np.ndarray]) -> np.ndarray:
+        """Integers are squared and added in their own type, which wraps as it should."""
         if self.combination == "magnitude":
-            total = reduce(np.add, (np.square(self._rounded(term(each))) for each in self.terms))
-            return np.sqrt(total.astype(np.float64) if self.rounding else total)
-        *others, last = self.terms
-        if not others:
-            return term(last)
-        total = reduce(np.add, (self._rounded(term(each)) for each in others))
-        return np.add(total, self._rounded(term(last)), dtype=np.float64 if self.rounding else None)
+            total = reduce(np.add, (each * each for each in map(self._rounded, terms)))
+            return np.sqrt(total, dtype=wide_type(total))
+        if len(self.terms) == 1:
+            return next(terms)
+        total = reduce(np.add, map(self._rounded, islice(terms, len(self.terms) - 1)))
+        return np.add(total, self._rounded(next(terms)), dtype=wide_type(total))
 
     def _rounded(self, values: np.ndarray) -> np.ndarray:
         return truncated(values, self.rounding) if self.rounding else values
 
-    def _term(self, x: np.ndarray, fill: float, passes: tuple[Pass, ...]) -> np.ndarray:
-        x = x.astype(np.float64)
-        for index, (axis, taps, before, mode) in enumerate(passes):
-            size = x.shape[axis]
-            x = self._rounded(x).astype(np.float64) if index else x
-            padded = extended(x, axis, np.arange(size + len(taps) - 1) - before, mode, fill)
-            x = np.zeros(x.shape)
-            for t, tap in enumerate(taps):
-                x += tap * padded[along(axis, slice(t, t + size))]
-        box = (slice(at, at + n) for at, n in zip(self.first, self.result_shape, strict=True))
-        return x[..., *box]
+    def _term(
+        self, x: np.ndarray, order: list[int], fill: complex, passes: tuple[Pass, ...]
+    ) -> np.ndarray:
+        """`x` has its axes in this order."""
+        for place, axis in enumerate(order):
+            if all(each.axis != axis for each in passes):
+                x = part(x, place, self.first[axis], self.result_shape[axis])
+        for index, each in enumerate(passes, 1):
+            results = Run(self.first[each.axis], self.result_shape[each.axis])
+            rounding = self.rounding if index < len(passes) else None
+            x = _passed(x, each._replace(axis=order.index(each.axis)), results, fill, rounding)
+        return x if passes else x.astype(wide_type(x))
+
+
+def _passed(
+    x: np.ndarray, step: Pass, results: Run, fill: complex, rounding: str | None
+) -> np.ndarray:
+    axis, taps, dtype = step.axis, np.array(step.taps, float), wide_type(x)
+    start, length = results.first - step.before, results.length + len(taps) - 1
+    result = np.empty(resized(x.shape, axis, results.length), rounding or dtype)
+    is_even = np.isfinite(taps[0]) and (taps == taps[0]).all()
+    # Integers add up exactly, and floats might overflow.
+    adds_first = x.dtype.kind in "biu"
+
+    def sums(x: np.ndarray, taps: np.ndarray) -> np.ndarray:
+        out = np.empty(resized(x.shape, axis, results.length), x.dtype)
+        return banded_sums(dense(x, x.dtype), axis, taps, out)
+
+    for box in strips(resized(x.shape, axis, length), axis):
+        strip = extended(x[box], axis, start, length, step.mode, fill, dtype)
+        if is_even and adds_first:
+            strip = boxcar_sums(dense(strip, dtype), axis, len(taps)) * taps[0]
+        elif is_even:
+            parts = strip.astype(dtype, "C")
+            parts.view(float)[...] *= taps[0]  # A complex product would mix NaN into both parts.
+            strip = boxcar_sums(parts, axis, len(taps))
+        else:
+            strip = contained(sums, dense(strip, dtype), taps)
+        result[box] = truncated(strip, rounding) if rounding else strip
+    return result

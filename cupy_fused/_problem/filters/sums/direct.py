@@ -1,0 +1,81 @@
+"""A correlation as one sum along an axis for each row of the weights."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from .banded import banded_sums, block_rows
+from .frame import Frame
+from .views import along, part, windows
+
+# In nanoseconds for each result, on one core of a 2.6 GHz Xeon.
+_SHIFT = 1.2
+_BAND, _BAND_COLUMN = 1.5, 0.05
+_DOT, _DOT_TAP = 10, 0.25
+# For each call of NumPy.
+_CALL = 3000
+
+# Fewer results for each tap do not repay making the band.
+_BAND_RESULTS = 16
+
+
+def direct_nanoseconds(frame: Frame) -> float:
+    """For each result."""
+    taps = frame.weights.shape[_row_axis(frame)]
+    return frame.summed_size(frame.weights) / taps * min(_costs(frame, taps, taps).values())
+
+
+def direct_sums(frame: Frame, dtype: Any) -> np.ndarray:
+    terms = _terms(frame, dtype)
+    if (first := next(terms, None)) is None:
+        return np.zeros(frame.shape, dtype)
+    total, spare = first(out=np.empty(frame.shape, dtype)), np.empty(frame.shape, dtype)
+    for term in terms:
+        total += term(out=spare)
+    return total
+
+
+def _terms(frame: Frame, dtype: Any) -> Iterator[Callable[..., np.ndarray]]:
+    """Each fills its `out`."""
+    weights, shape, axis = frame.weights.astype(dtype), frame.shape, _row_axis(frame)
+    reads = {i: (-ahead, shape[i] + weights.shape[i] - 1) for i, ahead in frame.before.items()}
+    x = frame.padded(reads, dtype)
+    others = [other for other in frame.before if other != axis]
+    for place in np.ndindex(*(weights.shape[other] for other in others)):
+        met, row = x, weights
+        for other, tap in zip(others, place, strict=True):
+            met, row = part(met, other, tap, shape[other]), part(row, other, tap, 1)
+        used = np.flatnonzero(row.any(tuple(other for other in range(row.ndim) if other != axis)))
+        if not len(used):
+            continue
+        taps = int(used[-1] - used[0]) + 1
+        met, row = met[along(axis, slice(used[0], None))], part(row, axis, used[0], taps)
+        costs = _costs(frame, taps, len(used))
+        way = min(costs, key=costs.__getitem__)
+        if way == "shifts":
+            for tap in used - used[0]:
+                yield partial(
+                    np.multiply, part(met, axis, tap, shape[axis]), part(row, axis, tap, 1)
+                )
+        elif way == "dots":
+            conjugate = windows(np.conj(row), axis, 1, 1, taps)  # Which `vecdot` undoes.
+            yield partial(np.vecdot, conjugate, windows(met, axis, shape[axis], 1, taps))
+        else:
+            yield partial(banded_sums, met, axis, row.ravel())
+
+
+def _row_axis(frame: Frame) -> int:
+    return max(frame.before, key=lambda axis: (frame.weights.shape[axis], axis))
+
+
+def _costs(frame: Frame, taps: int, used: int) -> dict[str, float]:
+    """Of the ways to sum one row, of whose taps only `used` are not zero."""
+    results = prod(frame.shape)
+    costs = {"shifts": used * (_SHIFT + _CALL / results), "dots": _DOT + taps * _DOT_TAP}
+    is_paired = frame.weights.size > frame.summed_size(frame.weights)
+    if results >= _BAND_RESULTS * taps and not is_paired and not frame.is_integral:
+        costs["band"] = _BAND + (taps + block_rows(taps)) * _BAND_COLUMN
+    return costs
