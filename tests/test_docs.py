@@ -15,6 +15,8 @@ ROOT = Path(__file__).parents[1]
 NEEDS_A_GPU = re.compile(r"\.cuda\(\)|\"cuda\"|^import cupy$", re.MULTILINE)
 OPTIONAL = re.compile(r"^(?:import|from) (dask|dask_cuda|scipy|torchvision)\b", re.MULTILINE)
 PUBLIC = [getattr(module, name) for module in (cf, cf.grad) for name in module.__all__]
+FILTERS = [getattr(module, name) for module in (cf.ndimage, cf.signal) for name in module.__all__]
+PUBLIC += [each for each in FILTERS if ">>>" in each.__doc__]
 
 
 def blocks_of(page):
