@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from .._problem.complex_numbers import WITH_COMPLEX_NUMBER
+from .._problem.complex_numbers import is_complex_work
 from .._problem.functions import add
 from .._problem.layout import COMPLEX_TYPES, WIDE_TYPES, Shape, axis_order, is_channels_last
 from .._problem.operations import Convolution
 from .._problem.operations.adjoint import Adjoint
 from .._problem.problem import Problem
-from .._problem.values import Argument, Nodes, leaves, sections
+from .._problem.values import Nodes, sections
 from . import complex_steps
 from .adjoint import spread
 from .builder import Builder
@@ -32,8 +32,9 @@ _MOST_FUSED_TERMS = 2
 def real_start(slots: Slots, problem: Problem) -> tuple[Problem, list[Nodes]]:
     """What is computed before anything is complex, into a further slot, and the other sections."""
     parts, count = sections(problem.nodes), 0
-    if slots.views[0].dtype not in COMPLEX_TYPES:
-        count = next(at for at, part in enumerate(parts) if _brings_complex(slots, part))
+    dtypes = [view.dtype for view in slots.views]
+    if dtypes[0] not in COMPLEX_TYPES:
+        count = next(at for at, part in enumerate(parts) if is_complex_work(part, dtypes))
     nodes = problem.nodes[: sum(map(len, parts[:count]))]
     return replace(problem, nodes=nodes, dtype=problem.real, out=len(slots.views)), parts[count:]
 
@@ -133,8 +134,3 @@ class RealConvolution:
             return
         weight, rescaling = narrowed(builder, op, self.matrix)
         Convolver(builder, op, self.x, weight, [], [*rescaling, *post], result, None).launch()
-
-
-def _brings_complex(slots: Slots, section: Nodes) -> bool:
-    types = (slots.views[array.slot].dtype for array in leaves(section, Argument))
-    return section[0].op in WITH_COMPLEX_NUMBER or any(each in COMPLEX_TYPES for each in types)

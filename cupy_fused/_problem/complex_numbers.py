@@ -1,10 +1,13 @@
 """The pointwise work that complex values take. A complex number is two of the call's numbers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .functions import add, bias, multiply, row
+from .layout import COMPLEX_TYPES
+from .values import Argument, Nodes, leaves
 
 
 def _joined(real: Any, imaginary: Any) -> np.complex128:
@@ -20,6 +23,11 @@ multiply_complex = row(
     derivatives=(lambda g, x, *parts: g * _joined(*parts),),
 )
 
-WITH_COMPLEX_NUMBER = (add_complex, multiply_complex)
 SUMS = (add, bias, add_complex)
 PRODUCTS = (multiply, multiply_complex)
+
+
+def is_complex_work(nodes: Nodes, dtypes: Sequence[str]) -> bool:
+    """Whether they use a complex number or array. `dtypes` are those of the call's slots."""
+    has_number = any(node.op in (add_complex, multiply_complex) for node in nodes)
+    return has_number or any(dtypes[a.slot] in COMPLEX_TYPES for a in leaves(nodes, Argument))

@@ -14,11 +14,14 @@ from .._call.signature import Signature
 from .._runtime import Prepared, is_array
 from .._runtime.arrays import Allocate
 from ._compat import is_functorch_active, version_of
-from ._describers import describe_layer, describe_region
+from ._describers import FILTERS, describe_layer, describe_region
 from ._eager import evaluate
+from ._filters import filter_gradients
 from ._recipe import Recipe, decode, last_term, read_statistics
 from ._snapshots import snapshot
 from ._tensors import check_ordinary, is_subclass, is_transformed, is_wrapped, refuse_transform
+
+_FILTERS = frozenset(FILTERS.values())
 
 
 class Call(NamedTuple):
@@ -53,6 +56,9 @@ class Call(NamedTuple):
         residual: int | None = None,
     ) -> list[torch.Tensor]:
         """The gradient of the `residual` is added to that of `x`, which must be wanted first."""
+        if self.describe in _FILTERS:
+            found = self.filter_gradients(arrays, upstream, wanted)
+            return found if residual is None else [found[0].add_(upstream), *found[1:]]
         signature = Signature((*arrays, upstream), every_use=True)
         known = entry.known_as(signature, (self, residual, *wanted))
         if not known:
@@ -63,6 +69,20 @@ class Call(NamedTuple):
             signature.add(*allocate())
         _runtime.compute(prepared, signature)
         return signature.sources[-len(allocators) :]
+
+    def filter_gradients(
+        self, arrays: Sequence[Any], upstream: torch.Tensor, wanted: Sequence[int]
+    ) -> list[torch.Tensor]:
+        own = [each.detach() if isinstance(each, torch.Tensor) else each for each in arrays]
+        signature = Signature(own, every_use=True)
+        known = entry.known_as(signature, self)
+        if not known:
+            known.append(entry.prepare(self.describe, signature, decode(self.tree, own)))
+        given = [signature.sources[index] for index in known[0].slots]
+        slots = {id(each): slot for slot, each in enumerate(given)}
+        asked = [slots.get(id(own[index]), -1) for index in wanted]
+        found = filter_gradients(known[0], given, upstream.detach(), asked)
+        return [_like(own[i], found.get(slot)) for i, slot in zip(wanted, asked, strict=True)]
 
     def prepare_gradients(
         self,
@@ -265,6 +285,17 @@ class FusedGradients(torch.autograd.Function):
             "the functions of cupy_fused have no second derivatives; where a gradient is "
             "differentiated again, use a module of cupy_fused.torch or PyTorch's own function"
         )
+
+
+def _like(tensor: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
+    """In the layout that tracers were promised."""
+    if gradient is None:
+        return torch.zeros_like(tensor)
+    result = torch.empty_like(tensor)
+    laid_out = gradient.stride() == result.stride() and not gradient.storage_offset()
+    if laid_out and _form(gradient) == _form(result):
+        return gradient
+    return result.copy_((gradient if tensor.is_complex() else gradient.real).reshape(tensor.shape))
 
 
 def _form(tensor: torch.Tensor) -> object:

@@ -6,6 +6,7 @@ from typing import Any
 from .. import conv, grad, norm, pointwise
 from .._call.checks import Checker
 from .._call.entry import Describe
+from .._call.filters import resampling, separable, signals, weighted
 from .._problem.layout import Shape, axis_order, dense_strides
 from ..steps import Steps
 from ._strides import pytorch_strides
@@ -46,7 +47,26 @@ def describe_region(
     return dense_strides(checker.shape, axis_order(len(checker.shape), layout == "last"))
 
 
+FILTERS: dict[str, Describe] = {
+    "copy": separable.copy,
+    "gaussian": separable.gaussian,
+    "gaussian1d": separable.gaussian1d,
+    "gaussian_derivatives": separable.gaussian_derivatives,
+    "uniform": separable.uniform,
+    "uniform1d": separable.uniform1d,
+    "edges": separable.edges,
+    "laplace": separable.laplace,
+    "correlate": weighted.over_axes,
+    "correlate1d": weighted.along_axis,
+    "signal": signals.any_rank,
+    "signal2d": signals.planar,
+    "spectral": signals.spectral,
+    "upfirdn": resampling.upfirdn,
+    "resample_poly": resampling.polyphase,
+}
+
 DESCRIBERS: dict[str, Describe] = {
+    **FILTERS,
     "convolve": conv._convolve,
     "adjoint": grad._adjoint,
     "row_norm": norm._row_norm,

@@ -13,12 +13,13 @@ from .._call.checks import Checker
 from .._call.numbers import with_plain_numbers
 from .._call.signature import Signature
 from .._call.tracing import has_functions, with_traced_functions
+from .._problem.layout import FLOAT_TYPES
 from .._problem.operations import Convolution
 from .._runtime import Array
 from ._autograd import Call, FusedGradients, all_gradients, autocast_type, lasting
 from ._compat import disable_dynamo, register_fake, teach_counters
 from ._compiled_functions import around_functions
-from ._describers import DESCRIBERS
+from ._describers import DESCRIBERS, FILTERS
 from ._library import TORCH, type_name
 from ._recipe import Recipe, decode, last_term, read_statistics, weight_index
 from ._tensors import is_transformed, is_wrapped, refuse_transform
@@ -26,7 +27,7 @@ from ._tensors import is_transformed, is_wrapped, refuse_transform
 
 def traced(describe: entry.Describe, x: Any, out: Any, arguments: Sequence[Any]) -> Any:
     if has_functions(arguments) and torch.compiler.is_dynamo_compiling():
-        if not isinstance(x, torch.Tensor):
+        if not isinstance(x, torch.Tensor) or _rounds_last(describe, x, arguments):
             return _untraced(describe, (x, out, *arguments))
         return around_functions(describe, x, out, *arguments)
     arguments = with_traced_functions(arguments)
@@ -80,6 +81,14 @@ def _refuse_if_captured(x: Any, out: Any, all_tensors: bool) -> None:
             f"torch.jit.trace, make_fx and torch.export cannot record a call with {cause}; "
             "pass separate tensors"
         )
+
+
+def _rounds_last(describe: entry.Describe, x: torch.Tensor, arguments: Sequence[Any]) -> bool:
+    """Whether it is a filter whose values are not of its result's type until its steps are done."""
+    if describe not in FILTERS.values():
+        return False
+    output = arguments[2]
+    return not x.is_floating_point() or (output is not None and output[0] not in FLOAT_TYPES)
 
 
 def _repeats(recipe: Recipe) -> bool:
