@@ -17,7 +17,11 @@ from .maps import allocation_of
 
 
 def is_array(kind: type) -> bool:
-    return library_of(kind) is not None
+    """What torch.compile meets is known without `library_of`, which it cannot follow."""
+    if kind in (tuple, list, str, int, float, type):
+        return False
+    is_tensor = hasattr(kind, "__torch_function__") and hasattr(kind, "__dlpack__")
+    return is_tensor or library_of(kind) is not None
 
 
 def view_of(name: str, source: object) -> Array:

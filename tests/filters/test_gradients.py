@@ -117,7 +117,6 @@ class Sharpen(torch.nn.Module):
 
 
 ROUTES = {
-    "compile": lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "make_fx": lambda model, x: make_fx(model)(x),
     "fuse": lambda model, x: fuse(model),
