@@ -67,7 +67,9 @@ DEVICE Bits<kBytes> load_once(const void* address, bool wanted) {
 template <int kBytes>
 DEVICE void store_if(bool wanted, void* address, const Bits<kBytes>& bits) {
   const int flag = wanted;
-  if constexpr (kBytes == 2) {
+  if constexpr (kBytes == 1) {
+    asm volatile(STORE_IF(".b8 [%1], %2")::"r"(flag), "l"(address), "r"(unsigned(bits.word[0])));
+  } else if constexpr (kBytes == 2) {
     asm volatile(STORE_IF(".b16 [%1], %2")::"r"(flag), "l"(address), "h"(bits.word[0]));
   } else if constexpr (kBytes == 4) {
     asm volatile(STORE_IF(".b32 [%1], %2")::"r"(flag), "l"(address), "r"(bits.word[0]));

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Sequence
 
-from .._plan import Fill, Kernel, Launch, Plan
+from .._plan import Fill, Kernel, Launch, Plan, Transform
 from . import launches
 from .floor import Floor
 
@@ -20,6 +20,10 @@ class Explanation:
         for stage in plan.stages:
             if isinstance(stage, Fill):
                 self._rows.append(("", "memset", f"reset {_bytes(stage.size)}", "", "", "", ""))
+            elif isinstance(stage, Transform):
+                count, *sides = map(str, stage.shape)
+                job = "inverse transform" if stage.inverse else "transform"
+                self._rows.append(("", "cuFFT", job, stage.dtype, " x ".join(sides), count, ""))
             else:
                 self._rows.append((str(len(self._kernels)), *_cells(stage, wording)))
                 self._kernels.append(stage.kernel)

@@ -5,6 +5,7 @@ from typing import Any
 
 from .._plan import Launch, kernels
 from .._plan.conv.boxes import COLUMNS
+from .._plan.filters import kernels as filters
 from .._problem.terms import Function
 from .._problem.values import Number
 
@@ -17,6 +18,14 @@ _JOBS: dict[type[kernels.Kernel], str] = {
     kernels.Rows: "norm",
     kernels.Narrow: "round weights to float32",
     kernels.Pack: "pack weights",
+    kernels.ComplexSteps: "complex parts and steps",
+    filters.Separable: "separable filter",
+    filters.Direct: "correlation",
+    filters.Dense: "correlation",
+    filters.Cut: "cut into blocks",
+    filters.Products: "multiply spectra",
+    filters.Join: "join blocks",
+    filters.Resample: "resampling",
 }
 
 
@@ -28,7 +37,13 @@ class Wording:
 
     def fused(self, launch: Launch) -> list[str]:
         kernel = launch.kernel
-        words = self._chain(launch, "pre")
+        if isinstance(kernel, filters.Cut):
+            return (
+                ["pad weights"]
+                if kernel.of_weights
+                else [*self._chain(launch, "pre"), _JOBS[filters.Cut]]
+            )
+        words = [] if isinstance(kernel, filters.Join) else self._chain(launch, "pre")
         if isinstance(kernel, kernels.Convolving):
             words.append("convolution")
         elif type(kernel) in _JOBS:
@@ -55,7 +70,9 @@ class Wording:
 def core(kernel: kernels.Kernel) -> str:
     if isinstance(kernel, kernels.Tiled):
         return "wgmma" if kernel.needs_hopper else "mma.sync"
-    return kernel.real if isinstance(kernel, kernels.Convolving) else ""
+    if isinstance(kernel, filters.Dense) and kernel.tensor_cores:
+        return "mma.sync"
+    return kernel.real if isinstance(kernel, kernels.Convolving | filters.Filtering) else ""
 
 
 def tile(launch: Launch) -> str:
@@ -67,6 +84,8 @@ def tile(launch: Launch) -> str:
             return f"{kernel.channels} ch x {kernel.rows} x {COLUMNS} a thread"
         case kernels.Direct():
             return f"{kernel.channels} ch x {kernel.positions} a thread"
+        case filters.Separable() | filters.Dense():
+            return f"{kernel.tile_rows} x {kernel.tile_columns}"
         case kernels.Rows() if kernel.across_blocks:
             return f"{launch.arguments['team_blocks']['value']} blocks a row"
         case kernels.Rows():

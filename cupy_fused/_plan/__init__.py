@@ -2,20 +2,23 @@
 
 from functools import lru_cache
 
+from .._problem.filters import Filter
 from .._problem.gradients import Gradients
 from .._problem.layout import Layout
 from .._problem.problem import Problem
-from . import batches, planner
+from . import batches, filters, kernels, planner
 from .arguments import Address
 from .backward import add_gradient_stages
 from .builder import Builder
 from .card import H100, Card
-from .kernels import FAMILIES, Kernel
-from .launch import Fill, Launch, Plan
+from .kernels import Kernel
+from .launch import Fill, Launch, Plan, Transform
 from .slots import Slots
 from .views import View
 
-__all__ = ["FAMILIES", "H100", "Card", "Fill", "Kernel", "Launch", "Plan", "plan_for"]
+__all__ = ["FAMILIES", "H100", "Card", "Fill", "Kernel", "Launch", "Plan", "Transform", "plan_for"]
+
+FAMILIES = (*kernels.FAMILIES, *filters.FAMILIES)
 
 
 @lru_cache(maxsize=1024)
@@ -25,6 +28,10 @@ def plan_for(task: Problem | Gradients, layouts: tuple[Layout, ...], card: Card)
     if isinstance(task, Gradients):
         builder = Builder(card, batches.gradient_index(task.forward, layouts), real)
         add_gradient_stages(builder, views, task)
+        return builder.plan()
+    if any(isinstance(node.op, Filter) for node in task.nodes):
+        builder = Builder(card, filters.index_of(layouts), real)
+        filters.add_filter_stages(builder, Slots(views), task)
         return builder.plan()
     index, pieces = batches.index_and_pieces(task, layouts)
     builder = Builder(card, index, real)

@@ -1,6 +1,7 @@
 """Collects a plan's stages and scratch memory, and copies the views that kernels cannot index."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -8,9 +9,21 @@ from math import prod
 from .._problem.layout import WIDE_TYPES, Shape, dense_strides
 from . import kernels
 from .arguments import Address, ArgumentLayout, Arguments
+from .batches import LARGEST_INT_OFFSET
 from .card import Card
 from .chains import Chain
-from .launch import SCRATCH, Fill, Launch, Plan, ceil_div, divisor, round_up, writes_what_it_reads
+from .launch import (
+    CONSTANTS,
+    SCRATCH,
+    Fill,
+    Launch,
+    Plan,
+    Transform,
+    ceil_div,
+    divisor,
+    round_up,
+    writes_what_it_reads,
+)
 from .views import Cuts, View
 
 _MOST_BLOCKS = 2**31 - 1
@@ -25,12 +38,13 @@ class Builder:
         self.real_type = f"float{8 * self.real_bytes}"
         self.moments_bytes = 4 * self.real_bytes
         self.merge_bytes = 64 * self.moments_bytes  # kMergeBytes of norm/block_moments.cuh.
-        self._stages: list[Launch | Fill] = []
+        self._stages: list[Launch | Fill | Transform] = []
+        self._constants = b""
         self._scratch_used = 0
         self._scratch_bytes = 0
 
     def plan(self) -> Plan:
-        return Plan(tuple(self._stages), self._scratch_bytes)
+        return Plan(tuple(self._stages), self._scratch_bytes, self._constants)
 
     def launch(
         self,
@@ -68,6 +82,27 @@ class Builder:
 
     def fill(self, address: Address, size: int, byte: int) -> None:
         self._stages.append(Fill(address, size, byte))
+
+    def transform(self, transform: Transform) -> None:
+        self._stages.append(transform)
+
+    def constant(self, data: bytes) -> Address:
+        """Of bytes that stay on the card for as long as the plan is in use."""
+        address = Address(CONSTANTS, len(self._constants))
+        self._constants += data + bytes(-len(data) % 16)
+        return address
+
+    def widen_index(self, offset: int) -> None:
+        """Lets the launches from here on count so far."""
+        if offset > LARGEST_INT_OFFSET:
+            self.index = "long long"
+
+    @contextmanager
+    def temporaries(self) -> Iterator[None]:
+        """Later stages need nothing that is allocated within."""
+        used = self._scratch_used
+        yield
+        self._scratch_used = used
 
     def reuse_scratch(self) -> None:
         """Later stages need nothing that earlier ones left in scratch memory."""

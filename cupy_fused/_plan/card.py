@@ -14,6 +14,10 @@ class Card:
     cores: tuple[str, ...]
     """What may convolve. "direct" also serves whatever the others cannot, listed or not."""
 
+    @property
+    def has_tensor_cores(self) -> bool:
+        return "wgmma" in self.cores or "mma" in self.cores
+
     @classmethod
     def of(cls, name: str, architecture: int, multiprocessors: int, shared_bytes: int) -> "Card":
         tensor_core = "wgmma" if architecture == 90 else "mma"

@@ -9,7 +9,6 @@ from .._problem.layout import Shape
 from .._problem.values import ENTRY, Argument, Nodes, Number, Value
 from . import kernels
 from .arguments import Arguments, Scalar, Struct
-from .batches import LARGEST_INT_OFFSET
 from .builder import Builder
 from .complex_parts import Parts
 from .launch import ceil_div, divisor
@@ -99,8 +98,7 @@ def widen_index(builder: Builder, views: Sequence[View]) -> None:
     """The plan's index was chosen for whole elements, and parts are twice as many."""
     for _, shape, strides, *_ in views:
         extent = sum((size - 1) * abs(step) for size, step in zip(shape, strides, strict=True))
-        if max(extent, prod(shape)) > LARGEST_INT_OFFSET:
-            builder.index = "long long"  # From here on.
+        builder.widen_index(max(extent, prod(shape)))
 
 
 def _is_arithmetic(section: Nodes) -> bool:

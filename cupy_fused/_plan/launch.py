@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,9 @@ from .kernels import Kernel
 
 SCRATCH = -1
 """The slot of the call's scratch memory, which comes after its arrays."""
+
+CONSTANTS = -2
+"""That of the plan's own data, whose address is the same in every call."""
 
 
 def ceil_div(number: int, by: int) -> int:
@@ -49,8 +52,10 @@ class Launch:
     def __repr__(self) -> str:
         return f"{self.kernel.name}<<<{self.blocks}, {self.threads}, {self.shared_bytes}>>>"
 
-    def packer(self, scalars: Sequence[float]) -> Callable[[Sequence[int]], "array[int]"]:
-        """From pointers to the kernel's `Args`."""
+    def packer(
+        self, scalars: Sequence[float], constants: int = 0
+    ) -> Callable[[Sequence[int]], "array[int]"]:
+        """From pointers to the kernel's `Args`. `constants` is the address of the plan's."""
         template, addresses, values = self._template
         template = template.copy()
         reals = template.view(np.float64 if self.kernel.real == "double" else np.float32)
@@ -59,7 +64,10 @@ class Launch:
                 real = scalars[value.slot] if isinstance(value, Scalar) else value
                 reals[offset // reals.itemsize] = real
         constant = array("Q", template.tobytes())
-        places = [(at, slot, offset) for at, (slot, offset) in addresses]
+        places = [(at, slot, offset) for at, (slot, offset) in addresses if slot != CONSTANTS]
+        for at, (slot, offset) in addresses:
+            if slot == CONSTANTS:
+                constant[at] = constants + offset
 
         def pack(pointers: Sequence[int]) -> "array[int]":
             words = constant[:]
@@ -98,9 +106,20 @@ class Fill:
 
 
 @dataclass(frozen=True)
+class Transform:
+    """Unscaled Fourier transforms in place, over all axes of a dense array but its first."""
+
+    address: Address
+    shape: tuple[int, ...]
+    dtype: str
+    inverse: bool
+
+
+@dataclass(frozen=True)
 class Plan:
-    stages: tuple[Launch | Fill, ...]
+    stages: tuple[Launch | Fill | Transform, ...]
     scratch_bytes: int
+    constants: bytes = field(default=b"", repr=False)
 
 
 def writes_what_it_reads(arguments: Arguments) -> bool:

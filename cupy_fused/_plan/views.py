@@ -52,7 +52,7 @@ class View(NamedTuple):
 
     @property
     def element(self) -> str:
-        return _ELEMENTS[self.dtype]
+        return element_of(self.dtype)
 
     @property
     def is_table(self) -> bool:
@@ -149,6 +149,10 @@ class View(NamedTuple):
             self.strides[CHANNEL]
         )
         return CHANNEL if self.strides[CHANNEL] and inner_is_slower else INNER
+
+
+def element_of(dtype: str) -> str:
+    return _ELEMENTS[dtype]
 
 
 def fold_shape(shape: Shape, cuts: Cuts) -> Shape:

@@ -41,6 +41,7 @@ class DriverGraph:
                     if isinstance(stage, Fill):
                         _add_fill(place, stage, pointers)
                     else:
+                        assert isinstance(stage, Launch), "a series has no filters"
                         self._add_launch(place, stage, stage.packer(scalars)(pointers), device)
                         if stage.kernel.cooperative:
                             kind, value = COOPERATIVE[0], byref(COOPERATIVE, 8)

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
-from types import SimpleNamespace
 from typing import Any
 
 from .. import _host
@@ -11,7 +9,7 @@ from .._plan import Card, Plan, plan_for
 from . import bus
 from .arrays import Array, Library
 from .contexts import enter_context, multiprocessors_of
-from .gpu import card_of, cupy, is_current, using
+from .gpu import card_of, is_current, stream_of, using
 from .launches import Launches, launches_of
 from .libraries import CUPY
 from .placement import device_for_host_arrays
@@ -22,7 +20,7 @@ from .transfer import DeviceCopy, Part
 def _runner_of(prepared: Prepared) -> Callable[[Given], Any]:
     """`compute` for a call that does not wait. It looks up now whatever it can."""
     device, library = prepared.device, prepared.library
-    allocate, pick, stream_of = prepared.allocate, prepared.pick, library.stream
+    allocate, pick, handle_of = prepared.allocate, prepared.pick, library.stream
     assert device is not None
 
     def run(given: Given) -> Any:
@@ -30,7 +28,7 @@ def _runner_of(prepared: Prepared) -> Callable[[Given], Any]:
             with using(device):
                 return run(given)
         result, pointer = allocate()
-        _queue(prepared, [*pick(given.pointers), pointer], library, device, stream_of(device))
+        _queue(prepared, [*pick(given.pointers), pointer], library, device, handle_of(device))
         return result
 
     return run
@@ -64,9 +62,9 @@ def _run_and_wait(prepared: Prepared, arrays: list[Array], device: int) -> None:
     # The library of a host array may have no streams: PyTorch has builds without CUDA.
     library = CUPY if arrays[0].device is None else prepared.library
     handle = library.stream(device)
-    stream = _stream(device, handle)
+    stream = stream_of(device, handle)
     for other in {a.library.stream(device) for a in arrays if a.device is not None} - {handle}:
-        _stream(device, other).synchronize()
+        stream_of(device, other).synchronize()
     with stream:
         copies = {i: DeviceCopy(a, device) for i, a in enumerate(arrays) if a.device is None}
         for slot in prepared.read.intersection(copies):
@@ -105,10 +103,3 @@ def _plan(prepared: Prepared, device: int, part: int | None = None) -> Launches:
     launches = launches_of(plan_of(prepared, card), prepared.scalars, device, card)
     prepared.launches[device if part is None else (device, part)] = launches
     return launches
-
-
-@lru_cache(maxsize=256)
-def _stream(device: int, handle: int) -> Any:
-    if handle == 0:
-        return cupy.cuda.Stream.null
-    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))

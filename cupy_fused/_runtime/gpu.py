@@ -3,7 +3,8 @@
 import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 from .._plan import Card
@@ -66,6 +67,13 @@ def is_current(device: int) -> bool:
 def using(device: int) -> AbstractContextManager[object]:
     """Makes a device current. Choosing the present one again would evict a green context."""
     return _STAY if is_current(device) else cupy.cuda.Device(device)
+
+
+@lru_cache(maxsize=256)
+def stream_of(device: int, handle: int) -> Any:
+    if handle == 0:
+        return cupy.cuda.Stream.null
+    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
 
 
 def card_of(device: int) -> Card:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from ctypes import addressof, c_uint, c_void_p
-from functools import lru_cache
+from functools import lru_cache, partial
 from struct import Struct
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._plan import Card, Fill, Launch, Plan
 from . import contexts
+from .fft import queue_transform
 from .gpu import cupy
 from .modules import function_of
 
@@ -33,14 +36,28 @@ class Launches(NamedTuple):
 
 def launches_of(plan: Plan, scalars: Sequence[float], device: int, card: Card) -> Launches:
     """Whatever can fail does so before the first launch. `device` must be current."""
-    stages = [
-        _fill(stage)
-        if isinstance(stage, Fill)
-        else _launch(stage, scalars, function_of(stage.kernel, device, card))
-        for stage in plan.stages
-    ]
+    constants = _uploaded(plan.constants) if plan.constants else None
+    stages: list[Queue] = []
+    for stage in plan.stages:
+        if isinstance(stage, Launch):
+            function = function_of(stage.kernel, device, card)
+            stages.append(_launch(stage, scalars, function, constants))
+        else:
+            stages.append(
+                _fill(stage) if isinstance(stage, Fill) else partial(queue_transform, stage, device)
+            )
     waiting = (a.blocks for a in plan.stages if isinstance(a, Launch) and a.kernel.cooperative)
     return Launches(stages, plan.scratch_bytes, max(waiting, default=0))
+
+
+def _uploaded(data: bytes) -> Any:
+    """Outside the pool, since freeing such memory waits for the kernels that still read it."""
+    memory, runtime = cupy.cuda.Memory(len(data)), cupy.cuda.runtime
+    runtime.memcpy(
+        memory.ptr, np.frombuffer(data, "uint8").ctypes.data, len(data), runtime.memcpyHostToDevice
+    )
+    cupy.cuda.Stream.null.synchronize()  # That copy returns once the bytes are staged.
+    return memory
 
 
 def _fill(fill: Fill) -> Queue:
@@ -51,14 +68,15 @@ def _fill(fill: Fill) -> Queue:
     return queue
 
 
-def _launch(launch: Launch, scalars: Sequence[float], kernel: Any) -> Queue:
+def _launch(launch: Launch, scalars: Sequence[float], kernel: Any, constants: Any) -> Queue:
     """Straight through the driver, since CuPy would inspect the argument at every launch.
 
     Each launch packs bytes of its own, so threads share nothing that changes.
     """
-    pack, start = launch.packer(scalars), contexts.driver().cuLaunchKernelEx
+    pack = launch.packer(scalars, constants.ptr if constants else 0)
+    start = contexts.driver().cuLaunchKernelEx
     function = _Function(kernel.kernel.ptr)
-    function.owner = kernel
+    function.owners = kernel, constants
     # As in CuPy's launches, an empty grid gets one block, which finds nothing to do.
     geometry = max(launch.blocks, 1), 1, 1, launch.threads, 1, 1, launch.shared_bytes
 
@@ -78,5 +96,5 @@ def _launch(launch: Launch, scalars: Sequence[float], kernel: Any) -> Queue:
 class _Function(c_void_p):
     """A CUfunction."""
 
-    owner: Any
-    """The RawKernel, which keeps its module loaded."""
+    owners: Any
+    """The RawKernel, which keeps its module loaded, and the memory of the plan's constants."""

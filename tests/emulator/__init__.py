@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from cupy_fused._plan import Card, Fill, plan_for, sources
+from cupy_fused._plan import Card, Fill, Transform, plan_for, sources
 from cupy_fused._problem.layout import Layout
 
 from . import compiler
@@ -37,16 +37,27 @@ def compute(card, problem, arrays, dtypes, scalars):
     """Stands in for the NumPy implementation."""
     planned = plan(card, problem, arrays, dtypes)
     scratch, band = np.split(_poisoned(planned.scratch_bytes + _BAND), [planned.scratch_bytes // 2])
-    buffers = [*arrays, scratch]
+    constants = np.frombuffer(planned.constants, np.uint8).copy()
+    buffers = [*arrays, constants, scratch]
     pointers = [buffer.ctypes.data for buffer in buffers]
     bounds = [end for buffer in buffers for end in np.lib.array_utils.byte_bounds(buffer)]
     ranges = (ctypes.c_void_p * (len(bounds) + 1))(*bounds)
     for stage in planned.stages:
         if isinstance(stage, Fill):
             ctypes.memset(stage.address.resolve(pointers), stage.byte, stage.size)
+        elif isinstance(stage, Transform):
+            _transform(stage, np.ndarray(stage.shape, stage.dtype, scratch, stage.address.offset))
         else:
-            _launch(stage, bytes(stage.packer(scalars)(pointers)), ranges, card)
+            pack = stage.packer(scalars, constants.ctypes.data)
+            _launch(stage, bytes(pack(pointers)), ranges, card)
     assert (band == POISON).all(), "a store past the end of scratch memory"
+
+
+@np.errstate(all="ignore")
+def _transform(stage, blocks):
+    axes = range(1, blocks.ndim)
+    transform, norm = (np.fft.ifftn, "forward") if stage.inverse else (np.fft.fftn, "backward")
+    blocks[...] = transform(blocks, axes=axes, norm=norm)
 
 
 def _poisoned(size):

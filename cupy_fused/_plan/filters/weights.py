@@ -1,0 +1,46 @@
+"""A filter's weights, and the correlation that several kernels compute with them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._problem.filters import Taps
+from ..._problem.filters.correlation import LEAST_WEIGHT
+from ..arguments import Address, Arguments
+from ..builder import Builder
+from ..views import View
+from .frames import Ends, parts_of
+
+
+class Weights(NamedTuple):
+    view: View
+    conjugated: bool = False
+    skips_zeros: bool = False
+    conjugates_value: bool = False
+
+    @classmethod
+    def of_taps(cls, builder: Builder, taps: Taps) -> "Weights":
+        address = builder.constant(np.array(taps, builder.real_type).tobytes())
+        return cls(View(address, (len(taps),), (1,), builder.real_type))
+
+    def configuration(self) -> dict[str, Any]:
+        """The further fields of `kernels.Weighted`."""
+        return {"weight": self.view.element, "weight_parts": parts_of(self.view)}
+
+    def arguments(self) -> Arguments:
+        return {
+            "data": self.view.address,
+            "imaginary_sign": -1.0 if self.conjugated else 1.0,
+            "least": LEAST_WEIGHT if self.skips_zeros else -1.0,
+        }
+
+    def correlation(self, frame: Arguments, ends: Ends) -> Arguments:
+        source = ends.source(self.conjugates_value)
+        return {"frame": frame, "x": source, "weights": self.arguments()}
+
+
+def flipped(view: View, axes: list[int]) -> View:
+    strides = tuple(-step if axis in axes else step for axis, step in enumerate(view.strides))
+    skipped = sum((view.shape[axis] - 1) * view.strides[axis] for axis in axes) * view.item_size
+    address = Address(view.address.slot, view.address.offset + skipped)
+    return view._replace(address=address, strides=strides, alignment=view.item_size)
