@@ -24,7 +24,7 @@ COMPILER = [
 ]
 # Most kernels run for less time than they take to compile.
 _QUICKLY = [
-    "-Og",
+    "-O0",
     *("-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fvisibility-inlines-hidden"),
 ]
 SANITIZERS = ["-fsanitize=address,alignment", "-fno-sanitize-recover=all", "-g1"]
@@ -43,7 +43,8 @@ def sanitizing_environment():
 
 def build_machine():
     """Never instrumented: before each jump the sanitizer would forget the fiber's red zones."""
-    return _build((HERE / "machine.cpp").read_text(), "", [*COMPILER, "-O2"])
+    source = "".join((HERE / name).read_text() for name in ("machine.cpp", "tensor_cores.cpp"))
+    return _build(source, sources.text_of("common/bits.cuh"), [*COMPILER, "-O2"])
 
 
 def build_kernel(source, included):

@@ -49,22 +49,4 @@ DEVICE float truncated_multiply_add(float a, float b, float c) {
   return fabs(double(nearest)) > fabs(exact) ? nextafterf(nearest, 0) : nearest;
 }
 
-// What a tensor core makes of one word of each operand.
-template <Format kFormat>
-DEVICE double product_of(unsigned a, unsigned b) {
-  if constexpr (kFormat == Format::kTf32) {
-    return double(bit_cast<float>(a & ~0x1fffu)) * bit_cast<float>(b & ~0x1fffu);
-  } else {
-    const auto widen = [](unsigned bits) -> double {
-      return kFormat == Format::kHalf ? half_to_float(bits) : bit_cast<float>(bits << 16);
-    };
-    return widen(a & 0xffff) * widen(b & 0xffff) + widen(a >> 16) * widen(b >> 16);
-  }
-}
-
-// Tensor cores round their sums toward zero.
-DEVICE float truncated(double sum) {
-  return bit_cast<double>(bit_cast<unsigned long long>(sum) & ~0x1fffffffull);
-}
-
 }  // namespace ptx

@@ -15,22 +15,18 @@ DEVICE Bits<16> load_matrices(unsigned row_address) {
   return bits;
 }
 
+// In tensor_cores.cpp.
+template <Format kFormat>
+void add_warp_products(float* sums, const char* offers);
+
 template <Format kFormat>
 DEVICE void mma(float* sums, const Bits<16>& rows, unsigned first, unsigned second) {
   const Bits<32> own = {{rows.word[0], rows.word[1], rows.word[2], rows.word[3], first, second}};
   const char* offers = machine::exchange(&own, 24);
-  const int lane = lane_index();
-  for (int i = 0; i < 4; ++i) {
-    double sum = sums[i];
-    for (int k = 0; k < 8; ++k) {
-      const int row_lane = lane / 4 * 4 + k % 4;
-      const int column_lane = (lane % 4 * 2 + i % 2) * 4 + k % 4;
-      sum +=
-          product_of<kFormat>(machine::offer_of<Bits<32>>(offers, row_lane).word[i / 2 + k / 4 * 2],
-                              machine::offer_of<Bits<32>>(offers, column_lane).word[4 + k / 4]);
-    }
-    sums[i] = truncated(sum);
-  }
+  Bits<16> copy;
+  memcpy(&copy, sums, sizeof(copy));
+  add_warp_products<kFormat>(reinterpret_cast<float*>(&copy), offers);
+  memcpy(sums, &copy, sizeof(copy));
 }
 
 }  // namespace ptx

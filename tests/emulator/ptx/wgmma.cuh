@@ -25,6 +25,10 @@ DEVICE void wgmma_wait() {
 template <int kCount>
 DEVICE void pin_registers(float (&)[kCount]) {}
 
+// In tensor_cores.cpp.
+template <Format kFormat>
+void add_group_products(float* sums, int count, const unsigned** rows, const unsigned** columns);
+
 template <Format kFormat, int kCount>
 DEVICE void multiply_now(const machine::Deferred& product) {
   const auto operand = [](unsigned long long descriptor, int half, int rows) {
@@ -34,17 +38,10 @@ DEVICE void multiply_now(const machine::Deferred& product) {
   const unsigned* rows[2] = {operand(product.first, 0, 64), operand(product.first, 1, 64)};
   const unsigned* columns[2] = {operand(product.second, 0, 2 * kCount),
                                 operand(product.second, 1, 2 * kCount)};
-  const int thread = thread_index() % 128;
-  float* sums = static_cast<float*>(product.target);
-  for (int i = 0; i < kCount; ++i) {
-    const int row = thread / 32 * 16 + thread % 32 / 4 + i / 2 % 2 * 8;
-    const int column = i / 4 * 8 + thread % 4 * 2 + i % 2;
-    double sum = sums[i];
-    for (int k = 0; k < 8; ++k) {
-      sum += product_of<kFormat>(rows[k / 4][4 * row + k % 4], columns[k / 4][4 * column + k % 4]);
-    }
-    sums[i] = truncated(sum);
-  }
+  float copy[kCount];
+  memcpy(copy, product.target, sizeof(copy));
+  add_group_products<kFormat>(copy, kCount, rows, columns);
+  memcpy(product.target, copy, sizeof(copy));
 }
 
 template <Format kFormat, int kCount>
