@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from ..._problem.layout import COMPLEX_TYPES, ITEM_SIZES
-from ..._runtime import library_of, overlap, view_of
+from ..._runtime import is_array, library_of, overlap, view_of
 from ...steps import Steps
 from ..entry import Describe, Diversion, call
 from . import separable
 from .results import Output, promoted
 
 _PLAIN = frozenset((int, float, complex, bool, str, type(None)))
+_TYPE_NAMES = (type, str, np.dtype)
 
 
 class UnknownTypeError(TypeError, ValueError, RuntimeError):
@@ -59,7 +60,7 @@ def as_array(data: Any, name: str = "the input") -> Any:
     """Lists, numbers and whatever else only NumPy can read become its arrays."""
     kind: type = type(data)
     if kind is not np.ndarray and (
-        library_of(kind) or isinstance(data, Diversion) or hasattr(kind, "__dask_graph__")
+        is_array(kind) or isinstance(data, Diversion) or hasattr(kind, "__dask_graph__")
     ):
         return data
     array = np.asarray(data)
@@ -89,25 +90,28 @@ def _plain(setting: Any) -> Any:
     """A signature knows an array only by its layout, so one that is a setting becomes a tuple."""
     if type(setting) in _PLAIN:
         return setting
-    if isinstance(setting, np.ndarray | np.generic):
+    if isinstance(setting, (np.ndarray, np.generic)):
         setting = setting.tolist()
-    if isinstance(setting, str | bytes) or getattr(setting, "shape", None) == ():
+    if isinstance(setting, (str, bytes)) or getattr(setting, "shape", None) == ():
         return setting
     if type(setting) is tuple or isinstance(setting, Iterable):
         return tuple([each if type(each) in _PLAIN else _plain(each) for each in setting])
     return setting
 
 
-@lru_cache(maxsize=64)
 def _is_type(kind: type) -> bool:
     """Whether an `output` of this class names a type. PyTorch's class is called dtype too."""
-    return issubclass(kind, type | str | np.dtype) or kind.__name__ == "dtype"
+    return kind.__name__ == "dtype" or (not is_array(kind) and issubclass(kind, _TYPE_NAMES))
+
+
+def _name_of(dtype: Any) -> str:
+    """torch.compile follows this module, and would warn of any cache on a tensor's way."""
+    is_pytorchs = type(dtype).__module__ == "torch"
+    return str(dtype).removeprefix("torch.") if is_pytorchs else _numpy_name(dtype)
 
 
 @lru_cache(maxsize=64)
-def _name_of(dtype: Any) -> str:
-    if type(dtype).__module__ == "torch":
-        return str(dtype).removeprefix("torch.")
+def _numpy_name(dtype: Any) -> str:
     return np.dtype(dtype).name
 
 
