@@ -18,18 +18,30 @@ from cupy_fused._runtime.gpu import cupy
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_gabor_bank(public_path, monkeypatch):
-    pytest.importorskip("skimage")
+def run_notebook(name, monkeypatch):
+    """Returns its variables. It must show two figures."""
     plt = pytest.importorskip("matplotlib.pyplot")
     plt.switch_backend("agg")
     shown = []
     monkeypatch.setattr(plt, "show", lambda: shown.append(plt.close()))
     names = {}
-    for cell in json.loads((EXAMPLES / "gabor_bank.ipynb").read_text("utf-8"))["cells"]:
+    for cell in json.loads((EXAMPLES / name).read_text("utf-8"))["cells"]:
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
-    assert names["error"] < 1e-5
     assert len(shown) == 2
+    return names
+
+
+def test_gabor_bank(public_path, monkeypatch):
+    pytest.importorskip("skimage")
+    assert run_notebook("gabor_bank.ipynb", monkeypatch)["error"] < 1e-5
+
+
+def test_blobs_3d(public_path, monkeypatch):
+    names = run_notebook("blobs_3d.ipynb", monkeypatch)
+    assert names["count"] == len(names["centres"])
+    assert names["miss"] < 1
+    assert names["error"] < BOUNDS["float32"]
 
 
 def test_resnet18_knows_a_cat_without_torch(tmp_path, monkeypatch):

@@ -43,8 +43,8 @@ def explain(
     if inspect.getmodule(operator) not in (blocks, conv, ndimage, norm, pointwise, signal):
         given = getattr(operator, "__name__", type(operator).__name__)
         raise TypeError(
-            "explain takes a convolution, norm or block of cupy_fused and then its arguments, as "
-            f"in explain(cf.conv2d, x, w); got {given}"
+            "explain takes a convolution, norm or block of cupy_fused, or one of its filters, and "
+            f"then its arguments, as in explain(cf.conv2d, x, w); got {given}"
         )
     if card is not None and not isinstance(card, str):
         raise TypeError(f"card must be None or one of {list(_CARDS)}, got {card!r}")
