@@ -42,7 +42,8 @@ def computed(builder: Builder, slots: Slots, problem: Problem) -> View:
         return x
     order = axis_order(len(x.shape), is_channels_last(x.shape, x.strides))
     result = builder.dense(problem.result_shape, problem.dtype, order)
-    _Planner(builder, slots, problem, x, result).add_stages()
+    if 0 not in result.shape:
+        _Planner(builder, slots, problem, x, result).add_stages()
     return result
 
 

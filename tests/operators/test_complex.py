@@ -99,6 +99,12 @@ def test_any_step_may_come_before_the_value_is_complex(path):
     )
 
 
+def test_without_channels_only_the_bias_is_left(path):
+    x, w, b = random(path, 2, 0, 3, dtype=F32), random(path, 2, 0, 1), random(path, 2)
+    result = cf.conv1d(x, w, b, pre="relu")
+    assert torch.equal(result, b[:, None].expand(2, 2, 3))
+
+
 def test_double_precision(public_path):
     x, w = random(public_path, 1, 2, 4, 5, 6, dtype=C128), random(public_path, 3, 2, 2, 3, 1)
     check_layer("conv3d", x, w, dtype=C128, padding=1, padding_mode="reflect", stride=(1, 2, 1))
