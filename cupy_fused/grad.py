@@ -180,8 +180,7 @@ def _adjoint(
     precision: str | None,
     *settings: Any,
 ) -> None:
-    checker.expect_convolution(rank)
-    checker.adjoint(size, weight, precision, Settings(*settings))
+    checker.adjoint(rank, size, weight, precision, Settings(*settings))
 
 
 def _compute(

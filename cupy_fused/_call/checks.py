@@ -104,17 +104,23 @@ class Checker:
         if term := self._per_channel("bias", bias):
             self.then(functions.bias, term)
 
-    def adjoint(self, size: object, weight: object, asked: object, settings: conv.Settings) -> None:
+    def adjoint(
+        self, rank: int, size: object, weight: object, asked: object, settings: conv.Settings
+    ) -> None:
         """Of the convolution of an input of this size. `x` has the shape of its result."""
-        given, sizes = self.shape, scalars.sizes("input_size", size)
-        if len(sizes) != len(self.x.shape):
+        sizes = scalars.sizes("input_size", size)
+        unbatched = rank + 2 - len(sizes)
+        if unbatched not in (0, 1) or len(sizes) != len(self.x.shape):
             raise ValueError(
-                f"input_size must have as many axes as grad_output, of shape {self.x.shape}, "
-                f"got {sizes}"
+                f"input_size and grad_output must both have {rank + 2} axes, or {rank + 1} without "
+                f"a batch; got {sizes} and shape {self.x.shape}"
             )
-        unbatched = len(given) - len(sizes)
+        self.expect_convolution(rank)
         self.shape = shape = (1,) * unbatched + sizes
-        self.convolve(weight, None, asked, settings)
+        try:
+            self.convolve(weight, None, asked, settings)
+        except ValueError as error:
+            raise ValueError(f"for an x of input_size {sizes}: {error}") from None
         upstream = Parameter("grad_output", 0, self.x.shape)
         norm.check_shape(upstream, self.shape[unbatched:], "that of the convolution's result")
         forward, inputs = self.nodes[-1]
@@ -305,12 +311,9 @@ class Checker:
 
     def _arithmetic(self, name: str, step: Add | Mul, role: Role) -> None:
         value, adds = step.value, isinstance(step, Add)
-        if self.arguments.takes_complex and scalars.is_complex(value):
-            parts = (
-                self._operand(name, part, role, step.axis) for part in (value.real, value.imag)
-            )
+        if self.arguments.takes_complex and scalars.is_complex(value) and step.axis is None:
             op = complex_numbers.add_complex if adds else complex_numbers.multiply_complex
-            self.then(op, *parts)
+            self.then(op, self._factor(value.real), self._factor(value.imag))
             self.is_complex = True
         else:
             operand = self._operand(name, value, role, step.axis)

@@ -198,7 +198,7 @@ def test_weight_gradient(public_path):
 
 @pytest.mark.parametrize(
     ("size", "message"),
-    [((1, 2, 5), r"grad_output must have shape \(1, 2, 5\)"), ((2, 4), "input_size must have")],
+    [((1, 2, 5), r"grad_output must have shape \(1, 2, 5\)"), ((2, 4), "must both have")],
 )
 def test_adjoint_refuses_a_wrong_size(size, message):
     with pytest.raises(ValueError, match=message):
