@@ -40,7 +40,7 @@ struct Correlation {
   static constexpr int kRank = Config::kRank;
   static constexpr int kParts = greater(Config::kInputParts, Config::kWeightParts);
 
-  Frame<kRank> frame;
+  Frame<Config> frame;
   Source<Config> x;
   Weights<Config> weights;
 
@@ -105,7 +105,7 @@ struct Correlation {
       weight_offset += result[kAxis] * axis.paired_stride;
 #pragma unroll 1
       for (Index tap = clips ? greater<Index>(-start, 0) : 0; tap < end; ++tap) {
-        const Place place = moved<kAxis>(outer, axis.source(start + tap));
+        const Place place = moved<kAxis>(outer, frame.source(axis, result[kAxis] + tap));
         if (!visit<kAxis + 1>(result, term, place, weight_offset + tap * axis.tap_stride)) {
           return false;
         }

@@ -26,7 +26,7 @@ DEVICE auto value_at(const Args<Config>& args, const Block& block, const Spot& s
   bool needed = block.exists;
   const auto source = [&](const Axis& axis, Index at) {
     needed &= at < axis.length + axis.taps - 1;
-    return axis.source(axis.first + at);
+    return frame.source(axis, at);
   };
   const Index plane = source(frame.depth(), block.corner.plane + spot.plane);
   const Index row = source(frame.rows(), block.corner.row + spot.row);

@@ -28,8 +28,10 @@ class Tile {
   static constexpr int kRounds = (Shared::kColumns + 31) / 32;
   static constexpr int kWarpRows = (Shared::kRows + kWarps - 1) / kWarps;
   // So many rows of a warp are on their way at once.
-  static constexpr int kBatch =
-      greater<int>(1, 100 / kRounds / greater<int>(4, sizeof(typename Config::Input)));
+  static constexpr int kMostBatch =
+      greater<int>(1, 128 / kRounds / greater<int>(4, sizeof(typename Config::Input)));
+  static constexpr int kBatches = (kWarpRows + kMostBatch - 1) / kMostBatch;
+  static constexpr int kBatch = (kWarpRows + kBatches - 1) / kBatches;
 
  public:
   DEVICE explicit Tile(const Args<Config>& args)
@@ -64,36 +66,37 @@ class Tile {
   }
 
  private:
+  // Threads past the box's end repeat its last row or column, and so no load has a condition.
   DEVICE void stage_box(const Corner& window) const {
-    const Axis& columns = frame.columns();
-    const int lane = ptx::lane_index();
-    const Index plane = frame.depth().source(frame.depth().first + corner.plane + window.plane);
-    const Index first_row = frame.rows().first + corner.row + window.row;
-    const Index first_column = columns.first + corner.column + window.column + lane;
-    Index own_columns[kRounds];
+    const Index plane = frame.source(frame.depth(), corner.plane + window.plane);
+    const auto column_of = [](int round) {
+      return lesser(round * 32 + ptx::lane_index(), Shared::kColumns - 1);
+    };
+    const auto source_of = [&](int row, int round) {
+      return frame.source(frame.columns(),
+                          corner.column + window.column + row * kFold + column_of(round));
+    };
+    Index unfolded[kRounds];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      own_columns[round] = columns.source(first_column + round * 32);
+      unfolded[round] = source_of(0, round);
     }
 #pragma unroll 1
     for (int done = 0; done < kWarpRows; done += kBatch) {
+      const auto row_of = [&](int b) {
+        return lesser((done + b) * kWarps + ptx::thread_index() / 32, Shared::kRows - 1);
+      };
       Site sites[kBatch][kRounds];
       typename Config::Input loaded[kBatch][kRounds];
-      const auto row_of = [&](int b) { return (done + b) * kWarps + ptx::thread_index() / 32; };
-      const auto exists = [&](int b, int round) {
-        return row_of(b) < Shared::kRows && round * 32 + lane < Shared::kColumns;
-      };
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        const Index row = frame.rows().source(first_row + row_of(b) * kRowStep);
+        const Index row =
+            frame.source(frame.rows(), corner.row + window.row + row_of(b) * kRowStep);
 #pragma unroll
         for (int round = 0; round < kRounds; ++round) {
-          const Index column = Config::kFolded
-                                   ? columns.source(first_column + row_of(b) * kFold + round * 32)
-                                   : own_columns[round];
-          Place place = frame.in_value(stack, plane, row, column);
-          place.site.wanted &= exists(b, round);
-          loaded[b][round] = args.correlation.x.load(place);
+          const Index column = Config::kFolded ? source_of(row_of(b), round) : unfolded[round];
+          const Place place = frame.in_value(stack, plane, row, column);
+          loaded[b][round] = args.correlation.x.load({place.offset, {}});
           sites[b][round] = place.site;
         }
       }
@@ -103,9 +106,8 @@ class Tile {
         for (int round = 0; round < kRounds; ++round) {
           const auto value = args.correlation.x.finish(loaded[b][round], sites[b][round]);
 #pragma unroll
-          for (int part = 0; part < Config::kInputParts && exists(b, round); ++part) {
-            shared_at<Real>(Shared::value_at(part, row_of(b), round * 32 + lane)) =
-                value.part[part];
+          for (int part = 0; part < Config::kInputParts; ++part) {
+            shared_at<Real>(Shared::value_at(part, row_of(b), column_of(round))) = value.part[part];
           }
         }
       }
@@ -165,7 +167,7 @@ class Tile {
 
   const Index block = ptx::block_index();
   const Args<Config>& args;
-  const Frame<Config::kRank>& frame;
+  const Frame<Config>& frame;
   const Stack stack;
   const Corner corner;
 };

@@ -28,13 +28,11 @@ struct Axis {
     return at >= 0 && at < size;
   }
 
-  // The element that stands at a place, or kFilled.
+  // The element that stands at a place, or kFilled. Without kRepeats, that takes no branch.
+  template <bool kRepeats>
   DEVICE Index source(Index at) const {
-    if (holds(at)) {
-      return at;
-    }
-    if (fills) {
-      return kFilled;
+    if (!kRepeats || holds(at) || fills) {
+      return holds(at) ? at : kFilled;
     }
     if (period.value == 1) {
       return at < 0 ? 0 : size - 1;
@@ -64,9 +62,9 @@ struct Stack {
   Index out_sample = 0;
 };
 
-template <int kCount>
+template <class Config>
 struct Frame {
-  static constexpr int kRank = kCount;
+  static constexpr int kRank = Config::kRank;
   static constexpr int kDepth = kRank - 3;
 
   Axis axes[kRank];
@@ -81,6 +79,11 @@ struct Frame {
 
   DEVICE const Axis& columns() const {
     return axes[kRank - 1];
+  }
+
+  // The element that the first tap of a result meets, or kFilled.
+  static DEVICE Index source(const Axis& axis, Index result) {
+    return axis.source<Config::kRepeats>(axis.first + result);
   }
 
   DEVICE Stack stack(Index combination) const {
@@ -98,13 +101,14 @@ struct Frame {
     return stack;
   }
 
-  // Any of the three may be kFilled, and then the element is not wanted.
+  // Where one of the three is kFilled, the place is another element's, and not wanted.
   DEVICE Place in_value(const Stack& stack, Index plane, Index row, Index column) const {
-    const bool wanted = (plane | row | column) >= 0;
-    const Index sample = stack.x_sample * depth().size + greater<Index>(plane, 0);
-    return {
-        stack.x + plane * depth().x_stride + row * rows().x_stride + column * columns().x_stride,
-        {sample, greater<Index>(row, 0), column, wanted}};
+    const bool wanted = !Config::kFills || (plane | row | column) >= 0;
+    const auto inside = [](Index at) { return Config::kFills ? greater<Index>(at, 0) : at; };
+    const Index sample = stack.x_sample * depth().size + inside(plane);
+    const Index start =
+        stack.x + inside(plane) * depth().x_stride + inside(column) * columns().x_stride;
+    return {start + inside(row) * rows().x_stride, {sample, inside(row), inside(column), wanted}};
   }
 
   DEVICE Place in_result(const Stack& stack, Index plane, Index row, Index column) const {

@@ -10,7 +10,7 @@ enum Extension { kPlain, kSloped, kAntisymmetric, kAntireflect };
 
 template <class Config>
 struct Args {
-  Frame<Config::kRank> frame;
+  Frame<Config> frame;
   Source<Config> x;
   Weights<Config> weights;
   Sink<Config> sink;
@@ -44,7 +44,7 @@ class Row {
   DEVICE Value at(Index place) const {
     const Axis& axis = frame.columns();
     if (Config::kExtension == kPlain || axis.holds(place)) {
-      return element(axis.source(place));
+      return element(frame.source(axis, place));
     }
     const Index last = axis.size - 1;
     if constexpr (Config::kExtension == kSloped) {
@@ -56,7 +56,7 @@ class Row {
       const Index period = axis.period.value;
       const Index periods = place < 0 ? -1 - (-1 - place) / period : place / period;
       const bool mirrored = place - periods * period > last;
-      const Value repeated = mixed(mirrored ? -1 : 1, element(axis.source(place)), 0, {});
+      const Value repeated = mixed(mirrored ? -1 : 1, element(frame.source(axis, place)), 0, {});
       if constexpr (Config::kExtension == kAntisymmetric) {
         return repeated;
       }
@@ -81,7 +81,7 @@ class Row {
   }
 
   const Args<Config>& args;
-  const Frame<Config::kRank>& frame;
+  const Frame<Config>& frame;
   const Stack stack;
   const Index plane;
   const Index row;

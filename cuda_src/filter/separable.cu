@@ -9,7 +9,7 @@
 
 template <class Config>
 struct Args {
-  Frame<Config::kRank> frame;
+  Frame<Config> frame;
   Source<Config> x;
   Sink<Config> sink;
   View earlier;      // The total of the terms that other launches have computed.
@@ -29,6 +29,7 @@ class Tile {
   static constexpr int kColumns = Config::kTileColumns + kHalo;
   static constexpr int kPitch = (kColumns + kRun - 1) / kRun * kRun;
   static constexpr int kLoads = Config::kGroupRows + Config::kRowWindow - 1;
+  static constexpr int kAhead = lesser(kLoads, Config::kLoadsAhead);
   static constexpr int kStrips = Config::kGroups * kColumns;
   static constexpr int kStripRounds = (kStrips + kThreads - 1) / kThreads;
   static constexpr int kRowRuns = Config::kTileColumns / kRun;
@@ -69,7 +70,7 @@ class Tile {
     const Index planes = kMarches ? lesser(args.planes, frame.depth().length - first_plane) : 1;
     const Index steps = planes + Config::kDepthWindow - 1;
     Index plane = plane_at(0);
-    load(plane, strips);
+    load_ahead(plane, strips);
 #pragma unroll 1
     for (Index step = 0; step < steps; ++step) {
       const int sheets = step % 2 * Sheets::kCount * kSheetBytes;
@@ -78,7 +79,7 @@ class Tile {
       ptx::sync_block();
       if (step + 1 < steps) {
         plane = plane_at(step + 1);
-        load(plane, strips);
+        load_ahead(plane, strips);
       }
       constexpr int kUnrolled = kMarches ? kRunRounds : 1;
 #pragma unroll kUnrolled
@@ -96,7 +97,7 @@ class Tile {
 
  private:
   DEVICE Index plane_at(Index step) const {
-    return frame.depth().source(frame.depth().first + first_plane + step);
+    return frame.source(frame.depth(), first_plane + step);
   }
 
   static DEVICE Index& row_source(int row) {
@@ -104,46 +105,46 @@ class Tile {
   }
 
   DEVICE void find_sources(Strip (&strips)[kStripRounds]) const {
+#pragma unroll 1
     for (int row = ptx::thread_index(); row < kRows + Config::kRowWindow - 1; row += kThreads) {
-      row_source(row) = frame.rows().source(frame.rows().first + first_row + row);
+      row_source(row) = frame.source(frame.rows(), first_row + row);
     }
 #pragma unroll
     for (int round = 0; round < kStripRounds; ++round) {
-      const int index = lesser(round * kThreads + ptx::thread_index(), kStrips - 1);
+      const unsigned index = lesser(round * kThreads + ptx::thread_index(), kStrips - 1);
       Strip& strip = strips[round];
       strip.first_row = index / kColumns * Config::kGroupRows;
       strip.column = index % kColumns;
       const Index element = first_column + strip.column;
-      const Index source = frame.columns().source(frame.columns().first + element / kLanes);
+      const Index source = frame.source(frame.columns(), element / kLanes);
       strip.source = source == kFilled ? kFilled : source * kLanes + element % kLanes;
     }
     ptx::sync_block();
   }
 
   DEVICE Place place_of(Index plane, const Strip& strip, int i) const {
-    const Index row = row_source(strip.first_row + i);
-    Place place = frame.in_value(stack, plane, row, strip.source);
-    if constexpr (!Config::kFills) {
-      place.site = {place.site.sample, row, strip.source};
-    }
-    return place;
+    return frame.in_value(stack, plane, row_source(strip.first_row + i), strip.source);
   }
 
   DEVICE Real fill_of(int column) const {
     return Config::kParts == 2 && column % 2 ? args.x.fill[1] : args.x.fill[0];
   }
 
-  DEVICE void load(Index plane, Strip (&strips)[kStripRounds]) const {
+  DEVICE typename Config::Input load(Index plane, const Strip& strip, int i) const {
+    return args.x.load({place_of(plane, strip, i).offset, {}});
+  }
+
+  DEVICE void load_ahead(Index plane, Strip (&strips)[kStripRounds]) const {
 #pragma unroll
     for (Strip& strip : strips) {
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        strip.loaded[i] = args.x.load(place_of(plane, strip, i));
+      for (int i = 0; i < kAhead; ++i) {
+        strip.loaded[i] = load(plane, strip, i);
       }
     }
   }
 
-  DEVICE void filter_rows(Index plane, const Strip (&strips)[kStripRounds], int sheets) const {
+  DEVICE void filter_rows(Index plane, Strip (&strips)[kStripRounds], int sheets) const {
 #pragma unroll
     for (int round = 0; round < kStripRounds; ++round) {
       if (round * kThreads + ptx::thread_index() < kStrips) {
@@ -152,7 +153,7 @@ class Tile {
     }
   }
 
-  DEVICE void filter_strip(Index plane, const Strip& strip, int sheets) const {
+  DEVICE void filter_strip(Index plane, Strip& strip, int sheets) const {
     const Real fill = fill_of(strip.column);
     const int start = sheets + (strip.first_row * kPitch + strip.column) * sizeof(Real);
     Real sums[Sheets::kCount][Config::kGroupRows] = {};
@@ -160,6 +161,9 @@ class Tile {
     for (int i = 0; i < kLoads; ++i) {
       const Site site = place_of(plane, strip, i).site;
       const Real value = site.wanted ? args.x.finish(strip.loaded[i], site).part[0] : fill;
+      if (i + kAhead < kLoads) {
+        strip.loaded[i + kAhead] = load(plane, strip, i + kAhead);
+      }
 #pragma unroll
       for (int sheet = 0; sheet < Sheets::kCount; ++sheet) {
         const Pass pass = Sheets::at(sheet);
@@ -177,7 +181,7 @@ class Tile {
     }
   }
 
-  DEVICE void filter_columns(int run, int sheets, Real (&values)[Terms::kCount][kRun]) const {
+  DEVICE void filter_columns(unsigned run, int sheets, Real (&values)[Terms::kCount][kRun]) const {
     const int start = sheets + run / kRowRuns * kPitch * sizeof(Real) + run % kRowRuns * 16;
 #pragma unroll
     for (int index = 0; index < Terms::kCount; ++index) {
@@ -226,9 +230,9 @@ class Tile {
     return rounds ? to_real(Conversion<typename Config::Rounded>::of(sum)) : sum;
   }
 
-  DEVICE Place result_of(Index plane, int run, int i) const {
-    const Index column = first_column + run % kRowRuns * kRun + i;
-    const Index row = first_row + run / kRowRuns;
+  DEVICE Place result_of(Index plane, unsigned run, int i) const {
+    const Index column = first_column + int(run % kRowRuns) * kRun + i;
+    const Index row = first_row + int(run / kRowRuns);
     Place place = frame.in_result(stack, plane, row, column);
     place.site.wanted &= run < kRuns;
     return place;
@@ -276,8 +280,13 @@ class Tile {
   DEVICE void write_singly(Index plane, int run, const Real (&total)[kRun]) const {
     const int lane = ptx::lane_index();
     const int start = kRunsStart + (ptx::thread_index() - lane) * 16;
+    Pack<Real, kRun> pack;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      pack.element[i] = total[i];
+    }
     ptx::sync_warp();
-    shared_at<Bits<16>>(start + lane * 16) = bit_cast<Bits<16>>(total);
+    shared_at<Bits<16>>(start + lane * 16) = bit_cast<Bits<16>>(pack);
     ptx::sync_warp();
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
@@ -289,7 +298,7 @@ class Tile {
 
   const Index block = ptx::block_index();
   const Args<Config>& args;
-  const Frame<Config::kRank>& frame;
+  const Frame<Config>& frame;
   const Stack stack;
   const Index first_plane;
   const Index first_row;

@@ -68,7 +68,7 @@ def correlate(
     lines = lines_of(job, given)
     best: rates.Way = _Direct(Frame(job, lines), weights, integral)
     fits_float64 = not integral or _sums_exactly(job, weights, lines)
-    if fits_float64 and best.seconds(builder) > _BRIEF_SECONDS:
+    if fits_float64 and 0 not in job.x.shape and best.seconds(builder) > _BRIEF_SECONDS:
         ways = [best, dense_way(builder, job, lines, weights)]
         if method != "direct":
             ways.append(spectral_way(builder, job, lines, weights, repairs=method == "auto"))

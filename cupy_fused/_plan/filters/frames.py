@@ -50,7 +50,8 @@ class Line(NamedTuple):
     length: int = 1
     first: int = 0
     taps: int = 1
-    mode: str = "replicate"
+    mode: str = ""
+    """Empty where only the idle part of a tile lies outside."""
     x_stride: int = 0
     out_stride: int = 0
     tap_stride: int = 0
@@ -172,19 +173,22 @@ class Frame:
             [step.with_operands(lambda view: self.folded(builder, view)) for step in chain]
             for chain in (self.job.pre, self.job.post)
         )
-        return Ends(self.job._replace(pre=pre, post=post), len(self.lines))
+        return Ends(self.job._replace(pre=pre, post=post), self.lines)
 
 
 class Ends(NamedTuple):
     """The `Source` and the `Sink` of a job whose operands are folded."""
 
     job: Job
-    rank: int
+    lines: Sequence[Line]
 
     def configuration(self, run: int = 1) -> dict[str, Any]:
         """The fields of `kernels.Filtering`."""
+        modes = {line.mode for line in self.lines if line.mode} or {"replicate"}
         return {
-            "rank": self.rank,
+            "rank": len(self.lines),
+            "fills": "constant" in modes,
+            "repeats": modes != {"constant"},
             "input": self.job.x.element,
             "input_parts": self.job.input_parts,
             "output": self.job.out.element,

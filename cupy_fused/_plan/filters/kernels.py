@@ -14,6 +14,8 @@ class Filtering(Kernel):
     """What the kernels that follow filter/elements.cuh share."""
 
     rank: int = 4
+    fills: bool = True
+    repeats: bool = True
     input: str = "float"
     input_parts: int = 1
     output: str = "float"
@@ -32,11 +34,11 @@ class Separable(Filtering):
     column_window: int = 3
     lanes: int = 1
     parts: int = 1
-    fills: bool = False
     tile_rows: int = 16
     tile_columns: int = 64
     groups: int = 3
     group_rows: int = 6
+    loads_ahead: int = 8
     stores_runs: bool = True
     rounded: str = "Real"
     earlier: str = "Constant<0>"

@@ -20,8 +20,11 @@ _LONG_AXIS = 1024
 
 _WIDTHS = (4, 8, 16, *range(32, 513, 32), 1024, 2048, 4096)
 
-# Instructions of a thread: to find its place, for each load, and for each run that it stores.
-_START_SLOTS, _LOAD_SLOTS, _RUN_SLOTS = 200, 6, 40
+# With fewer loads on their way, memory's latency shows.
+_LOADING_REGISTERS = 32
+
+# Instructions of a thread: to find its place and each strip's, for each load, and for each run.
+_START_SLOTS, _STRIP_SLOTS, _LOAD_SLOTS, _RUN_SLOTS = 200, 40, 6, 40
 
 
 class _Work(NamedTuple):
@@ -74,7 +77,10 @@ def with_tile(
     if tile is None:
         return None
     resident = max(1, _REGISTERS // (tile.threads * round_up(_registers(work, tile), 8)))
-    return replace(kernel, **tile._asdict(), resident_blocks=min(resident, 1024 // tile.threads))
+    resident = min(resident, 1024 // tile.threads)
+    return replace(
+        kernel, **tile._asdict(), loads_ahead=_loads_ahead(work, tile), resident_blocks=resident
+    )
 
 
 def shared_bytes(builder: Builder, kernel: kernels.Separable, sheets: int) -> int:
@@ -128,13 +134,19 @@ def _rounds(work: _Work, tile: _Tile) -> tuple[int, int]:
     return ceil_div(strips, tile.threads), ceil_div(runs, tile.threads)
 
 
+def _loads_ahead(work: _Work, tile: _Tile) -> int:
+    """A march loads a whole plane while it finishes the one before."""
+    loads = tile.group_rows + work.row_window - 1
+    return loads if work.depth_window > 1 else min(loads, _LOADING_REGISTERS // work.loaded_words)
+
+
 def _registers(work: _Work, tile: _Tile) -> int:
     strips, runs = _rounds(work, tile)
-    loaded = strips * (tile.group_rows + work.row_window - 1) * work.loaded_words
+    loaded = strips * (_loads_ahead(work, tile) * work.loaded_words + 2)
     sums = work.sheets * min(tile.group_rows, work.row_window) * work.words
     if work.depth_window == 1:
-        return 32 + sums + min(loaded, 32)
-    return 36 + loaded + runs * work.terms * (work.depth_window - 1) * 4 + min(sums, 16)
+        return 28 + sums + loaded
+    return 34 + loaded + runs * work.terms * (work.depth_window - 1) * 4 + min(sums, 16)
 
 
 def _fits(work: _Work, tile: _Tile) -> bool:
@@ -167,6 +179,6 @@ def _slots(work: _Work, tile: _Tile) -> float:
     strip = _LOAD_SLOTS * loads + work.sheets * tile.group_rows * (work.row_window * work.words + 1)
     term = 4 * (work.column_window + work.depth_window - 1) + (work.halo * work.words + 7) // 2
     thread = strips * strip + runs * (work.terms * term + _RUN_SLOTS)
-    thread += _START_SLOTS if work.depth_window == 1 else 0
+    thread += _START_SLOTS + strips * _STRIP_SLOTS if work.depth_window == 1 else 0
     tiles = ceil_div(work.rows, tile.tile_rows) * ceil_div(work.columns, tile.tile_columns)
     return tiles * tile.threads * thread

@@ -85,7 +85,6 @@ def sheets_of(builder: Builder, job: Job, group: Group) -> Callable[[], None] | 
         column_window=frame.columns.taps,
         lanes=lanes,
         parts=parts,
-        fills=any(line.mode == "constant" for line in roles),
         stores_runs=_stores_runs(builder, frame),
         rounded=printer.rounded,
         continues=group.combining.earlier is not None,
