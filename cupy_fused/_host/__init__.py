@@ -33,23 +33,31 @@ def compute(
 def _run(problem: Problem, memory: Memory) -> None:
     last_uses = {each: value for value, node in numbered(problem.nodes) for each in node.inputs}
     for value, node in numbered(problem.nodes):
-        result = _result_of(node, memory)
-        is_exact = isinstance(node.op, Correlation) and value.index == len(problem.nodes)
-        memory[value] = result if is_exact else widened(result)
+        result = _result_of(node, memory, problem.wide)
+        is_final = isinstance(node.op, Filter) and value.index == len(problem.nodes)
+        memory[value] = result if is_final else widened(result)
         for each in node.inputs:
             if last_uses[each] == value:
                 memory.pop(each, None)
     memory.write_last(problem.out, memory[Value(len(problem.nodes))])
 
 
-def _result_of(node: Node, memory: Memory) -> np.ndarray:
-    read = memory.unconverted if isinstance(node.op, Filter) else memory.__getitem__
-    inputs = [read(each) for each in node.inputs]
+def _result_of(node: Node, memory: Memory, wide: bool) -> np.ndarray:
+    if isinstance(node.op, Filter):  # It converts its arrays bit by bit, but for an FFT.
+        inputs = [memory.unconverted(each) for each in node.inputs]
+        if wide and isinstance(node.op, Correlation) and node.op.method != "direct":
+            inputs = [widened(a) if _is_single(a) else a for a in inputs]
+    else:
+        inputs = [memory[each] for each in node.inputs]
     result = node.op.compute(*inputs)
     for place in node.op.updated:
         if node.inputs[place] is not None:
             memory.write(node.inputs[place].slot, inputs[place])
     return np.asarray(result)
+
+
+def _is_single(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.char in "efF"
 
 
 def _differentiate(task: Gradients, memory: Memory) -> None:
@@ -59,7 +67,7 @@ def _differentiate(task: Gradients, memory: Memory) -> None:
     upstream = widened(memory.read(problem.out)).reshape(problem.result_shape).conj()
     if upstream.size:
         for value, node in numbered(problem.nodes[:-1]):
-            memory[value] = widened(_result_of(node, memory))
+            memory[value] = widened(_result_of(node, memory, problem.wide))
         wanted = problem.dependents(targets)
         found = backpropagate(problem.nodes, memory, upstream, wanted.__contains__)
         for each, gradient in found.items():

@@ -52,6 +52,7 @@ SHAPES = {
     "a band across lines": [(40, 90), (3, 9)],
     "a band down columns": [(90, 40), (9, 3)],
     "colours": [(40, 50, 3), (5, 5, 2)],
+    "a short row": [(60, 70), (1, 4)],
     "shifts": [(60, 70), (2, 1)],
     "dots": [(9, 200), (8, 190)],
     "larger weights": [(3, 4), (30, 41)],
@@ -93,17 +94,37 @@ def test_nan_and_infinity_in_ndimage(dtype):
     assert_close(cf.ndimage.sobel(x.real), scipy.ndimage.sobel(x.real))
 
 
+@pytest.mark.parametrize("dtype", ["f4", "c8"])
+def test_transforms_in_single_precision(way, dtype):
+    x, w = spoilt(random(5000)).astype("f4"), random(300).astype(dtype)
+    wanted = np.convolve(x.astype(float), w.real.astype(float))
+    np.testing.assert_allclose(cf.signal.convolve(x, w).real, wanted, rtol=0, atol=1e-4)
+
+
+def test_a_large_factor_keeps_the_transforms_wide(way):
+    x, w = random(5000).astype("f4") * 2.0**-90, random(300).astype("f4") * 2.0**-90
+    wanted = np.convolve(x.astype(float), w.astype(float)) * 2.0**180
+    np.testing.assert_allclose(cf.signal.fftconvolve(x, w, post=cf.Mul(2.0**180)), wanted, 1e-6)
+
+
+def test_equal_taps_near_the_largest_float():
+    x = np.full(50, 1.5e308)
+    assert_close(cf.ndimage.uniform_filter1d(x, 9), x)
+
+
 def test_a_spectrum_that_overflows_spreads_nothing(way):
     x, w = np.full(3000, 1e307), np.full(100, 1e-3)
     assert_close(cf.signal.convolve(x, w), np.convolve(x, w))
 
 
-@pytest.mark.parametrize("size", [1, 2, 7, 12, 33, 200])
+@pytest.mark.parametrize("size", [1, 2, 5, 6, 7, 12, 33, 200])
 def test_equal_taps(monkeypatch, size):
     monkeypatch.setattr(views, "_STRIP_ELEMENTS", 500)
     x, taps = spoilt(random(70, 90)), np.full(size, 1 / size)
     wanted = scipy.ndimage.correlate1d(scipy.ndimage.correlate1d(x, taps, 0), taps, 1)
     assert_close(cf.ndimage.uniform_filter(x, size), wanted)
+    z = random(71, 3, dtype=complex)
+    assert_close(cf.ndimage.uniform_filter(z, size), scipy.ndimage.uniform_filter(z, size))
     whole = (10000 * random(70, 90)).astype("i4")
     sums = scipy.ndimage.correlate1d(whole, np.ones(size))
     np.testing.assert_array_equal(cf.ndimage.uniform_filter1d(whole, size), np.trunc(sums / size))

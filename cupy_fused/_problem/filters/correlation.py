@@ -118,7 +118,9 @@ class Correlation(Filter):
             weights = weights[tuple(slice(None, None, step) for step in steps)]
         if self.integral:
             return weights
-        weights = weights.astype(wide_type(weights))
+        weights = weights.astype(
+            np.result_type(weights, np.float32) if weights.dtype.kind in "fc" else float
+        )
         if self.conjugated:
             np.conjugate(weights, out=weights)
         if self.skips_zeros:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ from ..layout import Shape
 from ..spans import Run, Span, Spans, plain_spans, result_shape_of
 from .borders import extended, reads_for, result_runs
 from .filter import MODES, Filter, Taps
-from .sums.banded import banded_sums
-from .sums.nonfinite import contained
+from .sums.banded import banded_sums, block_rows
+from .sums.nonfinite import contained, is_finite
 from .sums.views import dense, wide_type, working_order
 
+# So many results of each phase in a piece repay making its bands.
 _CYCLES = 64
 
 RESAMPLING_MODES = (*MODES, "smooth", "line", "antisymmetric", "antireflect")
@@ -47,12 +49,21 @@ class Resampling(Filter):
             border = self.mode, fill, wide_type(x, fill), self.line_length
             x, start, stop = extended(x, axis, start, stop - start, *border), 0, stop - start
 
-        def sums(x: np.ndarray, taps: np.ndarray) -> np.ndarray:
-            dtype = wide_type(x, taps)
-            x = dense(extended(x, axis, start, stop - start, "constant", 0, dtype), dtype)
-            return banded_sums(x, axis, taps, np.empty(shape, dtype), self.up, self.down, first)
+        # A band of one row has no zeros, and here reads so little that converting all would show.
+        is_real = wide_type(x, taps) is np.float64
+        skips = is_real and len(taps) <= self.down and is_finite(taps)
+        skips = skips and block_rows(len(taps), self.up, self.down) == 1
 
-        return contained(sums, x, taps[::-1]).transpose(np.argsort(order))
+        def sums(x: np.ndarray, taps: np.ndarray) -> np.ndarray:
+            dtype, rates = wide_type(x, taps), (self.up, self.down, first)
+            x = extended(x, axis, start, stop - start, "constant", 0, dtype)
+            return banded_sums(
+                x if skips else dense(x, dtype), axis, taps, np.empty(shape, dtype), *rates
+            )
+
+        return (sums if skips else partial(contained, sums))(x, taps[::-1]).transpose(
+            np.argsort(order)
+        )
 
     def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
         size, result_size = shape[self.axis], self.result_shape[self.axis]
@@ -68,7 +79,6 @@ class Resampling(Filter):
         return tuple(spans)
 
     def shortest_pieces(self, shape: Shape, halos: int, *arrays: Shape) -> dict[int, int]:
-        """A piece also goes through all phases often enough to repay sorting the taps by phase."""
         taps = self._length(*arrays)
         return {
             self.axis: max(halos * (taps // self.up), min(_CYCLES * self.down, halos * taps), 1)

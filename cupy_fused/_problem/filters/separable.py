@@ -15,7 +15,7 @@ from .borders import extended, reads_for, result_runs
 from .filter import Filter, Taps
 from .sums.banded import banded_sums
 from .sums.boxcar import boxcar_sums
-from .sums.nonfinite import contained
+from .sums.nonfinite import contained, is_finite
 from .sums.views import dense, part, resized, strips, wide_type, working_order
 
 
@@ -108,22 +108,20 @@ def _passed(
     start, length = results.first - step.before, results.length + len(taps) - 1
     result = np.empty(resized(x.shape, axis, results.length), rounding or dtype)
     is_even = np.isfinite(taps[0]) and (taps == taps[0]).all()
-    # Integers add up exactly, and floats might overflow.
-    adds_first = x.dtype.kind in "biu"
 
     def sums(x: np.ndarray, taps: np.ndarray) -> np.ndarray:
         out = np.empty(resized(x.shape, axis, results.length), x.dtype)
         return banded_sums(dense(x, x.dtype), axis, taps, out)
 
     for box in strips(resized(x.shape, axis, length), axis):
-        strip = extended(x[box], axis, start, length, step.mode, fill, dtype)
-        if is_even and adds_first:
-            strip = boxcar_sums(dense(strip, dtype), axis, len(taps)) * taps[0]
-        elif is_even:
-            parts = strip.astype(dtype, "C")
-            parts.view(float)[...] *= taps[0]  # A complex product would mix NaN into both parts.
-            strip = boxcar_sums(parts, axis, len(taps))
+        strip = dense(extended(x[box], axis, start, length, step.mode, fill, dtype), dtype)
+        out = np.empty(result[box].shape) if rounding else result[box]
+        if is_even:
+            boxcar_sums(strip, axis, len(taps), taps[0], out)
+        elif is_finite(strip) and is_finite(taps):
+            banded_sums(strip, axis, taps, out)
         else:
-            strip = contained(sums, dense(strip, dtype), taps)
-        result[box] = truncated(strip, rounding) if rounding else strip
+            out[...] = contained(sums, strip, taps)
+        if rounding:
+            result[box] = truncated(out, rounding)
     return result

@@ -18,8 +18,11 @@ _DOT, _DOT_TAP = 10, 0.25
 # For each call of NumPy.
 _CALL = 3000
 
+# `np.correlate` has a loop of its own for so few, which is twice as fast as the band.
+_UNROLLED_TAPS = 8
+
 # Fewer results for each tap do not repay making the band.
-_BAND_RESULTS = 16
+_BAND_RESULTS = 6
 
 
 def direct_nanoseconds(frame: Frame) -> float:
@@ -29,7 +32,14 @@ def direct_nanoseconds(frame: Frame) -> float:
 
 
 def direct_sums(frame: Frame, dtype: Any) -> np.ndarray:
-    terms = _terms(frame, dtype)
+    weights, shape = frame.weights.astype(dtype), frame.shape
+    reads = {i: (-ahead, shape[i] + weights.shape[i] - 1) for i, ahead in frame.before.items()}
+    x = frame.padded(reads, dtype)
+    is_short_row = [*reads] == [x.ndim - 1] and weights.size == weights.shape[-1] <= _UNROLLED_TAPS
+    if is_short_row and dtype is np.float64:
+        # With all lines end to end. The sums that straddle two go unused.
+        return np.ndarray(shape, dtype, np.correlate(x.ravel(), weights.ravel()), strides=x.strides)
+    terms = _terms(frame, x, weights)
     if (first := next(terms, None)) is None:
         return np.zeros(frame.shape, dtype)
     total, spare = first(out=np.empty(frame.shape, dtype)), np.empty(frame.shape, dtype)
@@ -38,11 +48,9 @@ def direct_sums(frame: Frame, dtype: Any) -> np.ndarray:
     return total
 
 
-def _terms(frame: Frame, dtype: Any) -> Iterator[Callable[..., np.ndarray]]:
-    """Each fills its `out`."""
-    weights, shape, axis = frame.weights.astype(dtype), frame.shape, _row_axis(frame)
-    reads = {i: (-ahead, shape[i] + weights.shape[i] - 1) for i, ahead in frame.before.items()}
-    x = frame.padded(reads, dtype)
+def _terms(frame: Frame, x: np.ndarray, weights: np.ndarray) -> Iterator[Callable[..., np.ndarray]]:
+    """Each fills its `out`. `x` is padded."""
+    shape, axis = frame.shape, _row_axis(frame)
     others = [other for other in frame.before if other != axis]
     for place in np.ndindex(*(weights.shape[other] for other in others)):
         met, row = x, weights

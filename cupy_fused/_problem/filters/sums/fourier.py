@@ -1,7 +1,7 @@
 """A correlation by FFT, in overlapping blocks along an axis that is much longer than the filter."""
 
 from functools import lru_cache
-from math import log2, prod
+from math import log2, prod, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,9 @@ def fourier_nanoseconds(frame: Frame) -> float:
 
 
 def fourier_sums(frame: Frame, dtype: Any) -> np.ndarray:
+    """Floats of single precision stay so, as on a card: twice the width takes twice the time."""
+    if frame.x.dtype.kind in "fc" and frame.weights.dtype.kind in "fc":
+        dtype = np.result_type(frame.x, frame.weights, np.float32)
     cuts, rank = _blocks(frame), len(frame.shape)
     reads = {i: (c.start, (c.number - 1) * c.results + c.length) for i, c in cuts.items()}
     x, weights = frame.padded(reads, dtype), np.flip(frame.weights, tuple(cuts)).astype(dtype)
@@ -45,16 +48,18 @@ def fourier_sums(frame: Frame, dtype: Any) -> np.ndarray:
     is_real = not np.iscomplexobj(x)
     forward: Any = np.fft.rfftn if is_real else np.fft.fftn
     lengths, axes = [cut.length for cut in cuts.values()], range(rank, x.ndim)
-    sums, factors = forward(x, lengths, axes), forward(weights, lengths, axes)
+    # Under its default norm NumPy transforms float32 in float64.
+    weights *= sqrt(prod(lengths))
+    sums, factors = (forward(each, lengths, axes, "ortho") for each in (x, weights))
     del x
     in_place = np.broadcast_shapes(sums.shape, factors.shape) == sums.shape
     sums = np.multiply(sums, factors, out=sums if in_place else None)
     del factors
     for axis, cut in zip(axes, cuts.values(), strict=True):
         if is_real and axis == axes[-1]:
-            sums = np.fft.irfft(sums, cut.length, axis)
+            sums = np.fft.irfft(sums, cut.length, axis, "ortho")
         else:
-            np.fft.ifft(sums, axis=axis, out=sums)
+            np.fft.ifft(sums, axis=axis, norm="ortho", out=sums)
         sums = part(sums, axis, cut.spoilt, cut.results)
 
     within = dict(zip(cuts, axes, strict=True))
