@@ -164,6 +164,7 @@ CALLS = {
     "gaussian": lambda x: cf.ndimage.gaussian_gradient_magnitude(x, 1, mode="wrap"),
     "in place": lambda x: cf.ndimage.uniform_filter(x, 5, x, mode="wrap"),
     "fft": lambda x: cf.signal.fftconvolve(x, np.ones((9, 9), "f4")),
+    "weights first": lambda x: cf.signal.correlate(np.ones((9, 9), "f4"), x),
     "line": lambda x: cf.signal.resample_poly(x.ravel(), 3, 2, padtype="line"),
     "convolution": lambda x: cf.conv2d(x.reshape(4, -1, 64), W, post=[cf.GroupNorm(2), "silu"]),
     "batch norm": lambda x: cf.batch_norm(x, None, None, training=True),

@@ -55,7 +55,7 @@ def place(request, pieces, monkeypatch):
     _enter(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["numpy", "fake", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["numpy", "fake", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def any_place(request, pieces, monkeypatch):
     _enter(request.param, monkeypatch)
 
@@ -174,6 +174,16 @@ def test_paired_weights_are_cut_with_the_value(any_place, pieces):
     assert all(rows < 30 for rows, _ in pieces)
     lazy = cf.signal.fftconvolve(da.from_array(x, (16, 50)), da.from_array(w, 7), axes=1)
     assert_close(lazy.compute(scheduler="sync") * gain, wanted)
+
+
+@pytest.mark.parametrize("name", ["convolve", "correlate"])
+@pytest.mark.parametrize("mode", ["full", "valid"])
+def test_weights_that_are_larger_than_the_value_are_cut(place, pieces, name, mode):
+    x, w = random(4, 3), random(50, 60)
+    wanted = getattr(scipy.signal, name)(x, w, mode)
+    found = getattr(cf.signal, name)(x, w, mode, post=cf.Add(wanted))
+    assert_close(found, 2 * wanted)
+    assert len(pieces) > 4
 
 
 def test_steps_and_unusual_arrays(place, pieces):

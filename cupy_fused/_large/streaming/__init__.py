@@ -12,6 +12,7 @@ from ..._runtime.progress import progress_bar
 from .cuts import stages_for
 from .local import Local
 from .pipeline import Pipeline
+from .roles import with_larger_value
 
 
 def compute(prepared: Prepared, given: Given, shows_progress: bool = True) -> Any:
@@ -19,6 +20,7 @@ def compute(prepared: Prepared, given: Given, shows_progress: bool = True) -> An
     problem, arrays = prepared.problem, [given.array(index) for index in prepared.slots]
     assert isinstance(problem, Problem)
     device = device_for_host_arrays() if prepared.device is None else prepared.device
+    problem, arrays = with_larger_value(problem, arrays)
     stages = stages_for(problem, arrays, with_numpy=device is None)
     if not stages:
         return _runtime.compute(prepared, given)

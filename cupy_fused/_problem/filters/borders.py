@@ -34,10 +34,25 @@ def extended(
             margin = part(result, axis, low, high - low)
             if mode == "constant" or not size:
                 margin[...] = fill
+            elif (copied := _copied(start + low, high - low, size, mode)) is not None:
+                margin[...] = x[along(axis, copied.as_slice)]
             else:
                 at = np.arange(start + low, start + high)
                 margin[...] = _beyond(x, axis, at, mode, dtype, line_length or size)
     return result
+
+
+def _copied(start: int, length: int, size: int, mode: str) -> Run | None:
+    """What a stretch beyond an end repeats, if that is one run. It is quicker than any indices."""
+    if mode == "replicate":
+        return Run(0 if start < 0 else size - 1, 1)
+    if mode == "circular":
+        return Run(start % size, length) if start % size + length <= size else None
+    if mode not in ("symmetric", "reflect"):
+        return None
+    gap = mode == "reflect"
+    first = -start - 1 + gap if start < 0 else 2 * size - 1 - gap - start
+    return Run(first, length, -1) if length - 1 <= first < size else None
 
 
 def _beyond(

@@ -118,9 +118,8 @@ class Correlation(Filter):
             weights = weights[tuple(slice(None, None, step) for step in steps)]
         if self.integral:
             return weights
-        weights = weights.astype(
-            np.result_type(weights, np.float32) if weights.dtype.kind in "fc" else float
-        )
+        dtype = np.result_type(weights, np.float32) if weights.dtype.kind in "fc" else float
+        weights = weights.astype(dtype, copy=self.conjugated or self.skips_zeros)
         if self.conjugated:
             np.conjugate(weights, out=weights)
         if self.skips_zeros:

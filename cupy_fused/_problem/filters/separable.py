@@ -95,33 +95,42 @@ class Separable(Filter):
             if all(each.axis != axis for each in passes):
                 x = part(x, place, self.first[axis], self.result_shape[axis])
         for index, each in enumerate(passes, 1):
-            results = Run(self.first[each.axis], self.result_shape[each.axis])
-            rounding = self.rounding if index < len(passes) else None
-            x = _passed(x, each._replace(axis=order.index(each.axis)), results, fill, rounding)
+            axis, length = order.index(each.axis), self.result_shape[each.axis]
+            dtype = self.rounding if self.rounding and index < len(passes) else wide_type(x)
+            if index > 1 and x.dtype == dtype:
+                result = part(x, axis, 0, length)
+            else:
+                result = np.empty(resized(x.shape, axis, length), dtype)
+            _run(
+                each._replace(axis=axis, before=each.before - self.first[each.axis]),
+                x,
+                fill,
+                result,
+            )
+            x = result
         return x if passes else x.astype(wide_type(x))
 
 
-def _passed(
-    x: np.ndarray, step: Pass, results: Run, fill: complex, rounding: str | None
-) -> np.ndarray:
+def _run(step: Pass, x: np.ndarray, fill: complex, result: np.ndarray) -> None:
+    """`result` may be the start of `x`."""
     axis, taps, dtype = step.axis, np.array(step.taps, float), wide_type(x)
-    start, length = results.first - step.before, results.length + len(taps) - 1
-    result = np.empty(resized(x.shape, axis, results.length), rounding or dtype)
+    length, rounds = result.shape[axis] + len(taps) - 1, result.dtype != dtype
     is_even = np.isfinite(taps[0]) and (taps == taps[0]).all()
 
     def sums(x: np.ndarray, taps: np.ndarray) -> np.ndarray:
-        out = np.empty(resized(x.shape, axis, results.length), x.dtype)
+        out = np.empty(resized(x.shape, axis, result.shape[axis]), x.dtype)
         return banded_sums(dense(x, x.dtype), axis, taps, out)
 
     for box in strips(resized(x.shape, axis, length), axis):
-        strip = dense(extended(x[box], axis, start, length, step.mode, fill, dtype), dtype)
-        out = np.empty(result[box].shape) if rounding else result[box]
+        strip = dense(extended(x[box], axis, -step.before, length, step.mode, fill, dtype), dtype)
+        if np.may_share_memory(strip, result):
+            strip = strip.copy()
+        out = np.empty(result[box].shape) if rounds else result[box]
         if is_even:
             boxcar_sums(strip, axis, len(taps), taps[0], out)
         elif is_finite(strip) and is_finite(taps):
             banded_sums(strip, axis, taps, out)
         else:
             out[...] = contained(sums, strip, taps)
-        if rounding:
-            result[box] = truncated(out, rounding)
-    return result
+        if rounds:
+            result[box] = truncated(out, result.dtype.name)
