@@ -102,11 +102,11 @@ class FakeCard:
             get_current_stream=lambda device=0: self.current,
             runtime=runtime,
         )
-        for module in (bus, execute, gpu, libraries, placement, transfer):
+        for module in (bus, gpu, libraries, placement, transfer):
             monkeypatch.setattr(module, "cupy", SimpleNamespace(cuda=cuda, ndarray=self._ndarray))
         for module in (gpu, placement):
             monkeypatch.setattr(module, "require_gpu", lambda: None)
-        monkeypatch.setattr(execute, "_stream", lambda device, handle: self.streams[handle])
+        monkeypatch.setattr(execute, "stream_of", lambda device, handle: self.streams[handle])
         monkeypatch.setattr(execute, "_queue", self._queue)
         monkeypatch.setenv("CUPY_FUSED_DEVICE", "gpu")
 
@@ -193,7 +193,7 @@ class FakeDriver(FakeCard):
         super().__init__(monkeypatch)
         self.started, self.status, self.has_context = [], 0, True
         self._card, self._emulates, self._kernels = card, emulates, []
-        cuda = execute.cupy.cuda
+        cuda = gpu.cupy.cuda
         cuda.driver = SimpleNamespace(
             ctxGetCurrent=lambda: self.has_context, CUDADriverError=DriverError, check_status=bool
         )
@@ -202,7 +202,7 @@ class FakeDriver(FakeCard):
         cuda.runtime.cudaDevAttrMultiProcessorCount = None
         cuda.runtime.memsetAsync = lambda *fill: ctypes.memset(*fill[:3])
         for module in (launches, contexts):
-            monkeypatch.setattr(module, "cupy", execute.cupy)
+            monkeypatch.setattr(module, "cupy", gpu.cupy)
         monkeypatch.setattr(gpu, "_read_card", lambda device: card)
         monkeypatch.setattr(launches, "function_of", self._function_of)
         monkeypatch.setattr(contexts, "driver", lambda: self)

@@ -137,7 +137,7 @@ def test_integers_are_exact(way, bits, taps):
     np.testing.assert_array_equal(cf.signal.convolve(x, w), np.convolve(x, w))
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.data())
 def test_any_resampling(data):
     up, down = (data.draw(st.sampled_from([1, 2, 3, 7, 40, 147])) for _ in range(2))

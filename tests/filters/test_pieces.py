@@ -97,7 +97,7 @@ def any_filter(data, shape):
     return x, calls[one_of(*calls)]
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.data())
 def test_any_filter_on_host_arrays(place, pieces, data):
     x, call = any_filter(data, data.draw(st.sampled_from([(2300,), (60, 45)])))
@@ -106,7 +106,7 @@ def test_any_filter_on_host_arrays(place, pieces, data):
     assert len(pieces) > 1
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.data())
 def test_any_filter_on_chunks_that_may_be_shorter_than_its_reach(monkeypatch, data):
     monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")

@@ -8,7 +8,7 @@ import pytest
 from fake_card import FakeDriver
 
 from cupy_fused._plan import FAMILIES, H100, Launch, Plan
-from cupy_fused._runtime import ahead, execute, progress
+from cupy_fused._runtime import ahead, gpu, progress
 
 
 class Screen(io.StringIO):
@@ -20,7 +20,7 @@ class Screen(io.StringIO):
 @pytest.mark.parametrize("place", ["terminal", "notebook", "file"])
 def test_each_kernel_compiles_once_beside_the_others(monkeypatch, own_plans, place):
     FakeDriver(monkeypatch, H100)
-    execute.cupy.cuda.driver.ctxSetCurrent = lambda context: None
+    gpu.cupy.cuda.driver.ctxSetCurrent = lambda context: None
     together, compiled, screen = threading.Barrier(3), [], Screen(place == "terminal")
 
     def compile_kernel(kernel, *_):
@@ -29,7 +29,7 @@ def test_each_kernel_compiles_once_beside_the_others(monkeypatch, own_plans, pla
 
     kernels = [family() for family in list(FAMILIES)[:3]]
     plans = [Plan((Launch(kernel, 1, 1, {}),), 0) for kernel in kernels * 2]
-    monkeypatch.setattr(ahead, "cupy", execute.cupy)
+    monkeypatch.setattr(ahead, "cupy", gpu.cupy)
     monkeypatch.setattr(ahead, "plan_of", lambda plan, card: plan)
     monkeypatch.setattr(ahead, "function_of", compile_kernel)
     monkeypatch.setattr(ahead, "os", SimpleNamespace(cpu_count=lambda: 3))

@@ -17,7 +17,7 @@ from fake_card import FakeCard, FakeDriver
 
 import cupy_fused as cf
 from cupy_fused._plan import H100
-from cupy_fused._runtime import contexts, execute, gpu
+from cupy_fused._runtime import contexts, gpu
 from cupy_fused._runtime.gpu import cupy
 
 pytestmark = pytest.mark.skipif(cupy is None, reason="needs CuPy: the extra cuda12 or cuda13")
@@ -169,7 +169,7 @@ def test_other_calls_do_not_ask_the_driver(monkeypatch, own_plans):
 def test_the_current_device_is_not_chosen_again(monkeypatch):
     """That would make the primary context current."""
     card = FakeCard(monkeypatch)
-    monkeypatch.setattr(execute.cupy.cuda, "Device", SimpleNamespace)
+    monkeypatch.setattr(gpu.cupy.cuda, "Device", SimpleNamespace)
     result = cf.conv1d(card.asarray(np.ones((1, 3), "f4")), card.asarray(np.ones((1, 1, 3), "f4")))
     card.current.synchronize()
     assert result.get().tolist() == [[3]]
