@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 import pytest
 from filter_calls import Draw, check, fetched, ndimage_call, pair, put, signal_call
-from scipy import ndimage
+from scipy import ndimage, signal
 
 import cupy_fused as cf
 
@@ -91,6 +91,12 @@ def test_integer_means_are_truncated_after_each_axis(public_path, dtype, size):
         expected = np.trunc(sums / size).astype(dtype)
     result = cf.ndimage.uniform_filter(put(public_path, x), size)
     np.testing.assert_array_equal(fetched(result), expected, strict=True)
+
+
+def test_small_sums_have_no_noise_by_default(public_path):
+    a, b = np.arange(24.0).reshape(2, 3, 4), np.arange(60.0).reshape(3, 4, 5)
+    result = cf.signal.correlate(put(public_path, a), put(public_path, b))
+    np.testing.assert_array_equal(fetched(result), signal.correlate(a, b, method="direct"))
 
 
 def test_integer_convolution_is_exact_beyond_float64(public_path):

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,9 @@ _BOUNDARIES = {
     "symm": "symmetric",
     "symmetric": "symmetric",
 }
+
+# An FFT saves little on so few, and its noise would spoil sums that SciPy gives exactly.
+_FEW_PRODUCTS = 2**17
 
 
 class _Axis(NamedTuple):
@@ -176,5 +180,8 @@ def _lower(
     integral = is_integer_type(dtype) and not listed(pre)
     if is_integer_type(dtype) and not integral:
         method = "direct"  # An FFT's noise would show when the result is truncated.
+    taps = min(prod(checker.x.shape), prod(weights.shape))
+    if method == "auto" and prod(shape) * taps <= _FEW_PRODUCTS:
+        method = "direct"
     op = Correlation(shape, sweeps, flipped, conjugated, method=method, integral=integral)
     return lower(checker, pre, post, op, dtype, fill, weights)
