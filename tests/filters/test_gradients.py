@@ -84,6 +84,10 @@ def test_steps(public_path):
     check(public_path, call, (3, 5), (3,), (3, 1), (3, 5))
 
 
+def test_on_the_kernels(kernel_path):
+    check(kernel_path, lambda x, w: ndimage.convolve1d(x, w, mode="mirror"), (3, 5), (4,))
+
+
 def test_a_flat_image_has_no_slope_of_its_magnitude(public_path):
     x = public_path.full((4, 5), 0, F64).requires_grad_()
     ndimage.gaussian_gradient_magnitude(x, 0.7).sum().backward()
@@ -117,6 +121,7 @@ class Sharpen(torch.nn.Module):
 
 
 ROUTES = {
+    "compile": lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "make_fx": lambda model, x: make_fx(model)(x),
     "fuse": lambda model, x: fuse(model),

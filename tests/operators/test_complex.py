@@ -215,6 +215,7 @@ def test_in_pieces(public_path, monkeypatch, mode):
     )
     wholes = [torch.from_numpy(call(x)) for call in calls]
     monkeypatch.setattr(cuts, "PIECE_BYTES", 2000)
+    monkeypatch.setattr(cuts, "NUMPY_PIECE_ELEMENTS", 250)
     for call, whole in zip(calls, wholes, strict=True):
         assert_close(torch.from_numpy(call(x)), whole, C64)
         assert_close(torch.from_numpy(call(da.from_array(x, (2, 1, 40))).compute()), whole, C64)
