@@ -24,8 +24,9 @@ def of_correlation(
     sizes = [1 if axis is None else weights.shape[axis] for axis in own]
     taps = [1 if sweep.paired else size for sweep, size in zip(op.sweeps, sizes, strict=True)]
     reached = tuple(size + count - 1 for size, count in zip(op.result_shape, taps, strict=True))
+    shape = [value.shape[i] if op.sweeps[i].paired else size for i, size in enumerate(reached)]
     one = torch.ones([1] * weights.ndim, device=runner.device)
-    extended = runner.filter(Correlation(reached, op.sweeps), value, one, fill)
+    extended = runner.filter(Correlation(tuple(shape), op.sweeps), value, one, fill).expand(reached)
     if op.method != "direct" and prod(taps) > _MOST_SUMMED_TAPS:
         gradient = _transformed(runner, op, extended, taps, upstream).sum_to_size(sizes)
     else:
