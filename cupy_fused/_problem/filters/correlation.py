@@ -12,7 +12,7 @@ from .borders import extended, reads_for, result_runs
 from .filter import Filter
 from .sums.choice import float_sums, integer_sums
 from .sums.frame import Frame
-from .sums.views import wide_type, working_order
+from .sums.views import resized, wide_type, working_order
 
 LEAST_WEIGHT = 2.0**-52
 """`scipy.ndimage.correlate` skips those that are no larger."""
@@ -61,9 +61,11 @@ class Correlation(Filter):
         x, weights, before = x.transpose(order), weights.transpose(order), {}
         shape = tuple(self.result_shape[axis] for axis in order)
         for axis, (_, ahead, mode, paired) in enumerate(self.sweeps[axis] for axis in order):
-            if paired:
-                continue
             taps = weights.shape[axis]
+            if paired:
+                if taps == 1:  # Both may be broadcast.
+                    x = np.broadcast_to(x, resized(x.shape, axis, shape[axis]))
+                continue
             if mode != "constant" or fill:
                 length = shape[axis] + max(taps - 1, 0)
                 x, ahead = extended(x, axis, -ahead, length, mode, fill, dtype), 0
