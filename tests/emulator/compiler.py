@@ -44,7 +44,8 @@ def sanitizing_environment():
 def build_machine():
     """Never instrumented: before each jump the sanitizer would forget the fiber's red zones."""
     source = "".join((HERE / name).read_text() for name in ("machine.cpp", "tensor_cores.cpp"))
-    return _build(source, sources.text_of("common/bits.cuh"), [*COMPILER, "-O2"])
+    optimising = [*COMPILER, "-O3", "-fno-semantic-interposition"]
+    return _build(source, sources.text_of("common/bits.cuh"), optimising)
 
 
 def build_kernel(source, included):

@@ -16,9 +16,10 @@ constexpr int kStackBytes = 256 * 1024;  // Red zones make frames several times 
 
 // The compiler's own jumps, because AddressSanitizer intercepts the C library's and takes every
 // stack for the thread's. One may not be in the same function as its `__builtin_setjmp`.
+// Callers must not be optimised by what they seem to do, since other fibers run meanwhile.
 using Place = void* [5];
 
-[[noreturn, gnu::noinline]] void jump_to(Place place) {
+[[noreturn, gnu::noipa]] void jump_to(Place place) {
   __builtin_longjmp(place, 1);
 }
 
@@ -143,7 +144,7 @@ void fiber_main() {
   }
 }
 
-[[gnu::noinline]] void resume(Fiber& fiber) {
+[[gnu::noipa]] void resume(Fiber& fiber) {
   current = &fiber;
   if (__builtin_setjmp(scheduler)) {
     return;
@@ -154,7 +155,8 @@ void fiber_main() {
   static ucontext_t context;
   fiber.started = true;
   getcontext(&context);
-  context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+  // Stacks that all ended alike within a page would evict each other from the host's cache.
+  context.uc_stack = {fiber.stack.get(), 0, size_t(kStackBytes - fiber.thread % 32 * 128)};
   makecontext(&context, fiber_main, 0);
   setcontext(&context);
 }
@@ -216,7 +218,7 @@ char* shared_memory() {
   return current->block->shared.start();
 }
 
-void yield() {
+[[gnu::noipa]] void yield() {
   if (!__builtin_setjmp(current->resume)) {
     jump_to(scheduler);
   }

@@ -17,53 +17,75 @@ const auto kHalves = [] {
   return values;
 }();
 
-// What a tensor core makes of one word of each operand.
+// What a tensor core makes of eight words: one row or column of an operand.
 template <Format kFormat>
-inline double product_of(unsigned a, unsigned b) {
-  if constexpr (kFormat == Format::kTf32) {
-    return double(bit_cast<float>(a & ~0x1fffu)) * bit_cast<float>(b & ~0x1fffu);
-  } else {
-    const auto widen = [](unsigned bits) -> double {
-      return kFormat == Format::kHalf ? kHalves[bits] : bit_cast<float>(bits << 16);
-    };
-    return widen(a & 0xffff) * widen(b & 0xffff) + widen(a >> 16) * widen(b >> 16);
-  }
-}
+struct Line {
+  double low[8];
+  double high[8];
 
-// Tensor cores round their sums toward zero.
-inline float truncated(double sum) {
-  return bit_cast<double>(bit_cast<unsigned long long>(sum) & ~0x1fffffffull);
+  void set(int k, unsigned word) {
+    if constexpr (kFormat == Format::kTf32) {
+      low[k] = bit_cast<float>(word & ~0x1fffu);
+    } else if constexpr (kFormat == Format::kHalf) {
+      low[k] = kHalves[word & 0xffff];
+      high[k] = kHalves[word >> 16];
+    } else {
+      low[k] = bit_cast<float>(word << 16);
+      high[k] = bit_cast<float>(word & ~0xffffu);
+    }
+  }
+};
+
+// A thread's sums come in fours, of two rows and two columns. They are rounded toward zero.
+template <Format kFormat>
+void add_products(float* sums, const Line<kFormat>* rows, const Line<kFormat>* columns) {
+  for (int i = 0; i < 4; ++i) {
+    const Line<kFormat>& row = rows[i / 2];
+    const Line<kFormat>& column = columns[i % 2];
+    double sum = sums[i];
+    for (int k = 0; k < 8; ++k) {
+      const double low = row.low[k] * column.low[k];
+      sum += kFormat == Format::kTf32 ? low : low + row.high[k] * column.high[k];
+    }
+    sums[i] = bit_cast<double>(bit_cast<unsigned long long>(sum) & ~0x1fffffffull);
+  }
 }
 
 }  // namespace
 
 template <Format kFormat>
 void add_warp_products(float* sums, const char* offers) {
+  const auto word = [offers](int lane, int index) {
+    return machine::offer_of<unsigned>(offers + 4 * index, lane);
+  };
   const int lane = lane_index();
-  for (int i = 0; i < 4; ++i) {
-    double sum = sums[i];
+  Line<kFormat> rows[2], columns[2];
+  for (int i = 0; i < 2; ++i) {
     for (int k = 0; k < 8; ++k) {
-      const int row_lane = lane / 4 * 4 + k % 4;
-      const int column_lane = (lane % 4 * 2 + i % 2) * 4 + k % 4;
-      sum +=
-          product_of<kFormat>(machine::offer_of<Bits<32>>(offers, row_lane).word[i / 2 + k / 4 * 2],
-                              machine::offer_of<Bits<32>>(offers, column_lane).word[4 + k / 4]);
+      rows[i].set(k, word(lane / 4 * 4 + k % 4, i + k / 4 * 2));
+      columns[i].set(k, word((lane % 4 * 2 + i) * 4 + k % 4, 4 + k / 4));
     }
-    sums[i] = truncated(sum);
   }
+  add_products(sums, rows, columns);
 }
 
 template <Format kFormat>
 void add_group_products(float* sums, int count, const unsigned** rows, const unsigned** columns) {
-  const int thread = thread_index() % 128;
-  for (int i = 0; i < count; ++i) {
-    const int row = thread / 32 * 16 + thread % 32 / 4 + i / 2 % 2 * 8;
-    const int column = i / 4 * 8 + thread % 4 * 2 + i % 2;
-    double sum = sums[i];
+  const auto read = [](Line<kFormat>& line, const unsigned** halves, int index) {
     for (int k = 0; k < 8; ++k) {
-      sum += product_of<kFormat>(rows[k / 4][4 * row + k % 4], columns[k / 4][4 * column + k % 4]);
+      line.set(k, halves[k / 4][4 * index + k % 4]);
     }
-    sums[i] = truncated(sum);
+  };
+  const int thread = thread_index() % 128;
+  Line<kFormat> own_rows[2], own_columns[2];
+  for (int i = 0; i < 2; ++i) {
+    read(own_rows[i], rows, thread / 32 * 16 + thread % 32 / 4 + i * 8);
+  }
+  for (int first = 0; first < count; first += 4) {
+    for (int i = 0; i < 2; ++i) {
+      read(own_columns[i], columns, first * 2 + thread % 4 * 2 + i);
+    }
+    add_products(sums + first, own_rows, own_columns);
   }
 }
 
