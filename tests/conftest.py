@@ -1,5 +1,7 @@
 """The paths that a test can run on: NumPy, and each core both emulated and on a card."""
 
+import gc
+import logging
 import os
 from dataclasses import replace
 from functools import partial
@@ -174,8 +176,16 @@ def _seed():
 
 
 def pytest_configure(config):
+    # pytest would give this log a handler, and PyTorch would then print every graph and guard.
+    logging.root.manager.loggerDict.pop("torch.__trace", None)
+    # By default, Python walks PyTorch's million objects again and again.
+    gc.set_threshold(20_000)
     if config.pluginmanager.has_plugin("cacheprovider"):
         os.environ[emulator.compiler.CACHE_VARIABLE] = str(config.cache.mkdir("emulator"))
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
