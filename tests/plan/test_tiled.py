@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from itertools import cycle
 
 import pytest
 import torch
@@ -51,13 +52,20 @@ def test_norm_without_a_second_pass(tiled_path, choose, halved, channels, groups
     ],
 )
 def test_phases_in_bundles(tiled_path, choose, shape, taps, stride, padding, groups):
-    choose(random.Random(0).choice)
+    def choose_two():
+        """Phases that run apart get unlike tilings, but not a kernel each."""
+        places = cycle((draw.random(), draw.random()))
+        choose(lambda options: options[int(next(places) * len(options))])
+
+    draw = random.Random(shape[-1])
+    choose_two()
     conv, x, weight, bias = layer(tiled_path, shape, 10, taps, groups, transposed=True)
     call = partial(conv, x, weight, bias, stride, padding, groups=groups)
     assert kernels_of(plan_of(call, card_with(tiled_path.core)))[-1].bundle > 1
     residual = cf.Add(torch.randn_like(call()))
     norm = batch_norm(tiled_path, 10, training=True)
     for post in (residual, ["gelu", cf.GroupNorm(2)], norm, [residual, norm]):
+        choose_two()
         check(conv, x, weight, bias, stride, padding, groups=groups, post=post, precision="float32")
 
 
