@@ -294,6 +294,7 @@ def test_pieces_get_no_padding_that_a_stride_steps_over(monkeypatch, mode):
     lengths = []
     monkeypatch.setattr(_host, "compute", lambda problem, *_: lengths.append(problem.shape[2]))
     x = lazy(X[:1, :, :8], 2)
+    x.compute()  # The first computation imports a scheduler.
     tracemalloc.start()
     cf.conv1d(x, WEIGHT, stride=10**7, padding=10**8, padding_mode=mode).compute()
     _, peak = tracemalloc.get_traced_memory()
