@@ -74,13 +74,19 @@ def _layout(array, dtype):
 
 def _launch(launch, arguments, ranges, card):
     machine, kernel = _machine(), launch.kernel
-    library = _kernel_library(kernel)
+    library = _kernel_library(kernel, _repays_optimising(kernel, ranges))
     assert len(arguments) <= 4096, kernel
     assert launch.shared_bytes <= card.shared_bytes
     assert launch.blocks <= card.multiprocessors or not kernel.cooperative
     geometry = launch.blocks, launch.threads, launch.shared_bytes, kernel.cooperative
     failure = machine.emulate(library.enter, arguments, *geometry, ranges)
     assert failure is None, f"{failure.decode()} in {kernel}"
+
+
+def _repays_optimising(kernel, ranges):
+    """Tiled kernels spend their time in the machine, and instrumented ones compile slowly."""
+    largest = max(end - start for start, end in zip(ranges[:-1:2], ranges[1::2], strict=True))
+    return largest >= 2**16 and "tiled" not in kernel.name and not compiler.SANITIZING
 
 
 @cache
@@ -91,6 +97,6 @@ def _machine():
 
 
 @cache
-def _kernel_library(kernel):
+def _kernel_library(kernel, optimised):
     source = kernel.around(f'#include "{kernel.file}"') + ENTRY.format(name=kernel.name)
-    return ctypes.CDLL(compiler.build_kernel(source, sources.text_of(kernel.file)))
+    return ctypes.CDLL(compiler.build_kernel(source, sources.text_of(kernel.file), optimised))

@@ -22,11 +22,7 @@ COMPILER = [
     # C++17's special functions, which NVRTC lacks, are half of math.h.
     "-D_GLIBCXX_BITS_SPECFUN_H",
 ]
-# Most kernels run for less time than they take to compile.
-_QUICKLY = [
-    "-O0",
-    *("-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fvisibility-inlines-hidden"),
-]
+_LEAN = ["-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fvisibility-inlines-hidden"]
 SANITIZERS = ["-fsanitize=address,alignment", "-fno-sanitize-recover=all", "-g1"]
 
 
@@ -48,10 +44,11 @@ def build_machine():
     return _build(source, sources.text_of("common/bits.cuh"), optimising)
 
 
-def build_kernel(source, included):
+def build_kernel(source, included, optimised=False):
+    """Most kernels run for less time than they take to compile."""
     # The C++ library is slow to link, and kernels use none of it.
     needs = SANITIZERS if SANITIZING else ["-nodefaultlibs"]
-    return _build(source, included, COMPILER + _QUICKLY + needs)
+    return _build(source, included, [*COMPILER, "-O1" if optimised else "-O0", *_LEAN, *needs])
 
 
 def _build(source, included, compiler):

@@ -1,6 +1,6 @@
 // The tensor cores' arithmetic. It is most of a convolution's work, so it is compiled once and
-// optimised, which kernels are not. They pass copies of their sums, since AddressSanitizer does
-// not watch this file.
+// optimised, which most kernels are not. They pass copies of their sums, since AddressSanitizer
+// does not watch this file.
 #include <vector>
 
 #include "ptx/convert.cuh"
