@@ -9,6 +9,7 @@ struct Pass {
   int skipped;  // Places of its axis's window.
   int count;    // With no taps, the next element is passed on.
   int first;    // In the kernel's list of taps.
+  bool equal;   // Then one tap stands for all, and multiplies the finished sum.
   bool rounds;
 
   DEVICE int last() const {
@@ -19,6 +20,10 @@ struct Pass {
   DEVICE Real step(const Real* taps, int place, Real value, Real sum) const {
     if (place < skipped || place > last()) {
       return sum;
+    }
+    if (equal) {
+      const Real total = place == skipped ? value : sum + value;
+      return place == last() ? total * taps[first] : total;
     }
     const Real tap = count ? taps[first + place - skipped] : 1;
     return place == skipped ? tap * value : sum + tap * value;
@@ -32,10 +37,10 @@ struct Term {
   Pass depth;
 };
 
-template <int kSkipped, int kCount, int kFirst, bool kRounds>
+template <int kSkipped, int kCount, int kFirst, bool kEqual, bool kRounds>
 struct PassOf {
   static DEVICE Pass get() {
-    return {kSkipped, kCount, kFirst, kRounds};
+    return {kSkipped, kCount, kFirst, kEqual, kRounds};
   }
 };
 

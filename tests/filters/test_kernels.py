@@ -47,6 +47,8 @@ def force(patch_planner):
             (0.6,),
             {"mode": "constant", "cval": 2 - 1j},
         ),
+        ("uniform_filter", ((1, 6), "complex128"), (3,), {"mode": "constant", "cval": 3}),
+        ("uniform_filter", ((37, 70), "int16"), (3,), {}),
         ("laplace", ((5, 6, 8), "int16"), (), {"mode": "constant", "cval": 3}),
         ("sobel", ((5, 6, 8), "float32"), (1,), {"mode": "constant", "cval": 3}),
         ("gaussian_laplace", ((11, 12), "float32"), (0.6,), {"mode": ("wrap", "nearest")}),

@@ -35,10 +35,15 @@ class Job(NamedTuple):
     def input_parts(self) -> int:
         return 2 if parts_of(self.out) == 2 and self.fill[1] != 0 else parts_of(self.x)
 
+    @property
+    def order(self) -> list[int]:
+        """The axes from the slowest in `out` to the fastest. Those of one result come first."""
+        moving = self.out.axes_in_memory()
+        return [*(axis for axis in range(len(self.out.shape)) if axis not in moving), *moving]
+
     def temporary(self, shape: Shape, dtype: str) -> View:
         """Without its memory yet. It lies as `out` does."""
-        order = sorted(range(len(shape)), key=lambda axis: -abs(self.out.strides[axis]))
-        return View(Address(SCRATCH), shape, dense_strides(shape, order), dtype)
+        return View(Address(SCRATCH), shape, dense_strides(shape, self.order), dtype)
 
 
 class Line(NamedTuple):
@@ -106,13 +111,13 @@ def allocated(builder: Builder, view: View) -> View:
 
 
 def lines_of(job: Job, given: Mapping[int, Line], kept: Iterable[int] = ()) -> list[Line]:
-    """From the slowest in `out` to the fastest. Plain ones merge, but for the `kept` axes.
+    """In the job's order. Plain ones merge, but for the `kept` axes.
 
     `given` has what the arrays do not tell: `first`, the taps, the mode and the weights' strides.
     """
     lines: list[Line] = []
     apart = {(axis,) for axis in kept}
-    for axis in sorted(range(len(job.out.shape)), key=lambda axis: -abs(job.out.strides[axis])):
+    for axis in job.order:
         line = given.get(axis, Line())._replace(
             axes=(axis,),
             size=job.x.shape[axis],

@@ -6,7 +6,7 @@ from ..code import Code
 from ..kernels import NO_STEPS, Enumerator, Kernel
 
 _PLAIN = Enumerator("plain")
-_THREE_TAPS = "PassOf<0, 3, 0, false>"
+_THREE_TAPS = "PassOf<0, 3, 0, false, false>"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from math import isclose
 
 from ..._problem.filters import Pass, Separable
+from ..._problem.functions import multiply
 from ..._problem.layout import Shape, is_integer_type
 from ..builder import Builder
+from ..chains import Step
 from .correlation import correlate
 from .frames import Job, Line, allocated, parts_of
-from .sheets import Combining, Group, sheets_of
+from .sheets import Combining, Group, sheets_of, sums_first
 from .weights import Weights
 
 
@@ -40,7 +42,7 @@ class _Planner:
             own = job if last or total is None else job._replace(out=total, post=())
             combining = whole._replace(takes_root=squares and last, earlier=total if at else None)
             commutes = self._commutes(term)
-            passes = sorted(term, key=lambda a: -abs(job.out.strides[a.axis])) if commutes else term
+            passes = sorted(term, key=lambda a: job.order.index(a.axis)) if commutes else term
             with self.builder.temporaries():
                 self._add_term(own, passes, self.op.first, not commutes, combining)
 
@@ -76,7 +78,11 @@ class _Planner:
         lines = {axis: Line(first=start) for axis, start in enumerate(first)}
         start = first[long.axis] - long.before
         lines[long.axis] = Line(first=start, taps=len(long.taps), mode=long.mode, tap_stride=1)
-        correlate(self.builder, job, lines, Weights.of_taps(self.builder, long.taps))
+        taps = long.taps
+        if sums_first(taps, self.rounding):
+            scale = Step.of(multiply, float(taps[0]))
+            job, taps = job._replace(post=[scale, *job.post]), (1.0,) * len(taps)
+        correlate(self.builder, job, lines, Weights.of_taps(self.builder, taps))
 
     def _commutes(self, passes: Sequence[Pass]) -> bool:
         """Whether another order gives the same, or integers that are still within one an axis."""

@@ -98,6 +98,11 @@ def sheets_of(builder: Builder, job: Job, group: Group) -> Callable[[], None] | 
     return partial(_launch, builder, tiled, frame, group.combining, printer) if tiled else None
 
 
+def sums_first(taps: Taps, rounding: str | None) -> bool:
+    """A mean of integers is divided last. Otherwise cancelling could leave it short of a whole."""
+    return rounding is not None and len(taps) > 1 and len({*taps}) == 1
+
+
 def _outline(chain: Chain) -> Arguments:
     """As large as its arguments will be, once its operands are folded."""
     return chain_arguments(
@@ -163,7 +168,7 @@ class _Printer:
     """Collects the sheets and the taps of the terms that it prints; see filter/terms.cuh."""
 
     def __init__(self, combining: Combining, roles: list[tuple[int, _Window]]) -> None:
-        self._combines, self._roles = combining.combines, roles
+        self._combining, self._roles = combining, roles
         self.rounded = element_of(combining.rounding) if combining.rounding else "Real"
         self.sheets: dict[str, int] = {}
         self.taps: list[float] = []
@@ -173,7 +178,7 @@ class _Printer:
         """The very last result is left for `post`."""
         passes = [next((a for a in term if a.axis == axis), None) for axis, _ in self._roles]
         rounds = [each is not None and any(passes[at + 1 :]) for at, each in enumerate(passes)]
-        rounds[-1] = self._combines
+        rounds[-1] = self._combining.combines
         rows, columns, depth = map(
             self._pass, passes, (window for _, window in self._roles), rounds
         )
@@ -181,11 +186,14 @@ class _Printer:
 
     def _pass(self, own: Pass | None, window: _Window, rounds: bool) -> str:
         before, taps = (own.before, own.taps) if own else (0, ())
-        if taps not in self._starts:
-            self._starts[taps] = len(self.taps)
-            self.taps += map(float, taps)
-        start, flag = self._starts[taps] if taps else 0, str(rounds and self.rounded != "Real")
-        return f"PassOf<{window.before - before}, {len(taps)}, {start}, {flag.lower()}>"
+        equal = sums_first(taps, self._combining.rounding)
+        kept = taps[:1] if equal else taps
+        if kept not in self._starts:
+            self._starts[kept] = len(self.taps) if kept else 0
+            self.taps += map(float, kept)
+        rounds &= self._combining.rounding is not None
+        fields = window.before - before, len(taps), self._starts[kept], equal, rounds
+        return f"PassOf<{', '.join(str(each).lower() for each in fields)}>"
 
 
 def _launch(
