@@ -45,6 +45,10 @@ DEVICE unsigned shared_address(int offset) {
   return offset;
 }
 
+DEVICE bool take_turn() {
+  return true;
+}
+
 template <int>
 DEVICE void shrink_registers() {}
 
