@@ -8,10 +8,9 @@ import pytest
 from emulator.compiler import sanitizing_environment
 from search.cases import SORTS, cases_of_layer
 from search.jobs import run
+from search.kinds import FAMILIES
 from search.tour import TOUR
 from search.workers import reports
-
-from cupy_fused._plan import FAMILIES
 
 TESTS = Path(__file__).parent
 

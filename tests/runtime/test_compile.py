@@ -11,6 +11,7 @@ from unittest import mock
 
 import dask.array as da
 import emulator
+import numpy as np
 import pytest
 import torch
 from fake_card import FakeDriver
@@ -57,6 +58,16 @@ def calls(dtype, precision):
     yield lambda: cf.conv2d(x, weight[:, :1].double(), groups=32, post=[cf.Mul(1j), cf.Add(2)])
 
 
+def filter_calls():
+    x, small, large = (np.empty((size, size), "float32") for size in (2048, 5, 129))
+    yield lambda: cf.ndimage.gaussian_filter(np.empty(x.shape, "uint16"), 2)
+    yield lambda: cf.ndimage.convolve(small, small)
+    yield lambda: cf.ndimage.convolve(np.empty(x.shape), small)
+    yield lambda: cf.ndimage.convolve(x, large)
+    yield lambda: cf.signal.convolve(x, large)
+    yield lambda: cf.signal.upfirdn(large[0], np.empty(9001, "complex64"), 3, 2)
+
+
 def gradient_kernels(card, dtype, precision):
     """Those of grad/. The input's gradient runs on the forward kernels."""
     x = torch.empty(4, 32, 40, 40, dtype=dtype, requires_grad=True)
@@ -88,7 +99,8 @@ def test_every_family_compiles(target, monkeypatch):
     if target == "sm_120" and nvrtc.version() < (12, 8):
         pytest.skip("sm_120 needs NVRTC 12.8")
     monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")
-    card, kernels = CARDS[target], set()
+    card = CARDS[target]
+    kernels = {kernel for call in filter_calls() for kernel in kernels_of(plan_of(call, card))}
     for mode, types in MODES.items():
         found = [kernel for call in calls(*types) for kernel in kernels_of(plan_of(call, card))]
         found += gradient_kernels(card, *types)

@@ -2,7 +2,10 @@
 
 from planning import kernels_of
 
-from cupy_fused._plan import FAMILIES
+from cupy_fused._plan import kernels as layer_kernels
+
+# The cases are layers of real numbers, so they reach neither this family nor those of the filters.
+FAMILIES = [each for each in layer_kernels.FAMILIES if each is not layer_kernels.ComplexSteps]
 
 # A switch is two kinds, on and off. Any other field is followed by the texts that it may contain.
 _SWITCHES = {

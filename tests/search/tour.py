@@ -1,4 +1,4 @@
-"""A few cases that reach every kernel family and core, for the sanitizers to watch."""
+"""A few cases that reach every core and kernel family of real layers, for the sanitizers."""
 
 from .cases import Case, Layer
 
