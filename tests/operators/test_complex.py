@@ -1,6 +1,5 @@
 """Complex convolution, and the adjoint of any convolution."""
 
-import dask.array as da
 import numpy as np
 import pytest
 import torch
@@ -207,6 +206,7 @@ def test_adjoint_refuses_a_wrong_size(size, message):
 
 @pytest.mark.parametrize("mode", ["zeros", "circular"])
 def test_in_pieces(public_path, monkeypatch, mode):
+    da = pytest.importorskip("dask.array")
     x, w = torch.randn(3, 4, 90, dtype=C64).numpy(), torch.randn(4, 2, 3, dtype=C64).numpy()
     settings = {"padding": 1, "groups": 2, "padding_mode": mode}
     calls = (
