@@ -53,8 +53,11 @@ DEVICE void run(const Args<Config>& args) {
     }
   });
   args.walk.template for_each<Config::kThreads>([&](int round, const Spot& spot, bool exists) {
-    if (exists) {
-      args.blocks.at(box, spot) = values[round];
+    const Index offset = args.blocks.offset(box, spot);
+    if (exists && Config::kHalves) {
+      static_cast<Real*>(args.blocks.data)[offset] = values[round].real;
+    } else if (exists) {
+      static_cast<Complex<Real>*>(args.blocks.data)[offset] = values[round];
     }
   });
 }

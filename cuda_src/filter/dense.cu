@@ -29,7 +29,7 @@ class Tile {
   static constexpr int kWarpRows = (Shared::kRows + kWarps - 1) / kWarps;
   // So many rows of a warp are on their way at once.
   static constexpr int kMostBatch =
-      greater<int>(1, 128 / kRounds / greater<int>(4, sizeof(typename Config::Input)));
+      greater<int>(1, 192 / kRounds / greater<int>(4, sizeof(typename Config::Input)));
   static constexpr int kBatches = (kWarpRows + kMostBatch - 1) / kMostBatch;
   static constexpr int kBatch = (kWarpRows + kBatches - 1) / kBatches;
 
@@ -50,8 +50,7 @@ class Tile {
       for (window.row = 0; window.row < frame.rows().taps; window.row += Config::kWindowRows) {
         for (window.column = 0; window.column < frame.columns().taps;
              window.column += Config::kWindowColumns) {
-          stage_box(window);
-          stage_weights(window);
+          stage(window);
           ptx::sync_block();
           core.multiply(lesser<Index>(Config::kWindowRows, frame.rows().taps - window.row));
           ptx::sync_block();
@@ -67,7 +66,7 @@ class Tile {
 
  private:
   // Threads past the box's end repeat its last row or column, and so no load has a condition.
-  DEVICE void stage_box(const Corner& window) const {
+  DEVICE void stage(const Corner& window) const {
     const Index plane = frame.source(frame.depth(), corner.plane + window.plane);
     const auto column_of = [](int round) {
       return lesser(round * 32 + ptx::lane_index(), Shared::kColumns - 1);
@@ -99,6 +98,9 @@ class Tile {
           loaded[b][round] = args.correlation.x.load({place.offset, {}});
           sites[b][round] = place.site;
         }
+      }
+      if (done == 0) {
+        stage_weights(window);  // While the loads are on their way.
       }
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {

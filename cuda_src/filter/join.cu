@@ -35,8 +35,11 @@ DEVICE bool write_all(const Args<Config>& args) {
   const Block partner(args.correlation.frame, args.blocks, box * 2 + 1);
   bool finite = true;
   const auto visit = [&](int, const Spot& spot, bool exists) {
+    const Index offset = args.blocks.offset(box, spot);
     const auto sums =
-        number_of<2>(load_element<Complex<Real>>(&args.blocks.at(box, spot), 0, exists));
+        Config::kHalves
+            ? number_of<2>(load_element<Real>(args.blocks.data, offset, exists))
+            : number_of<2>(load_element<Complex<Real>>(args.blocks.data, offset, exists));
     finite &= is_finite(sums);
     if constexpr (kParts == 2) {
       write<kAgain>(args, block, spot, exists, sums);

@@ -1,7 +1,7 @@
 // The blocks of a correlation by overlap and save, which cuFFT transforms between our launches.
 //
 // With kPairs two real blocks travel as the parts of one complex block. Real weights keep them
-// apart.
+// apart. With kHalves the blocks are real, and their spectra half as long.
 #pragma once
 
 #include "filter/correlation.cuh"
@@ -40,15 +40,15 @@ struct Walk {
 };
 
 struct Blocks {
-  ARG Complex<Real>* data;
+  ARG void* data;
   ARG Index planes;
   ARG Index rows;
   ARG Index columns;
   ARG Index first;  // Of those in `data`, among the frame's combinations.
   ARG Index count;  // Of all.
 
-  DEVICE Complex<Real>& at(int block, const Spot& spot) const {
-    return data[((block * planes + spot.plane) * rows + spot.row) * columns + spot.column];
+  DEVICE Index offset(int block, const Spot& spot) const {
+    return ((block * planes + spot.plane) * rows + spot.row) * columns + spot.column;
   }
 };
 

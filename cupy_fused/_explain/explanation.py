@@ -21,9 +21,11 @@ class Explanation:
             if isinstance(stage, Fill):
                 self._rows.append(("", "memset", f"reset {_bytes(stage.size)}", "", "", "", ""))
             elif isinstance(stage, Transform):
-                count, *sides = map(str, stage.shape)
+                count, *sides = map(str, (stage.source.shape[0], *stage.sides))
                 job = "inverse transform" if stage.inverse else "transform"
-                self._rows.append(("", "cuFFT", job, stage.dtype, " x ".join(sides), count, ""))
+                self._rows.append(
+                    ("", "cuFFT", job, stage.source.dtype, " x ".join(sides), count, "")
+                )
             else:
                 self._rows.append((str(len(self._kernels)), *_cells(stage, wording)))
                 self._kernels.append(stage.kernel)

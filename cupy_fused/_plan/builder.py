@@ -36,6 +36,7 @@ class Builder:
         self.real = real
         self.real_bytes = 8 if real == "double" else 4
         self.real_type = f"float{8 * self.real_bytes}"
+        self.complex_type = f"complex{16 * self.real_bytes}"
         self.moments_bytes = 4 * self.real_bytes
         self.merge_bytes = 64 * self.moments_bytes  # kMergeBytes of norm/block_moments.cuh.
         self._stages: list[Launch | Fill | Transform] = []

@@ -91,7 +91,7 @@ def launch(builder: Builder, x: Parts, steps: Sequence[Arithmetic], out: Parts) 
 
 
 def temporary(builder: Builder, shape: Shape) -> Parts:
-    return Parts.of(builder.dense(shape, f"complex{16 * builder.real_bytes}"))
+    return Parts.of(builder.dense(shape, builder.complex_type))
 
 
 def widen_index(builder: Builder, views: Sequence[View]) -> None:

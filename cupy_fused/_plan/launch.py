@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -105,14 +106,25 @@ class Fill:
         return f"memset({self.size} bytes)"
 
 
-@dataclass(frozen=True)
-class Transform:
-    """Unscaled Fourier transforms in place, over all axes of a dense array but its first."""
+class Blocks(NamedTuple):
+    """A dense array whose first axis counts them."""
 
     address: Address
     shape: tuple[int, ...]
     dtype: str
-    inverse: bool
+
+
+@dataclass(frozen=True)
+class Transform:
+    """Unscaled Fourier transforms. A real block has the first half of a spectrum."""
+
+    source: Blocks
+    target: Blocks
+    inverse: bool = False
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        return (self.target if self.inverse else self.source).shape[1:]
 
 
 @dataclass(frozen=True)

@@ -6,26 +6,32 @@ from functools import lru_cache
 from typing import Any
 
 from .._plan import Transform
-from .._problem.layout import Shape
+from .._plan.launch import Blocks
 from .gpu import cupy, stream_of
 
 
 def queue_transform(
     transform: Transform, device: int, pointers: Sequence[int], stream: int
 ) -> None:
-    # A size of 0 stands for an unknown one.
-    memory = cupy.cuda.UnownedMemory(transform.address.resolve(pointers), 0, None, device)
+    def array(blocks: Blocks) -> Any:
+        # A size of 0 stands for an unknown one.
+        memory = cupy.cuda.UnownedMemory(blocks.address.resolve(pointers), 0, None, device)
+        return cupy.ndarray(blocks.shape, blocks.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    source, target = array(transform.source), array(transform.target)
+    plans = _plans(
+        transform.source[1:], transform.target[1:], device, stream, threading.get_ident()
+    )
     with stream_of(device, stream):
-        blocks = cupy.ndarray(transform.shape, transform.dtype, cupy.cuda.MemoryPointer(memory, 0))
-        plans = _plans(transform.shape, transform.dtype, device, stream, threading.get_ident())
         if not plans:
             from cupyx.scipy.fft import get_fft_plan  # It loads cuFFT, which takes a while.
 
-            plans.append(get_fft_plan(blocks, axes=tuple(range(1, blocks.ndim))))
-        plans[0].fft(blocks, blocks, 1 if transform.inverse else -1)
+            kind = "2".join("C" if each.dtype.kind == "c" else "R" for each in (source, target))
+            plans.append(get_fft_plan(source, transform.sides, tuple(range(1, source.ndim)), kind))
+        plans[0].fft(source, target, 1 if transform.inverse else -1)
 
 
-@lru_cache(maxsize=8)
-def _plans(_shape: Shape, _dtype: str, *_place: int) -> list[Any]:
+@lru_cache(maxsize=16)
+def _plans(*_key: object) -> list[Any]:
     """A plan owns its work area, so neither streams nor threads can share it as in CuPy's cache."""
     return []

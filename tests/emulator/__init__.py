@@ -46,7 +46,7 @@ def compute(card, problem, arrays, dtypes, scalars):
         if isinstance(stage, Fill):
             ctypes.memset(stage.address.resolve(pointers), stage.byte, stage.size)
         elif isinstance(stage, Transform):
-            _transform(stage, np.ndarray(stage.shape, stage.dtype, scratch, stage.address.offset))
+            _transform(stage, scratch)
         else:
             pack = stage.packer(scalars, constants.ctypes.data)
             _launch(stage, bytes(pack(pointers)), ranges, card)
@@ -54,10 +54,14 @@ def compute(card, problem, arrays, dtypes, scalars):
 
 
 @np.errstate(all="ignore")
-def _transform(stage, blocks):
-    axes = range(1, blocks.ndim)
-    transform, norm = (np.fft.ifftn, "forward") if stage.inverse else (np.fft.fftn, "backward")
-    blocks[...] = transform(blocks, axes=axes, norm=norm)
+def _transform(stage, scratch):
+    source, target = (
+        np.ndarray(each.shape, each.dtype, scratch, each.address.offset)
+        for each in (stage.source, stage.target)
+    )
+    name = "i" * stage.inverse + "r" * (source.dtype != target.dtype) + "fftn"
+    norm = "forward" if stage.inverse else "backward"
+    target[...] = getattr(np.fft, name)(source, stage.sides, range(1, source.ndim), norm)
 
 
 def _poisoned(size):

@@ -112,6 +112,7 @@ def test_dense_tiles(kernel_path, force, name, forms, options):
     [
         ("signal.convolve", [((9, 40, 50), "float32"), ((4, 5, 6), "float32")], {"mode": "same"}),
         ("signal.correlate", [((3, 900), "complex64"), ((1, 30), "complex64")], {}),
+        ("signal.fftconvolve", [((30, 41), "float32"), ((29, 40), "float32")], {}),
         ("signal.oaconvolve", [((3, 200), "float64"), ((3, 30), "float64")], {"axes": 1}),
     ],
 )

@@ -11,10 +11,10 @@ from .frames import Frame, Job, Line, parts_of
 from .weights import Weights
 
 # From here a row of the filter takes tensor cores less time than plain products.
-_LEAST_BAND = 9
+_LEAST_BAND = 13
 
 # A window's products along a row are unrolled.
-_WIDEST_BAND = 137
+_WIDEST_BAND = 129
 _WIDEST_PATCH = 32
 
 # Tensor cores truncate as they add. After this many steps that is a fifth of the bound.
@@ -22,7 +22,7 @@ _UNFLUSHED_STEPS = 96
 
 # Measured: the instructions that could issue in the time of one 16 x 8 block's two products, for
 # each result.
-_BAND_SLOTS = 3.7
+_BAND_SLOTS = 5
 
 _WEIGHT_REGISTERS = 64
 _STAGING_SLOTS = 7
@@ -68,7 +68,8 @@ def _evenly(total: int, most: int) -> int:
 
 def _with_bands(kernel: kernels.Dense, frame: Frame) -> kernels.Dense:
     """A window takes all the taps that its diagonals have room for, so that sizes share kernels."""
-    widest = _WIDEST_BAND // kernel.input_parts // 8 * 8 + 1
+    halved = kernel.input_parts == 2 and frame.rows.taps > 1  # That leaves room for more rows.
+    widest = _WIDEST_BAND // 2 + 1 if halved else _WIDEST_BAND
     halo = round_up(_evenly(frame.columns.taps, widest) - 1, 8)
     steps = 2 * (halo // 8 + 1) * min(kernel.input_parts, kernel.weight_parts)
     return replace(
@@ -85,10 +86,15 @@ def _with_patches(builder: Builder, kernel: kernels.Dense, frame: Frame) -> kern
     words = builder.real_bytes // 4
     columns = _evenly(frame.columns.taps, _WIDEST_PATCH // words)
     most_rows = min(16, _WEIGHT_REGISTERS // words // round_up(columns, 4))
+
+    def work(rows: int) -> float:
+        """A chunk's loads take about as long as the products of half a row."""
+        return ceil_div(frame.rows.taps, rows) * (rows + 0.5)
+
     return replace(
         kernel,
         window_columns=columns,
-        chunk_rows=_evenly(frame.rows.taps, most_rows),
+        chunk_rows=min(range(most_rows, 0, -1), key=work),
         halo=columns - 1,
         table_pitch=round_up(columns, 4),
     )

@@ -78,8 +78,10 @@ class Dense(Weighted):
 @dataclass(frozen=True, kw_only=True)
 class Cut(Weighted):
     file = "filter/cut.cu"
+    resident_blocks: int = 3
     of_weights: bool = False
     pairs: bool = False
+    halves: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +94,7 @@ class Products(Kernel):
 class Join(Weighted):
     file = "filter/join.cu"
     pairs: bool = False
+    halves: bool = False
     repairs: bool = False
 
 

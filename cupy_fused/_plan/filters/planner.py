@@ -47,7 +47,7 @@ def add_filter_stages(builder: Builder, slots: Slots, problem: Problem) -> None:
     x, pre = steps.ahead(x, pre)
     job = Job(x, out, [slots.step(each, x.shape) for each in pre], (), fill)
     is_complex = job.input_parts == 2 or (weights is not None and parts_of(weights) == 2)
-    real = f"complex{16 * builder.real_bytes}" if is_complex else builder.real_type
+    real = builder.complex_type if is_complex else builder.real_type
     apart = parts_of(out) == 2 and (post or not is_complex)
     fused = [] if apart else post[-_fitting(post[::-1]) :] if post else []
     early = post[: len(post) - len(fused)]
@@ -86,7 +86,7 @@ class _Steps:
         """Applies what the filter cannot. Returns the value, and the steps that are left."""
         builder = self.builder
         if pre and (parts_of(x) == 2 or any(map(self._is_complex, pre))):
-            value = builder.dense(x.shape, f"complex{16 * builder.real_bytes}")
+            value = builder.dense(x.shape, builder.complex_type)
             complex_steps.apply(builder, self.slots, pre, x, value)
             return value, []
         early = pre[: len(pre) - _fitting(pre[::-1])]

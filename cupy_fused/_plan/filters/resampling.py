@@ -27,7 +27,7 @@ _MOST_INTERLEAVED = 8
 _MOST_STAGED_TAPS = 2048
 
 # Several blocks share a multiprocessor, so that some multiply while others stage.
-_STAGED_BYTES = 40 << 10
+_STAGED_BYTES = 72 << 10
 
 _BANK_BYTES = 128
 

@@ -22,9 +22,8 @@ class _Planner:
     def __init__(self, builder: Builder, job: Job, op: Separable) -> None:
         self.builder, self.job, self.op = builder, job, op
         self.rounding = "uint8" if op.rounding == "bool" else op.rounding
-        complex_type = f"complex{16 * builder.real_bytes}"
         self.between = self.rounding or (
-            complex_type if parts_of(job.out) == 2 else builder.real_type
+            builder.complex_type if parts_of(job.out) == 2 else builder.real_type
         )
 
     def add_stages(self) -> None:

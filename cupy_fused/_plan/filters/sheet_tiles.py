@@ -13,7 +13,7 @@ from .frames import Frame
 _REGISTERS = 65536
 
 # Longer unrolled code no longer fits the instruction cache.
-_MOST_PRODUCTS = 3400
+_MOST_PRODUCTS = 3600
 
 # Along a longer axis the last tile's idle part no longer counts, and so it needs no other kernel.
 _LONG_AXIS = 1024
@@ -181,4 +181,6 @@ def _slots(work: _Work, tile: _Tile) -> float:
     thread = strips * strip + runs * (work.terms * term + _RUN_SLOTS)
     thread += _START_SLOTS + strips * _STRIP_SLOTS if work.depth_window == 1 else 0
     tiles = ceil_div(work.rows, tile.tile_rows) * ceil_div(work.columns, tile.tile_columns)
-    return tiles * tile.threads * thread
+    # A block that is alone on its multiprocessor leaves it idle at each barrier.
+    alone = work.depth_window > 1 and 2 * _registers(work, tile) * tile.threads > _REGISTERS
+    return tiles * tile.threads * thread * (1.2 if alone else 1)

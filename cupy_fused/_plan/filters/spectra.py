@@ -1,28 +1,30 @@
 """A correlation by overlap and save: blocks are cut, transformed, multiplied and joined again."""
 
+from functools import partial
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from ..._problem.layout import Shape
-from ..arguments import Address, Arguments
+from ..arguments import Arguments
 from ..builder import Builder
-from ..launch import Transform, ceil_div, divisor
+from ..launch import Blocks, Transform, ceil_div, divisor
 from . import kernels, rates
-from .frames import Frame, Job, Line, parts_of
+from .frames import Ends, Frame, Job, Line, parts_of
 from .weights import Weights
 
 # cuFFT is fastest on powers of two. The share of time that it needs for a multiple of one.
-_FACTORS = {1: 1.0, 3: 1.1, 5: 1.15, 9: 1.2}
+_FACTORS = {1: 1.0, 3: 1.08, 5: 1.05, 7: 1.1, 9: 1.08, 15: 1.12}
 
-# cuFFT takes a longer axis in two passes.
-_LONGEST_PASS = 8192
+# cuFFT takes a longer axis in two passes. Across rows, a pass slows as it nears this length.
+_LONGEST_PASS = 6000
 
 # A shorter one leaves its threads idle.
 _SHORTEST_PASS = 64
 
-# This bounds the scratch memory, unless one block is larger.
-_BATCH_BYTES = 256 << 20
+# A batch of blocks then stays in L2. This also bounds the scratch memory, unless a block is larger.
+_BATCH_BYTES = 34 << 20
+_CACHED_SHARE = 0.88
 
 _HOST_SECONDS = 60e-6
 
@@ -38,143 +40,158 @@ def spectral_way(
     if not 1 <= len(filtered) <= 3:
         return None
     frame = Frame.around(job, lines, *[Line(), Line(), *filtered][-3:])
-    blocks = product(*map(_sizes, frame.lines[-3:]))
-    ways = (_Spectral(frame, weights, block, repairs) for block in blocks)
+    choices = product(*(_sides(job, line) for line in frame.lines[-3:]))
+    ways = (_Spectral(frame, weights, sides, repairs) for sides in choices)
     return min(ways, key=lambda way: way.seconds(builder))
 
 
-def _sizes(line: Line) -> list[int]:
+class _Side(NamedTuple):
+    """Of a block."""
+
+    size: int
+    results: int
+    blocks: int
+
+    @classmethod
+    def of(cls, job: Job, line: Line, size: int) -> "_Side":
+        """A block's end wraps round to its start. That does no harm where both lie among zeros."""
+        ends = line.size - line.first, line.length + line.taps - 1 + line.first, line.length
+        wraps = job.fills_with_zero and line.mode == "constant" and size >= max(ends)
+        results = line.length if wraps else min(size - line.taps + 1, line.length)
+        return cls(size, results, ceil_div(line.length, results))
+
+    @property
+    def passes(self) -> float:
+        factor = _FACTORS[self.size // (self.size & -self.size)] * (self.size > 1)
+        return factor * max(1 + (self.size > _LONGEST_PASS), (_SHORTEST_PASS / self.size) ** 0.5)
+
+
+def _sides(job: Job, line: Line) -> list[_Side]:
     """The few that transform the least, with some short ones, whose weights cost less."""
     if line.is_plain:
-        return [1]
+        return [_Side(1, 1, 1)]
     whole = line.length + line.taps - 1
-    every = (factor << shift for factor in _FACTORS for shift in range(whole.bit_length() + 1))
-    sizes = sorted(size for size in every if max(line.taps, 2) <= size <= 2 * whole)
-
-    def work(size: int) -> float:
-        return (_count(line, size) + 0.5) * size * _passes(size)
-
-    return sorted(sizes, key=work)[:8]
-
-
-def _count(line: Line, size: int) -> int:
-    return ceil_div(line.length, size - line.taps + 1)
-
-
-def _passes(size: int) -> float:
-    odd = size // (size & -size)
-    return (
-        _FACTORS[odd] * max(1 + (size > _LONGEST_PASS), (_SHORTEST_PASS / size) ** 0.5) * (size > 1)
-    )
+    sizes = (factor << shift for factor in _FACTORS for shift in range(1, whole.bit_length() + 1))
+    sides = (_Side.of(job, line, size) for size in sizes if line.taps <= size <= 2 * whole)
+    return sorted(sides, key=lambda a: (a.blocks + 0.5) * a.size * a.passes)[:10]
 
 
 class _Spectral(NamedTuple):
     frame: Frame
     weights: Weights
-    block: Shape
+    sides: tuple[_Side, ...]
     repairs: bool
 
     def seconds(self, builder: Builder) -> float:
-        boxes, passes = ceil_div(self._blocks, 1 + self._pairs), sum(map(_passes, self.block))
+        *across, along = self.sides
+        passes = along.passes + sum(a.passes * min(1 + a.size / _LONGEST_PASS, 1.5) for a in across)
+        boxes = ceil_div(self._blocks, 1 + self._pairs)
         trips = boxes * (3 + 2 * passes) + (1 if self._shares_weights else boxes) * (1 + passes)
-        moved = trips * prod(self.block) * 4 * builder.real_bytes
+        # cuFFT's real transforms move half the bytes, but less quickly.
+        size = prod(self._block) * 2 * builder.real_bytes * (0.6 if self._halves else 1)
+        moved = 2 * trips * size * (_CACHED_SHARE if size <= _BATCH_BYTES else 1)
         return _HOST_SECONDS + rates.moving_seconds(builder.card, moved)
 
     def launch(self, builder: Builder) -> None:
-        size, width = prod(self.block), 1 + self._pairs
-        box_bytes, boxes = size * 2 * builder.real_bytes, ceil_div(self._blocks, width)
-        batch = ceil_div(boxes, ceil_div(boxes, max(1, _BATCH_BYTES // box_bytes)))
-        filters = 1 if self._shares_weights else batch
+        size, width = prod(self._block), 1 + self._pairs
+        boxes = ceil_div(self._blocks, width)
+        most = min(boxes, _BATCH_BYTES // (2 * size * builder.real_bytes))
+        most = ceil_div(boxes, ceil_div(boxes, most)) if most else 0
+        # All batches have one size, and so share cuFFT's plan.
+        batch = min(range(most, most // 2, -1), key=lambda a: -boxes % a, default=1)
         builder.widen_index((batch + 1) * size + _WALKED)
-        spectra, of_weights = (builder.allocate(count * box_bytes) for count in (batch, filters))
+        *outer, last = (side for side in self._block if side > 1)
+
+        def room(count: int, last: int, parts: int) -> Blocks:
+            shape, dtype = (
+                (count, *outer, last),
+                builder.complex_type if parts == 2 else builder.real_type,
+            )
+            return Blocks(builder.dense(shape, dtype).address, shape, dtype)
+
+        frequencies = last // 2 + 1 if self._halves else last
+        spectra = room(batch, frequencies, 2)
+        filters = room(1 if self._shares_weights else batch, frequencies, 2)
+        blocks = room(batch, last, 1) if self._halves else spectra
+        padded = (
+            blocks._replace(shape=(filters.shape[0], *outer, last)) if self._halves else filters
+        )
         ends = self.frame.ends(builder)
         settings = ends.configuration() | self.weights.configuration()
-        correlation = self.weights.correlation(self.frame.arguments(*self._counts), ends)
-        valid = [
-            size - line.taps + 1
-            for size, line in zip(self.block, self.frame.lines[-3:], strict=True)
-        ]
-
-        def walk(kernel: kernels.Weighted, data: Address, first: int, count: int) -> None:
-            joins = isinstance(kernel, kernels.Join)
-            sides = valid if joins else self.block
-            launch_blocks = ceil_div(prod(sides), _WALKED)
-            arguments: Arguments = {
-                "correlation": correlation,
-                **({"sink": ends.sink()} if joins else {}),
-            }
-            planes, rows, columns = self.block
-            arguments["blocks"] = {
-                "data": data,
-                "planes": planes,
-                "rows": rows,
-                "columns": columns,
-                "first": first,
-                "count": self._blocks,
-            }
-            arguments["walk"] = {
-                "columns": divisor(sides[2]),
-                "rows": divisor(sides[1]),
-                "count": prod(sides),
-                "launch_blocks": divisor(launch_blocks),
-            }
-            builder.launch(kernel, count * launch_blocks, arguments)
-
-        def transform(data: Address, count: int, inverse: bool = False) -> None:
-            shape = count, *(side for side in self.block if side > 1)
-            builder.transform(Transform(data, shape, f"complex{16 * builder.real_bytes}", inverse))
+        cut = partial(kernels.Cut, **settings, halves=self._halves)
+        join = kernels.Join(
+            **settings, pairs=self._pairs, halves=self._halves, repairs=self.repairs
+        )
 
         for first in range(0, self._blocks, batch * width):
             if not first or not self._shares_weights:
-                walk(kernels.Cut(**settings, of_weights=True), of_weights, first, filters)
-                transform(of_weights, filters)
-            walk(kernels.Cut(**settings, pairs=self._pairs), spectra, first, batch)
-            transform(spectra, batch)
-            _multiply(builder, spectra, of_weights, batch * size, filters * size, 1 / size)
-            transform(spectra, batch, inverse=True)
-            walk(
-                kernels.Join(**settings, pairs=self._pairs, repairs=self.repairs),
-                spectra,
-                first,
-                batch,
-            )
+                self._walk(builder, cut(of_weights=True), ends, padded, first)
+                builder.transform(Transform(padded, filters))
+            self._walk(builder, cut(pairs=self._pairs), ends, blocks, first)
+            builder.transform(Transform(blocks, spectra))
+            _multiply(builder, spectra, filters, 1 / size)
+            builder.transform(Transform(spectra, blocks, inverse=True))
+            self._walk(builder, join, ends, blocks, first)
+
+    def _walk(
+        self, builder: Builder, kernel: kernels.Weighted, ends: Ends, blocks: Blocks, first: int
+    ) -> None:
+        joins = isinstance(kernel, kernels.Join)
+        frame = self.frame.arguments(*(side.blocks for side in self.sides))
+        box = [side.results if joins else side.size for side in self.sides]
+        shares = ceil_div(prod(box), _WALKED)
+        sizes = dict(zip(("planes", "rows", "columns"), self._block, strict=True))
+        arguments: Arguments = {
+            "correlation": self.weights.correlation(frame, ends),
+            **({"sink": ends.sink()} if joins else {}),
+            "blocks": {"data": blocks.address, **sizes, "first": first, "count": self._blocks},
+            "walk": {
+                "columns": divisor(box[2]),
+                "rows": divisor(box[1]),
+                "count": prod(box),
+                "launch_blocks": divisor(shares),
+            },
+        }
+        builder.launch(kernel, blocks.shape[0] * shares, arguments)
 
     @property
-    def _counts(self) -> list[int]:
-        return list(map(_count, self.frame.lines[-3:], self.block))
+    def _block(self) -> Shape:
+        return tuple(side.size for side in self.sides)
 
     @property
     def _blocks(self) -> int:
-        return self.frame.stacks * prod(self._counts)
+        return self.frame.stacks * prod(side.blocks for side in self.sides)
 
     @property
     def _shares_weights(self) -> bool:
         return not any(line.paired_stride for line in self.frame.lines)
 
     @property
+    def _is_real(self) -> bool:
+        return self.frame.job.input_parts == parts_of(self.weights.view) == 1
+
+    @property
     def _pairs(self) -> bool:
         """Only the blocks of one signal, so that none takes another's error or NaN."""
-        real = self.frame.job.input_parts == parts_of(self.weights.view) == 1
-        stacked = [abs(line.out_stride) for line in self.frame.lines[:-3] if line.length > 1]
-        inside = max(abs(line.out_stride) for line in self.frame.lines[-3:])
-        apart = not stacked or (prod(self._counts) % 2 == 0 and min(stacked) > inside)
-        return real and apart and self._shares_weights
+        count, lines = prod(side.blocks for side in self.sides), self.frame.lines
+        stacked = [abs(line.out_stride) for line in lines[:-3] if line.length > 1]
+        inside = max(abs(line.out_stride) for line in lines[-3:])
+        apart = count % 2 == 0 and min(stacked) > inside if stacked else count > 1
+        return self._is_real and apart and self._shares_weights
+
+    @property
+    def _halves(self) -> bool:
+        """Whether real blocks have half a spectrum each."""
+        return self._is_real and not self._pairs
 
 
-def _multiply(
-    builder: Builder,
-    spectra: Address,
-    weights: Address,
-    count: int,
-    weight_count: int,
-    scale: float,
-) -> None:
-    kernel = kernels.Products()
+def _multiply(builder: Builder, spectra: Blocks, weights: Blocks, scale: float) -> None:
+    kernel, count = kernels.Products(), prod(spectra.shape)
     arguments = {
-        "spectra": spectra,
-        "weights": weights,
+        "spectra": spectra.address,
+        "weights": weights.address,
         "count": count,
-        "weight_count": divisor(weight_count),
+        "weight_count": divisor(prod(weights.shape)),
         "scale": scale,
     }
     builder.launch(kernel, ceil_div(count, kernel.rounds * kernel.threads), arguments)
