@@ -155,8 +155,6 @@ def _row_norm(
     eps: Any,
     centred: bool,
 ) -> None:
-    if eps is None and not centred:
-        eps = 2.0**-52 if checker.x.dtype == "float64" else 2.0**-23
     checker.steps("pre", pre)
     checker.row_norm(shape, weight, bias, eps, centred)
     checker.steps("post", post)

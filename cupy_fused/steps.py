@@ -12,6 +12,8 @@ from typing import Any
 from ._problem import scalars
 from ._problem.steps import check_expression
 
+Ints = int | Sequence[int]
+
 
 class _Readable:
     """Prints as the call that made it, without defaults, and with arrays by type and shape."""
@@ -125,6 +127,87 @@ class InstanceNorm(_Readable):
     eps: float = 1e-5
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class MaxPool(_Readable):
+    """The largest value in each window over the axes after the channels. A NaN wins.
+
+    `stride` defaults to `kernel_size`. The gradient goes to a window's first maximum.
+    """
+
+    kernel_size: Ints
+    stride: Ints | None = None
+    padding: Ints = 0
+    dilation: Ints = 1
+    _: KW_ONLY
+    ceil_mode: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AvgPool(_Readable):
+    """The mean of each window over the axes after the channels.
+
+    `stride` defaults to `kernel_size`. `count_include_pad` counts the padding as zeros.
+    """
+
+    kernel_size: Ints
+    stride: Ints | None = None
+    padding: Ints = 0
+    _: KW_ONLY
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Upsample(_Readable):
+    """Enlarges the axes after the channels by whole factors. `mode` is "nearest" or "linear"."""
+
+    scale_factor: Ints
+    _: KW_ONLY
+    mode: str = "nearest"
+    align_corners: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(_Readable):
+    """The "sum", "mean", "max", "min" or "logsumexp" along one or more axes.
+
+    A NaN wins a maximum or minimum, and equal extremes share the gradient.
+    """
+
+    kind: str
+    axis: Ints
+    _: KW_ONLY
+    keepdims: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Softmax(_Readable):
+    """`exp(x)`, divided by its sum along one or more axes."""
+
+    axis: Ints
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LayerNorm(_Readable):
+    """As `layer_norm`, along any axes. `weight` and `bias` have the sizes of those axes."""
+
+    axis: Ints
+    weight: Any = None
+    bias: Any = None
+    _: KW_ONLY
+    eps: float = 1e-5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RMSNorm(_Readable):
+    """As `rms_norm`, along any axes. `weight` has the sizes of those axes."""
+
+    axis: Ints
+    weight: Any = None
+    _: KW_ONLY
+    eps: float | None = None
+
+
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class Elementwise(_Readable):
     """A CUDA expression of `x` and of named operands, which is compiled into the kernel.
@@ -160,6 +243,9 @@ class Traced:
     operands: Sequence[Any]
 
 
+ShapeStep = MaxPool | AvgPool | Upsample | Reduce | Softmax | LayerNorm | RMSNorm
+"""Those that change the shape or look along axes."""
+
 Step = (
     str
     | LeakyReLU
@@ -169,6 +255,7 @@ Step = (
     | BatchNorm
     | GroupNorm
     | InstanceNorm
+    | ShapeStep
     | Elementwise
     | Traced
 )

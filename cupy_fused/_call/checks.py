@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from .._problem import complex_numbers, conv, functions, jumps, norm, precision, scalars
+from .._problem import complex_numbers, conv, functions, jumps, norm, precision, scalars, shapes
 from .._problem import steps as step_rules
 from .._problem.gradients import Gradients, check_differentiable
 from .._problem.layout import (
@@ -26,8 +26,11 @@ from .._problem.operations import (
     ChannelNorm,
     Convolution,
     Expression,
+    MaxPooling,
+    NormAlong,
     NormInputs,
     RowNorm,
+    SoftmaxAlong,
     StoredNorm,
 )
 from .._problem.operations.adjoint import Adjoint
@@ -37,14 +40,21 @@ from .._problem.values import Argument, Node, Number, Operation, Value, leaves
 from .._runtime import Prepared
 from ..steps import (
     Add,
+    AvgPool,
     BatchNorm,
     Clamp,
     Elementwise,
     GroupNorm,
     InstanceNorm,
+    LayerNorm,
     LeakyReLU,
+    MaxPool,
     Mul,
+    Reduce,
+    RMSNorm,
+    Softmax,
     Traced,
+    Upsample,
 )
 from .arguments import Arguments, Role
 from .signature import Signature
@@ -64,6 +74,8 @@ class Checker:
         self.result_type: str | None = None
         """In place of the one that follows from `x`. Autocast then has no say."""
         self.input_shape = self.shape = self.x.shape
+        self.lost_axes = 0
+        """How many fewer the result has than `x`."""
         self.nodes: list[Node] = []
         self.scalars: list[float] = []
         self.is_complex = self.x.dtype in COMPLEX_TYPES
@@ -131,6 +143,8 @@ class Checker:
     def row_norm(
         self, normalized_shape: object, weight: object, bias: object, eps: object, centred: bool
     ) -> None:
+        if eps is None and not centred:
+            eps = self._machine_eps()
         row = norm.row_shape(self.shape, normalized_shape)
         place = len(self.shape) - len(row), row, "that of normalized_shape"
         affine = self._optional("weight", weight, *place), self._optional("bias", bias, *place)
@@ -167,8 +181,10 @@ class Checker:
         self._norm(ChannelNorm("batch" if pooled else "instance", channels), *inputs, momentum)
 
     def result_layout(self) -> Layout:
-        unbatched = len(self.shape) - len(self.x.shape)
-        channels_last = is_channels_last(self.input_shape, (0,) * unbatched + self.x.strides)
+        x_strides = (0,) * (len(self.input_shape) - len(self.x.shape)) + self.x.strides
+        keeps_rank = len(self.shape) == len(self.input_shape)
+        channels_last = keeps_rank and is_channels_last(self.input_shape, x_strides)
+        unbatched = self._hidden_axes()
         strides = dense_strides(self.shape, axis_order(len(self.shape), channels_last))
         return Layout(self.shape[unbatched:], strides[unbatched:], self._settle_types())
 
@@ -239,6 +255,11 @@ class Checker:
         other_factor: int | None = None,
     ) -> None:
         conv.check_precision(asked)
+        if len(self.shape) < len(self.input_shape):
+            raise ValueError(
+                f"pre leaves a value of shape {self.shape}, but the convolution needs "
+                f"{len(self.input_shape)} axes; pass keepdims=True to Reduce"
+            )
         factor = self.arguments.arrays[weight.slot if other_factor is None else other_factor]
         value = "complex64" if self.is_complex else self.x.dtype
         operands = "float64" if self.wide else precision.product_type(value, factor.dtype)
@@ -303,11 +324,63 @@ class Checker:
                     None, None, step.weight, step.bias, training=True, eps=step.eps
                 )
                 self.channel_norm(name, measured, pooled=False)
+            case MaxPool() | AvgPool():
+                self._pool(name, step)
+            case Upsample():
+                scaling = step.scale_factor, step.mode, step.align_corners
+                self._reshape(shapes.upsampling(name, self.shape, *scaling))
+            case Reduce():
+                self._reduce(name, step)
+            case Softmax():
+                self.then(SoftmaxAlong(shapes.axes_of(name, self.shape, step.axis)))
+            case LayerNorm() | RMSNorm():
+                self._norm_along(name, step)
             case _:
                 raise TypeError(
                     f"{where} takes steps, such as 'relu', Add(residual) or a function of the "
                     f"value, or a sequence of them; got {type(step).__name__}"
                 )
+
+    def _pool(self, name: str, step: MaxPool | AvgPool) -> None:
+        dilation = step.dilation if isinstance(step, MaxPool) else 1
+        settings = step.kernel_size, step.stride, step.padding, dilation, step.ceil_mode
+        windows = shapes.pool_windows(name, self.shape, *settings)
+        if isinstance(step, MaxPool):
+            self._reshape(MaxPooling(windows))
+        else:
+            self._reshape(shapes.average_pooling(name, windows, step.count_include_pad))
+
+    def _reduce(self, name: str, step: Reduce) -> None:
+        op = shapes.reduction(name, self.shape, step.kind, step.axis, step.keepdims)
+        if not op.keepdims:
+            self.lost_axes += sum(axis >= self._hidden_axes() for axis in op.axes)
+        self._reshape(op)
+
+    def _reshape(self, op: Operation) -> None:
+        self.then(op)
+        self.shape = op.shape(self.shape)
+
+    def _hidden_axes(self) -> int:
+        """1 if the value has a first axis that the result lacks, as an unbatched call's does."""
+        return len(self.shape) + self.lost_axes - len(self.x.shape)
+
+    def _norm_along(self, name: str, step: LayerNorm | RMSNorm) -> None:
+        axes, centred = shapes.axes_of(name, self.shape, step.axis), isinstance(step, LayerNorm)
+        sizes = tuple(self.shape[i] if i in axes else 1 for i in range(axes[0], axes[-1] + 1))
+        place = axes[0], sizes, f"to lie along axis={step.axis} of {self.shape}"
+        weight = self._optional(f"{name}'s weight", step.weight, *place)
+        bias = self._optional(f"{name}'s bias", getattr(step, "bias", None), *place)
+        eps = self._eps(self._machine_eps() if step.eps is None and not centred else step.eps)
+        if axes[0] == len(self.shape) - len(axes):
+            self._norm(RowNorm(len(axes), centred), weight, bias, eps)
+            return
+        self.then(NormAlong(axes, centred), eps)
+        for function, array in ((functions.multiply, weight), (functions.add, bias)):
+            if array:
+                self.then(function, array)
+
+    def _machine_eps(self) -> float:
+        return 2.0**-52 if self.x.dtype == "float64" else 2.0**-23
 
     def _arithmetic(self, name: str, step: Add | Mul, role: Role) -> None:
         value, adds = step.value, isinstance(step, Add)

@@ -33,6 +33,7 @@ def compute(
 def _run(problem: Problem, memory: Memory) -> None:
     last_uses = {each: value for value, node in numbered(problem.nodes) for each in node.inputs}
     for value, node in numbered(problem.nodes):
+        memory.expect(node, problem.shapes[value.index])
         result = _result_of(node, memory, problem.wide)
         is_final = isinstance(node.op, Filter) and value.index == len(problem.nodes)
         memory[value] = result if is_final else widened(result)
@@ -66,8 +67,10 @@ def _differentiate(task: Gradients, memory: Memory) -> None:
     totals: dict[int, Any] = {target: np.zeros(memory.shape_of(target)) for target in task.results}
     upstream = widened(memory.read(problem.out)).reshape(problem.result_shape).conj()
     if upstream.size:
-        for value, node in numbered(problem.nodes[:-1]):
-            memory[value] = widened(_result_of(node, memory, problem.wide))
+        for value, node in numbered(problem.nodes):
+            memory.expect(node, problem.shapes[value.index])
+            if value.index < len(problem.nodes):
+                memory[value] = widened(_result_of(node, memory, problem.wide))
         wanted = problem.dependents(targets)
         found = backpropagate(problem.nodes, memory, upstream, wanted.__contains__)
         for each, gradient in found.items():

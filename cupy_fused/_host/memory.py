@@ -7,7 +7,7 @@ import numpy as np
 
 from .._problem.integers import truncated
 from .._problem.layout import COMPLEX_TYPES, Shape, is_integer_type
-from .._problem.values import ENTRY, Argument, Number
+from .._problem.values import ENTRY, Argument, Node, Number, leaves
 
 
 class Memory(dict[Any, Any]):
@@ -20,7 +20,8 @@ class Memory(dict[Any, Any]):
         scalars: Sequence[float],
         shape: Shape,
     ) -> None:
-        self._arrays, self._dtypes, self._scalars, self._rank = arrays, dtypes, scalars, len(shape)
+        self._arrays, self._dtypes, self._scalars = arrays, dtypes, scalars
+        self._ranks: dict[Argument, int] = {}
         # Held back until everything is computed, so that a failure leaves the arguments untouched.
         self._written: dict[int, np.ndarray] = {}
         self._shape = shape
@@ -31,6 +32,10 @@ class Memory(dict[Any, Any]):
             self[leaf] = widened(found, copy=True)
             return self[leaf]
         return widened(found, copy=True) if isinstance(leaf, Argument) else found
+
+    def expect(self, node: Node, shape: Shape) -> None:
+        """Its arrays broadcast to a value of this shape."""
+        self._ranks |= dict.fromkeys(leaves([node], Argument), len(shape))
 
     def unconverted(self, leaf: Any) -> Any:
         """An array keeps its type, and must not be changed."""
@@ -43,7 +48,7 @@ class Memory(dict[Any, Any]):
         if not isinstance(leaf, Argument):
             return leaf
         array = self.read(leaf.slot)
-        after = 0 if leaf.first_axis is None else self._rank - leaf.first_axis - array.ndim
+        after = 0 if leaf.first_axis is None else self._ranks[leaf] - leaf.first_axis - array.ndim
         return array.reshape(array.shape + (1,) * after)
 
     def shape_of(self, slot: int) -> Shape:

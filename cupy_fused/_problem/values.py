@@ -51,12 +51,22 @@ class Operation(ABC):
     __slots__ = ()
 
     pointwise: ClassVar[bool] = False
+    stands_alone: ClassVar[bool] = False
+    """Whether it is a step that changes the shape or looks along axes, in a pass of its own."""
     updated: ClassVar[tuple[int, ...]] = ()
     """The inputs that `compute` changes in place."""
 
     def shape(self, shape: Shape) -> Shape:
         """The result's, given the value's."""
         return shape
+
+    def kept_axes(self, shape: Shape) -> Shape:
+        """For each axis of the result, the value's that it comes from."""
+        return tuple(range(len(shape)))
+
+    def whole_axes(self, shape: Shape) -> Shape:
+        """Those of the value that no piece may cut."""
+        return ()
 
     @abstractmethod
     def compute(self, *inputs: Any) -> Any:

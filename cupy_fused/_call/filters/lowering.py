@@ -8,7 +8,7 @@ from ..._problem.filters import Filter, Separable
 from ..._problem.layout import COMPLEX_TYPES, WIDE_TYPES, Shape, dense_strides, is_integer_type
 from ..._problem.precision import is_beyond_float32
 from ..._problem.values import Argument
-from ...steps import BatchNorm, GroupNorm, InstanceNorm, Steps
+from ...steps import BatchNorm, GroupNorm, InstanceNorm, ShapeStep, Steps
 from ..arguments import Role
 from ..checks import Checker
 from ..tracing import listed
@@ -65,7 +65,7 @@ def lower(
 
 def _pointwise(checker: Checker, where: str, steps: Steps) -> None:
     for step in listed(steps):
-        if isinstance(step, BatchNorm | GroupNorm | InstanceNorm):
+        if isinstance(step, BatchNorm | GroupNorm | InstanceNorm | ShapeStep):
             raise TypeError(
                 f"a filter's {where} takes only steps that work on single elements; "
                 f"pass {type(step).__name__} to cupy_fused.apply"
