@@ -5,6 +5,7 @@ The examples in docstrings assume `import numpy as np` and `import cupy_fused as
 
 from . import grad, ndimage, signal
 from ._explain import explain
+from ._kernel import Kernel
 from .blocks import (
     batch_norm_relu_conv1d_residual,
     conv2d_relu_hardswish,
@@ -24,6 +25,7 @@ __all__ = [
     "Elementwise",
     "GroupNorm",
     "InstanceNorm",
+    "Kernel",
     "LeakyReLU",
     "Mul",
     "apply",

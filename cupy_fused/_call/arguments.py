@@ -57,7 +57,7 @@ class Arguments:
             self.arrays.append(array)
         self._uses.append(Use(name, role, slot, index, array))
         if role in _WRITTEN:
-            _check_writable(name, array)
+            check_writable(name, array)
         if role is Role.UPDATED and array.dtype not in FLOAT_TYPES:
             raise TypeError(
                 f"{name} is written in place and must have a float type, got {array.dtype}"
@@ -170,7 +170,7 @@ def _refuse_complex(name: str, array: Array) -> None:
     )
 
 
-def _check_writable(name: str, array: Array) -> None:
+def check_writable(name: str, array: Array) -> None:
     if not array.writable:
         raise ValueError(f"{name} is written in place, but is read-only or immutable")
     if overlap.within(array):

@@ -1,7 +1,8 @@
 """A plan with its kernels compiled and its scalars filled in, ready to be queued many times."""
 
+from array import array
 from collections.abc import Callable, Container, Sequence
-from ctypes import addressof, c_uint, c_void_p
+from ctypes import addressof, c_size_t, c_uint, c_void_p
 from functools import lru_cache, partial
 from struct import Struct
 from typing import Any, NamedTuple
@@ -22,6 +23,9 @@ _CONFIG = Struct("3I 3I I P P I 0P")
 
 # A kernel's parameters are a list of one pointer, to its `Args`.
 _PARAMETERS = Struct("P")
+
+# Or they come packed: CU_LAUNCH_PARAM_BUFFER_POINTER and _SIZE, each with its address, and the end.
+_EXTRA = Struct("5P")
 
 # A CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_COOPERATIVE, padding, and 64 bytes that hold its value.
 COOPERATIVE = (c_uint * 18)(2, 0, 1)
@@ -98,6 +102,29 @@ def _launch(
     def queue(pointers: Sequence[int], stream: int) -> None:
         words = pack(pointers)
         status = start(config_for(stream), function, _PARAMETERS.pack(words.buffer_info()[0]), None)
+        if status:
+            raise cupy.cuda.driver.CUDADriverError(status)
+
+    return queue
+
+
+def packed_launch(
+    kernel: Any, name: str, grid: Sequence[int], block: Sequence[int], shared_bytes: int, size: int
+) -> Callable[[bytes, int], None]:
+    """For a RawKernel with any parameters. It takes their `size` bytes, and a stream."""
+    start = contexts.driver().cuLaunchKernelEx
+    function, length = _Function(kernel.kernel.ptr), c_size_t(size)
+    function.owners = kernel, length, name
+    length_at, extra_of = addressof(length), _EXTRA.pack
+
+    @lru_cache(maxsize=16)
+    def config_for(stream: int) -> bytes:
+        return _CONFIG.pack(*grid, *block, shared_bytes, stream, 0, 0)
+
+    def queue(arguments: bytes, stream: int) -> None:
+        data = array("B", arguments)
+        extra = extra_of(1, data.buffer_info()[0], 2, length_at, 0) if size else None
+        status = start(config_for(stream), function, None, extra)
         if status:
             raise cupy.cuda.driver.CUDADriverError(status)
 

@@ -3,11 +3,12 @@
 import tempfile
 from functools import lru_cache
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 from .._plan import FAMILIES, Card, Kernel
 from . import nvrtc
-from .cubins import cubin_of
+from .cubins import cubin_of, is_in_memory, log_compilation
 from .gpu import cupy
 
 
@@ -23,7 +24,7 @@ def check_expressions(kernel: Kernel, card: Card) -> None:
     """Compiles the user's code alone, so that the compiler's words are only about that."""
     if kernel.definitions:
         try:
-            cubin_of(kernel.preamble(), f"sm_{card.architecture}")
+            cubin_of(kernel.preamble(), f"sm_{card.architecture}", "Elementwise's expression")
         except nvrtc.CompileError as error:
             raise ValueError(f"Elementwise's expression does not compile:\n{error}") from None
 
@@ -31,28 +32,57 @@ def check_expressions(kernel: Kernel, card: Card) -> None:
 @lru_cache(maxsize=1024)
 def function_of(kernel: Kernel, device: int, card: Card) -> Any:
     """The compiled kernel, ready to launch on `device`, which must be current."""
-    if reason := nvrtc.why_too_old(card):
-        raise RuntimeError(f"the kernels cannot be compiled: {reason}")
+    check_compiler(card)
     check_expressions(kernel, card)
     if kernel.needs_hopper:
-        function = _hopper_function(kernel)
+        # NVRTC before 12.9 refuses sm_90a beside the architecture option that CuPy adds.
+        cubin = cubin_of(kernel.source(), "sm_90a", kernel.name)
+        function = loaded_module(cubin, kernel.cooperative).get_function(kernel.name)
     else:
-        function = module_of(kernel).get_function(kernel.name)
+        function = _compiled_by_cupy(kernel, card)
     function.max_dynamic_shared_size_bytes = card.shared_bytes
     return function
 
 
-def _hopper_function(kernel: Kernel) -> Any:
-    """NVRTC before 12.9 refuses sm_90a beside the architecture option that CuPy adds.
+def check_compiler(card: Card) -> None:
+    if reason := nvrtc.why_too_old(card):
+        raise RuntimeError(f"the kernels cannot be compiled: {reason}")
 
-    A RawModule takes a cubin only as a file, which it reads when asked for a function.
-    """
-    cubin = cubin_of(kernel.source(), "sm_90a")
+
+def loaded_module(cubin: bytes, cooperative: bool = False) -> Any:
+    """On the current device. A RawModule takes a cubin only as a file."""
     with tempfile.TemporaryDirectory(prefix="cupy_fused_") as folder:
-        path = Path(folder, f"{kernel.name}.cubin")
+        path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
-        module = cupy.RawModule(path=str(path), enable_cooperative_groups=kernel.cooperative)
-        return module.get_function(kernel.name)
+        module = cupy.RawModule(path=str(path), enable_cooperative_groups=cooperative)
+        module.compile()
+        return module
 
 
-MODULES = {family: module_of(family()) for family in FAMILIES} if cupy else {}
+class _Listener:
+    """CuPy writes the compiler's log, even an empty one, unless its cache had the kernel."""
+
+    has_heard = False
+
+    def write(self, _log: str) -> None:
+        self.has_heard = True
+
+
+def _compiled_by_cupy(kernel: Kernel, card: Card) -> Any:
+    module, listener, start = module_of(kernel), _Listener(), perf_counter()
+    # `get_function` takes what `compile` has left on disk, and else would compile it again.
+    if not (in_memory := is_in_memory()):
+        module.compile(log_stream=listener)
+    function = module.get_function(kernel.name)
+    if in_memory or listener.has_heard:
+        log_compilation(kernel.name, f"sm_{card.architecture}", start)
+    return function
+
+
+def load_families() -> None:
+    if cupy:
+        MODULES.update({family: module_of(family()) for family in FAMILIES})
+
+
+MODULES: dict[type[Kernel], Any] = {}
+load_families()

@@ -1,5 +1,8 @@
 """Compiles with NVRTC directly, which needs neither a driver nor a card."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
 from .._plan import Card
 from .gpu import cupy
 
@@ -40,14 +43,38 @@ def why_too_old(card: Card) -> str | None:
 
 def compile_cubin(source: str, target: str, *options: str) -> tuple[bytes, str]:
     """The cubin for a target such as "sm_90a", and the compiler's log."""
+    with _compiled(source, target, options) as program:
+        return _cubin(program), cupy.cuda.nvrtc.getProgramLog(program)
+
+
+def compile_named(source: str, target: str, name: str) -> tuple[str, bytes]:
+    """The symbol of a kernel such as `scale<float>`, and the cubin that has it."""
+    with _compiled(source, target, users_options(), name) as program:
+        return cupy.cuda.nvrtc.getLoweredName(program, name), _cubin(program)
+
+
+def users_options() -> tuple[str, ...]:
+    """Those of a `RawModule`, whose source may include such headers as <cuda_fp16.h>."""
+    headers = cupy._core.core.assemble_cupy_compiler_options(())
+    return *headers, "--device-as-default-execution-space"
+
+
+@contextmanager
+def _compiled(source: str, target: str, options: Sequence[str], *names: str) -> Iterator[int]:
     nvrtc = cupy.cuda.nvrtc
     program = nvrtc.createProgram(source, "kernel.cu", (), ())
     try:
+        for name in names:
+            nvrtc.addNameExpression(program, name)
         # CuPy always flushes subnormals, so kernels behave alike by either route.
         nvrtc.compileProgram(program, (*OPTIONS, "-ftz=true", f"-arch={target}", *options))
-        # CuPy takes the last byte for the end of a string, and drops it.
-        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
+        yield program
     except nvrtc.NVRTCError as error:
         raise CompileError(nvrtc.getProgramLog(program).strip("\0 \n")) from error
     finally:
         nvrtc.destroyProgram(program)
+
+
+def _cubin(program: int) -> bytes:
+    """CuPy takes the last byte for the end of a string, and drops it."""
+    return cupy.cuda.nvrtc.getCUBIN(program) + b"\0"

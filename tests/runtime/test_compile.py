@@ -275,8 +275,10 @@ def test_a_hopper_kernel_is_a_raw_module_of_checked_bytes(compiled, tmp_path, mo
     loaded = []
 
     class Module(cupy.RawModule):
-        def get_function(self, name):
+        def compile(self):
             loaded.append(Path(self.file_path).read_bytes())
+
+        def get_function(self, name):
             return mock.Mock()
 
     monkeypatch.setattr(cupy, "RawModule", Module)
