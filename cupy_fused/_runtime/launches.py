@@ -14,6 +14,7 @@ from . import contexts
 from .fft import queue_transform
 from .gpu import cupy
 from .modules import function_of
+from .watching import Started, observed, watchers
 
 Queue = Callable[[Sequence[int], int], None]
 """Takes the pointers by slot, and a stream."""
@@ -114,8 +115,9 @@ def packed_launch(
     """For a RawKernel with any parameters. It takes their `size` bytes, and a stream."""
     start = contexts.driver().cuLaunchKernelEx
     function, length = _Function(kernel.kernel.ptr), c_size_t(size)
-    function.owners = kernel, length, name
+    function.owners = kernel, length
     length_at, extra_of = addressof(length), _EXTRA.pack
+    started = Started(name, (*grid,), (*block,), shared_bytes)
 
     @lru_cache(maxsize=16)
     def config_for(stream: int) -> bytes:
@@ -124,7 +126,8 @@ def packed_launch(
     def queue(arguments: bytes, stream: int) -> None:
         data = array("B", arguments)
         extra = extra_of(1, data.buffer_info()[0], 2, length_at, 0) if size else None
-        status = start(config_for(stream), function, None, extra)
+        go = observed(start, started, stream) if watchers else start
+        status = go(config_for(stream), function, None, extra)
         if status:
             raise cupy.cuda.driver.CUDADriverError(status)
 

@@ -35,13 +35,21 @@ def function_of(kernel: Kernel, device: int, card: Card) -> Any:
     check_compiler(card)
     check_expressions(kernel, card)
     if kernel.needs_hopper:
-        # NVRTC before 12.9 refuses sm_90a beside the architecture option that CuPy adds.
-        cubin = cubin_of(kernel.source(), "sm_90a", kernel.name)
-        function = loaded_module(cubin, kernel.cooperative).get_function(kernel.name)
+        function = usable_module(kernel).get_function(kernel.name)
     else:
         function = _compiled_by_cupy(kernel, card)
     function.max_dynamic_shared_size_bytes = card.shared_bytes
     return function
+
+
+def usable_module(kernel: Kernel) -> Any:
+    """NVRTC before 12.9 refuses sm_90a beside the architecture option that CuPy adds.
+
+    So a kernel that needs Hopper is compiled here, and loaded on the current device.
+    """
+    if not kernel.needs_hopper:
+        return module_of(kernel)
+    return loaded_module(cubin_of(kernel.source(), "sm_90a", kernel.name), kernel.cooperative)
 
 
 def check_compiler(card: Card) -> None:
