@@ -1,4 +1,4 @@
-// A correlation along up to three axes. A block computes a tile of one plane, window by window.
+// A correlation of any rank. A block computes a tile of one plane, window by window.
 //
 // With kFolded only the columns are filtered, and the tile's rows are successive parts of one row.
 #include "filter/bands.cuh"
@@ -9,6 +9,7 @@ template <class Config>
 struct Args {
   Correlation<Config> correlation;
   Sink<Config> sink;
+  ARG Index stack_taps;  // Along the leading axes, if kShiftsStacks.
 };
 
 // Of a tile in the result, or of a window in the weights.
@@ -45,17 +46,12 @@ class Tile {
 
   DEVICE void compute() const {
     Core core;
-    Corner window;
-    for (window.plane = 0; window.plane < frame.depth().taps; ++window.plane) {
-      for (window.row = 0; window.row < frame.rows().taps; window.row += Config::kWindowRows) {
-        for (window.column = 0; window.column < frame.columns().taps;
-             window.column += Config::kWindowColumns) {
-          stage(window);
-          ptx::sync_block();
-          core.multiply(lesser<Index>(Config::kWindowRows, frame.rows().taps - window.row));
-          ptx::sync_block();
-        }
+    for (Index taps = 0; taps < (Config::kShiftsStacks ? args.stack_taps : 1); ++taps) {
+      Origin origin = {stack, true};
+      if constexpr (Config::kShiftsStacks) {
+        origin.inside = frame.shift(origin.stack, block, taps);
       }
+      multiply_windows(origin, core);
     }
     core.put_sums();
     ptx::sync_block();
@@ -65,9 +61,30 @@ class Tile {
   }
 
  private:
+  struct Origin {
+    Stack stack;
+    bool inside;
+  };
+
+  DEVICE void multiply_windows(const Origin& origin, Core& core) const {
+    Corner window;
+    for (window.plane = 0; window.plane < frame.depth().taps; ++window.plane) {
+      for (window.row = 0; window.row < frame.rows().taps; window.row += Config::kWindowRows) {
+        for (window.column = 0; window.column < frame.columns().taps;
+             window.column += Config::kWindowColumns) {
+          stage(origin, window);
+          ptx::sync_block();
+          core.multiply(lesser<Index>(Config::kWindowRows, frame.rows().taps - window.row));
+          ptx::sync_block();
+        }
+      }
+    }
+  }
+
   // Threads past the box's end repeat its last row or column, and so no load has a condition.
-  DEVICE void stage(const Corner& window) const {
-    const Index plane = frame.source(frame.depth(), corner.plane + window.plane);
+  DEVICE void stage(const Origin& origin, const Corner& window) const {
+    const Index plane =
+        origin.inside ? frame.source(frame.depth(), corner.plane + window.plane) : kFilled;
     const auto column_of = [](int round) {
       return lesser(round * 32 + ptx::lane_index(), Shared::kColumns - 1);
     };
@@ -94,13 +111,13 @@ class Tile {
 #pragma unroll
         for (int round = 0; round < kRounds; ++round) {
           const Index column = Config::kFolded ? source_of(row_of(b), round) : unfolded[round];
-          const Place place = frame.in_value(stack, plane, row, column);
+          const Place place = frame.in_value(origin.stack, plane, row, column);
           loaded[b][round] = args.correlation.x.load({place.offset, {}});
           sites[b][round] = place.site;
         }
       }
       if (done == 0) {
-        stage_weights(window);  // While the loads are on their way.
+        stage_weights(origin, window);  // While the loads are on their way.
       }
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
@@ -116,9 +133,9 @@ class Tile {
     }
   }
 
-  DEVICE void stage_weights(const Corner& window) const {
+  DEVICE void stage_weights(const Origin& origin, const Corner& window) const {
     constexpr int kEntries = Config::kWindowRows * Config::kTablePitch;
-    const Index plane = stack.weights + window.plane * frame.depth().tap_stride;
+    const Index plane = origin.stack.weights + window.plane * frame.depth().tap_stride;
 #pragma unroll 4
     for (int index = ptx::thread_index(); index < kEntries; index += Config::kThreads) {
       const int row = index / Config::kTablePitch;

@@ -1,6 +1,6 @@
 // The axes of a filter's value, weights and result.
 //
-// The last three are the depth, the rows and the columns. Only direct.cu filters along the others.
+// The last three are the depth, the rows and the columns. The others count stacks of planes.
 #pragma once
 
 #include "common/tensor.cuh"
@@ -99,6 +99,25 @@ struct Frame {
       stack.out_sample = stack.out_sample * axis.length + at;
     }
     return stack;
+  }
+
+  // For a filter along the leading axes too: the stack that one combination of their taps meets.
+  // Returns false if it lies in the constant outside.
+  DEVICE bool shift(Stack& stack, Index combination, Index taps) const {
+    bool inside = true;
+    stack = {};
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const Axis& axis = axes[i];
+      const Index tap = taps % axis.taps;
+      const Index at = source(axis, axis.part(combination) + tap);
+      inside &= at != kFilled;
+      stack.x += greater<Index>(at, 0) * axis.x_stride;
+      stack.weights += axis.part(combination) * axis.paired_stride + tap * axis.tap_stride;
+      stack.x_sample = stack.x_sample * axis.size + greater<Index>(at, 0);
+      taps /= axis.taps;
+    }
+    return inside;
   }
 
   // Where one of the three is kFilled, the place is another element's, and not wanted.

@@ -22,6 +22,8 @@ class Patches {
     return weight;
   }
 
+  // With kFlushes each chunk is summed apart. Equal terms would else be rounded alike, time and
+  // again.
   DEVICE void multiply(int window_rows) {
 #pragma unroll 1
     for (int first = 0; first < window_rows; first += kChunkRows) {
@@ -29,7 +31,14 @@ class Patches {
       for (int input = 0; input < Config::kInputParts; ++input) {
 #pragma unroll
         for (int weight = 0; weight < Config::kWeightParts; ++weight) {
-          multiply_chunk(first, input, Shared::table_of(input, weight), sums[input ^ weight]);
+          Run recent[kRows] = {};
+          Run(&total)[kRows] = sums[input ^ weight];
+          multiply_chunk(first, input, Shared::table_of(input, weight),
+                         Config::kFlushes ? recent : total);
+#pragma unroll
+          for (int i = 0; i < 4 * kRows * Config::kFlushes; ++i) {
+            total[i / 4].element[i % 4] += recent[i / 4].element[i % 4];
+          }
         }
       }
     }

@@ -110,10 +110,11 @@ DEVICE auto weight_of(const Args<Config>& args, const Phase& phase, Index i) {
   return args.weights.template read<Real>(tap * args.frame.columns().tap_stride);
 }
 
-// Sums of many terms are taken in rounds, which keeps their rounding error small.
+// Sums are taken in rounds of so many terms, which keeps their rounding error small.
+constexpr int kRound = 256;
+
 template <class Config>
 DEVICE Sum<Config> sum_of(const Args<Config>& args, const Row<Config>& row, Index column) {
-  constexpr int kRound = 256;
   const Axis& axis = args.frame.columns();
   const Phase phase = phase_of(args, column);
   const bool clips = axis.fills && args.x.fills_with_zero();
@@ -169,13 +170,21 @@ DEVICE void resample_staged(const Args<Config>& args) {
   const Phase phase = phase_of(args, first_result + thread);
   const int advance = place_of(args.advance);
   Sum<Config> sums[kResults] = {};
+#pragma unroll 1
+  for (int first = 0; first < phase.taps; first += kRound) {
+    Sum<Config> recent[kResults] = {};
 #pragma unroll 4
-  for (int i = 0; i < phase.taps; ++i) {
-    const auto weight = weight_of(args, phase, i);
-    const int place = place_of(phase.latest - start - i);
+    for (int i = first; i < lesser<Index>(first + kRound, phase.taps); ++i) {
+      const auto weight = weight_of(args, phase, i);
+      const int place = place_of(phase.latest - start - i);
+#pragma unroll
+      for (int r = 0; r < kResults; ++r) {
+        multiply_add(bit_cast<Value>(shared_at<Staged>(place + r * advance)), weight, recent[r]);
+      }
+    }
 #pragma unroll
     for (int r = 0; r < kResults; ++r) {
-      multiply_add(bit_cast<Value>(shared_at<Staged>(place + r * advance)), weight, sums[r]);
+      multiply_add(recent[r], Number<1>{{1}}, sums[r]);
     }
   }
 #pragma unroll

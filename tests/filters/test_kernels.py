@@ -28,7 +28,7 @@ def files_of(function, *args, **options):
 def force(patch_planner):
     def install(way):
         patch_planner(correlation, "_BRIEF_SECONDS", -1)
-        patch_planner(way, "seconds", lambda *_: -1.0)
+        patch_planner(way, "seconds", lambda *_: -1.0)  # Of equals, the largest tile comes first.
 
     return install
 
@@ -90,13 +90,18 @@ def test_a_separable_filter_is_one_launch_without_scratch(function, form, settin
         ("ndimage.convolve", [((70, 131), "int16"), ((5, 6), "float32")], {"output": "float32"}),
         (
             "ndimage.correlate",
-            [((3, 20, 40), "float32"), ((2, 20, 11), "float32")],
+            [((3, 20, 40), "float32"), ((2, 20, 13), "float32")],
             {"mode": "wrap"},
         ),
         (
             "ndimage.correlate",
             [((20, 70), "complex64"), ((3, 9), "complex64")],
             {"mode": "constant", "cval": 1j},
+        ),
+        (
+            "ndimage.convolve",
+            [((3, 2, 4, 9, 7), "float32"), ((2, 3, 3, 8, 5), "float32")],
+            {"mode": "constant", "cval": 2},
         ),
         ("ndimage.correlate1d", [((8300,), "float32"), ((150,), "float32")], {"origin": 20}),
         ("signal.correlate", [((5, 4), "complex128"), ((30, 20), "float64")], {}),
@@ -105,6 +110,14 @@ def test_a_separable_filter_is_one_launch_without_scratch(function, form, settin
 def test_dense_tiles(kernel_path, force, name, forms, options):
     force(dense._Dense)
     check(kernel_path, name, *arrays(*forms), **options)
+
+
+@pytest.mark.parametrize("taps", [(3, 4), (2, 14)])
+@pytest.mark.parametrize("tile", dense._TILES[2:])
+def test_the_tiles_of_small_planes(kernel_path, force, patch_planner, tile, taps):
+    force(dense._Dense)
+    patch_planner(dense, "_TILES", [tile])
+    check(kernel_path, "ndimage.correlate", *arrays(((35, 37), "float32"), (taps, "float32")))
 
 
 @pytest.mark.parametrize(
@@ -136,16 +149,17 @@ def test_what_is_not_finite_stays_within_the_filters_reach(kernel_path, force, w
 
 def test_a_zero_weight_of_a_tile_spreads_no_nan(kernel_path, force):
     force(dense._Dense)
-    x, w = arrays(((3, 20, 40), "float32"), ((2, 20, 11), "float32"))
+    x, w = arrays(((3, 20, 40), "float32"), ((2, 20, 13), "float32"))
     x[1, 5, 7], w[:, 1:], w[0, 0, 3] = np.nan, 0, 1e-17
     result = fetched(cf.ndimage.correlate(put(kernel_path, x), put(kernel_path, w), mode="wrap"))
     np.testing.assert_array_equal(np.isnan(result), np.isnan(ndimage.correlate(x, w, mode="wrap")))
 
 
-def test_long_sums_on_tensor_cores_do_not_shrink(gpu_path):
-    x, w = np.full((300, 400), 0.7, "float32"), np.full((129, 129), 1.1, "float32")
+@pytest.mark.parametrize("taps", [(1, 129, 129), (33, 33, 11)])
+def test_long_sums_of_equal_terms_keep_their_bound(gpu_path, taps):
+    x, w = np.full((2, 300, 400), 0.7, "float32"), np.full(taps, 1.1, "float32")
     result = fetched(cf.ndimage.convolve(put(gpu_path, x), put(gpu_path, w)))
-    assert_close(result, np.full(x.shape, float(x[0, 0]) * w.sum(dtype=float)))
+    assert_close(result, np.full(x.shape, float(x.flat[0]) * w.sum(dtype=float)))
 
 
 @pytest.mark.parametrize(

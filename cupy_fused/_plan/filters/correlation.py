@@ -10,7 +10,7 @@ from ..builder import Builder
 from ..launch import ceil_div
 from ..views import View
 from . import kernels, rates
-from .dense import dense_way
+from .dense import dense_ways
 from .frames import Frame, Job, Line, lines_of, parts_of
 from .spectra import spectral_way
 from .weights import Weights, flipped
@@ -69,7 +69,7 @@ def correlate(
     best: rates.Way = _Direct(Frame(job, lines), weights, integral)
     fits_float64 = not integral or _sums_exactly(job, weights, lines)
     if fits_float64 and 0 not in job.x.shape and best.seconds(builder) > _BRIEF_SECONDS:
-        ways = [best, dense_way(builder, job, lines, weights)]
+        ways: list[rates.Way | None] = [best, *dense_ways(builder, job, lines, weights)]
         if method != "direct":
             ways.append(spectral_way(builder, job, lines, weights, repairs=method == "auto"))
         best = min(filter(None, ways), key=lambda way: way.seconds(builder))

@@ -1,5 +1,6 @@
 """Tiles and windows of filter/dense.cu."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
@@ -24,42 +25,62 @@ _UNFLUSHED_STEPS = 96
 # each result.
 _BAND_SLOTS = 5
 
-_WEIGHT_REGISTERS = 64
-_STAGING_SLOTS = 7
+# Rows, columns and threads.
+_TILES = ((64, 128, 256), (64, 64, 256), (32, 64, 256), (32, 32, 64), (16, 16, 32))
+
+# Of a thread, for its sums and for a chunk's weights.
+_SUM_BYTES, _WEIGHT_REGISTERS = 128, 64
+
+# Float32 keeps its bound over so many equal terms, whose roundings do not cancel.
+_MOST_UNFLUSHED_TAPS = 512
+_MOST_CHUNKS = 1024
+
+# Instructions: of a thread for each window, for each element of the box, and for each result.
+_WINDOW_SLOTS, _STAGING_SLOTS, _RESULT_SLOTS = 300, 10, 15
 
 # A faster axis that is this short interleaves in memory, as colours do.
 _MOST_INTERLEAVED = 16
 
 
-def dense_way(builder: Builder, job: Job, lines: list[Line], weights: Weights) -> "_Dense | None":
-    """None if more than three axes are filtered."""
+def dense_ways(
+    builder: Builder, job: Job, lines: list[Line], weights: Weights
+) -> Iterator["_Dense"]:
+    frame, folded = _frame_of(job, lines)
+    parts = job.input_parts, parts_of(weights.view)
+    has_cores = builder.real == "float" and builder.card.has_tensor_cores
+    for rows, columns, threads in _TILES:
+        if rows * columns * max(parts) * builder.real_bytes > _SUM_BYTES * threads:
+            continue
+        kernel = kernels.Dense(
+            threads=threads,
+            resident_blocks=512 // threads,
+            input_parts=parts[0],
+            weight_parts=parts[1],
+            folded=folded,
+            shifts_stacks=not all(line.is_plain for line in frame.lines[:-3]),
+            tile_rows=rows,
+            tile_columns=columns,
+        )
+        banded = has_cores and frame.columns.taps >= _LEAST_BAND
+        kernel = _with_bands(kernel, frame) if banded else _with_patches(builder, kernel, frame)
+        way = _Dense(frame, weights, _with_window_rows(builder, kernel, frame.rows.taps))
+        accurate = builder.real == "double" or way.chunks <= _MOST_CHUNKS
+        if accurate and _shared_bytes(builder, way.kernel) <= builder.card.shared_bytes:
+            yield way
+
+
+def _frame_of(job: Job, lines: list[Line]) -> tuple[Frame, bool]:
+    """And whether the tile's rows are parts of one row."""
     chosen = [line for line in lines if not line.is_plain]
     free = [line for line in lines if line.is_plain and not line.paired_stride]
-    if len(chosen) > 3:
-        return None
-    if len(chosen) < 3 and lines[-1:] == free[-1:] != [] and free[-1].length > _MOST_INTERLEAVED:
+    if lines[-1:] == free[-1:] != [] and free[-1].length > _MOST_INTERLEAVED:
         chosen.append(free.pop())
     columns, folded = (chosen or [Line()])[-1], False
     if len(chosen) < 2:
         rows = max(free, key=lambda line: line.length, default=Line())
         folded = rows.length < kernels.Dense.tile_rows <= columns.length or not free
         chosen = [Line() if folded else rows, columns]
-    frame = Frame.around(job, lines, *[Line(), *chosen][-3:])
-
-    parts = job.input_parts, parts_of(weights.view)
-    banded = (
-        builder.real == "float" and builder.card.has_tensor_cores and columns.taps >= _LEAST_BAND
-    )
-    kernel = kernels.Dense(
-        input_parts=parts[0],
-        weight_parts=parts[1],
-        folded=folded,
-        tile_columns=128 if max(parts) * builder.real_bytes == 4 else 64,
-        tile_rows=32 if max(parts) * builder.real_bytes == 16 else 64,
-        resident_blocks=2,
-    )
-    kernel = _with_bands(kernel, frame) if banded else _with_patches(builder, kernel, frame)
-    return _Dense(frame, weights, _with_window_rows(builder, kernel, frame.rows.taps))
+    return Frame.around(job, lines, *[Line(), *chosen][-3:]), folded
 
 
 def _evenly(total: int, most: int) -> int:
@@ -85,7 +106,9 @@ def _with_bands(kernel: kernels.Dense, frame: Frame) -> kernels.Dense:
 def _with_patches(builder: Builder, kernel: kernels.Dense, frame: Frame) -> kernels.Dense:
     words = builder.real_bytes // 4
     columns = _evenly(frame.columns.taps, _WIDEST_PATCH // words)
-    most_rows = min(16, _WEIGHT_REGISTERS // words // round_up(columns, 4))
+    flushes = words == 1 and prod(line.taps for line in frame.lines) > _MOST_UNFLUSHED_TAPS
+    registers = _WEIGHT_REGISTERS - 24 * flushes
+    most_rows = min(16, registers // words // round_up(columns, 4))
 
     def work(rows: int) -> float:
         """A chunk's loads take about as long as the products of half a row."""
@@ -93,6 +116,7 @@ def _with_patches(builder: Builder, kernel: kernels.Dense, frame: Frame) -> kern
 
     return replace(
         kernel,
+        flushes=flushes,
         window_columns=columns,
         chunk_rows=min(range(most_rows, 0, -1), key=work),
         halo=columns - 1,
@@ -101,9 +125,10 @@ def _with_patches(builder: Builder, kernel: kernels.Dense, frame: Frame) -> kern
 
 
 def _with_window_rows(builder: Builder, kernel: kernels.Dense, taps: int) -> kernels.Dense:
-    """As many as let two blocks share a multiprocessor, so that one multiplies while one stages."""
+    """As many as let blocks share a multiprocessor, so that one multiplies while another stages."""
     unit = 1 if kernel.tensor_cores else kernel.chunk_rows
-    room = max(builder.card.shared_bytes // 2 - 2048, _shared_bytes(builder, kernel) * 3 // 2)
+    share = builder.card.shared_bytes // kernel.resident_blocks - 2048
+    room = max(share, _shared_bytes(builder, kernel) * 3 // 2)
     room = min(room, builder.card.shared_bytes)
     fitting = (
         count
@@ -131,26 +156,37 @@ class _Dense(NamedTuple):
     kernel: kernels.Dense
 
     def seconds(self, builder: Builder) -> float:
-        kernel, (depth, rows, columns) = self.kernel, self.frame.lines[-3:]
-        if _shared_bytes(builder, kernel) > builder.card.shared_bytes:
-            return float("inf")
-        row_slots = (
-            _BAND_SLOTS * (kernel.halo // 8 + 1)
-            if kernel.tensor_cores
-            else 1.2 * kernel.window_columns
-        )
-        products = rows.taps * row_slots * kernel.input_parts * kernel.weight_parts
+        kernel, taps = self.kernel, self.frame.rows.taps
+        bands = _BAND_SLOTS * (kernel.halo // 8 + 1)
+        row = bands if kernel.tensor_cores else 1.1 * kernel.window_columns * builder.real_bytes / 4
+        tile = kernel.tile_rows * kernel.tile_columns
         box = (kernel.tile_rows + kernel.window_rows - 1) * (kernel.tile_columns + kernel.halo)
-        staging = _STAGING_SLOTS * box * ceil_div(rows.taps, kernel.window_rows)
-        tile = kernel.tile_rows * kernel.tile_columns * products * builder.real_bytes / 4 + staging
-        slots = depth.taps * ceil_div(columns.taps, kernel.window_columns) * tile / kernel.threads
+        window = _WINDOW_SLOTS * kernel.threads + _STAGING_SLOTS * box
+        products = tile * taps * row * kernel.input_parts * kernel.weight_parts
+        strip = products + window * ceil_div(taps, kernel.window_rows)
+        slots = (self._strips * strip + _RESULT_SLOTS * tile) / kernel.threads
         return rates.seconds(builder.card, self._blocks * kernel.threads, slots, latency=3)
+
+    @property
+    def chunks(self) -> int:
+        """Of rows of the filter, each of which is summed apart."""
+        return self._strips * ceil_div(self.frame.rows.taps, self.kernel.chunk_rows)
+
+    @property
+    def _strips(self) -> int:
+        """Parts of the filter with one plane, all rows and a window's columns."""
+        planes = prod(line.taps for line in self.frame.lines[:-2])
+        return planes * ceil_div(self.frame.columns.taps, self.kernel.window_columns)
 
     def launch(self, builder: Builder) -> None:
         ends = self.frame.ends(builder)
         kernel = replace(self.kernel, **ends.configuration(), **self.weights.configuration())
         frame = self.frame.arguments(*self._tiles)
-        arguments = {"correlation": self.weights.correlation(frame, ends), "sink": ends.sink()}
+        arguments = {
+            "correlation": self.weights.correlation(frame, ends),
+            "sink": ends.sink(),
+            "stack_taps": prod(line.taps for line in self.frame.lines[:-3]),
+        }
         builder.launch(kernel, self._blocks, arguments, _shared_bytes(builder, kernel))
 
     @property

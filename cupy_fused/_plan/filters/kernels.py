@@ -66,6 +66,8 @@ class Dense(Weighted):
     file = "filter/dense.cu"
     tensor_cores: bool = False
     folded: bool = False
+    shifts_stacks: bool = False
+    flushes: bool = False
     tile_rows: int = 64
     tile_columns: int = 64
     window_rows: int = 3

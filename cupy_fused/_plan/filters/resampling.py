@@ -23,13 +23,13 @@ _EXTENSIONS = {
 # Across more signals than this, neighbouring threads read neighbouring memory without staging.
 _MOST_INTERLEAVED = 8
 
-# A staged sum is taken in one go.
-_MOST_STAGED_TAPS = 2048
-
 # Several blocks share a multiprocessor, so that some multiply while others stage.
 _STAGED_BYTES = 72 << 10
 
 _BANK_BYTES = 128
+
+# Threads, and the results of each, from the best to those that need the least input.
+_BLOCKS = ((256, 16), (256, 8), (256, 4), (256, 2), (256, 1), (128, 1), (64, 1))
 
 
 class _Staging(NamedTuple):
@@ -52,10 +52,12 @@ def add_resampling(builder: Builder, job: Job, op: Resampling, view: View | None
     interleaved = prod(line.length for line in lines[lines.index(columns) + 1 :])
     staging = _staging(builder, job, op, columns) if interleaved <= _MOST_INTERLEAVED else None
 
+    threads = round_up(max(staging.threads, 128), 32) if staging else kernels.Resample.threads
     kernel = kernels.Resample(
         **ends.configuration(),
         **weights.configuration(),
-        threads=round_up(staging.threads, 32) if staging else kernels.Resample.threads,
+        threads=threads,
+        resident_blocks=max(1, 768 // threads),
         extension=Enumerator(extension),
         staged=staging is not None,
         results=staging.results if staging else 1,
@@ -90,14 +92,13 @@ def _staging(builder: Builder, job: Job, op: Resampling, columns: Line) -> _Stag
     banks = _BANK_BYTES // value_bytes
     skews = period <= 2 and step % 2 == 0
     unit = lcm(period, 32 * period) if skews else period
-    for results in (16, 8, 4, 2, 1):
-        threads = unit * max(1, 256 // unit)
+    shift = banks.bit_length() - 1 if skews else 30
+    for wanted, results in _BLOCKS if unit <= 1024 else ():
+        threads = unit * max(1, wanted // unit)
         advance = threads // period * step
         staged = results * advance + reach + 2
         size = (staged + staged // banks + 1) * value_bytes
-        fits = size <= _STAGED_BYTES and results * value_bytes <= 64
+        fits = size <= min(_STAGED_BYTES, builder.card.shared_bytes) and results * value_bytes <= 64
         if fits and threads * results <= 2 * columns.length:
-            shift = banks.bit_length() - 1 if skews else 30
-            usable = threads <= 1024 and reach < _MOST_STAGED_TAPS
-            return _Staging(threads, results, advance, staged, shift, size) if usable else None
+            return _Staging(threads, results, advance, staged, shift, size)
     return None
