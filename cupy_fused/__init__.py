@@ -4,6 +4,7 @@ The examples in docstrings assume `import numpy as np` and `import cupy_fused as
 """
 
 from . import grad, ndimage, signal
+from ._bench.benchmark import benchmark
 from ._explain import explain
 from ._kernel import Kernel
 from .blocks import (
@@ -31,6 +32,7 @@ __all__ = [
     "apply",
     "batch_norm",
     "batch_norm_relu_conv1d_residual",
+    "benchmark",
     "conv1d",
     "conv2d",
     "conv2d_relu_hardswish",

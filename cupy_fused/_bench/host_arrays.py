@@ -1,8 +1,5 @@
 """Times whole calls on NumPy arrays, beside the round trip that PyTorch users write."""
 
-import statistics
-import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -28,12 +25,6 @@ def host_arguments(workload: Workload) -> Arrays:
     return workload.arrays(lambda shape: measuring.normal(shape).get())
 
 
-def wall_milliseconds(call: Callable[[], object]) -> float:
-    """The median after one call to warm up. Every result is new, and is freed off the clock."""
-    times = []
-    for _ in range(1 + _REPEATS):
-        start = time.perf_counter()
-        result = call()
-        times.append(time.perf_counter() - start)
-        del result
-    return 1000 * statistics.median(times[1:])
+def wall_milliseconds(call: measuring.Call) -> float:
+    """Of single calls, so that every result is new and is freed off the clock."""
+    return measuring.wall_milliseconds(call, _REPEATS, round_seconds=0)

@@ -5,7 +5,6 @@ Each has a process. All compile side by side, and then they are timed one at a t
 
 import copy
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -19,16 +18,13 @@ import torch
 
 from ..torch import backend, fuse
 from ..torch._graph.private import inductor
-from . import models, peers
+from . import measuring, models, peers
 from .report import Timings
 
 _IMAGES = (3, 224, 224)
 
 # A model's result may be this many times as far from float64 as eager PyTorch's.
 _MOST_ERROR = 3
-
-_ROUNDS = 5
-_ROUND_SECONDS = 0.05
 
 
 class Network(NamedTuple):
@@ -96,7 +92,7 @@ def _measure(name: str, ways: Sequence[str]) -> Timings:
             _company.barrier.wait()
         with _turn():
             for way, call in calls.items():
-                timings.ms[way] = _wall_milliseconds(call)
+                timings.ms[way] = measuring.wall_milliseconds(call)
                 if way in ("fuse", "eager"):
                     timings.peak_bytes[way] = peers.peak_bytes(call)
     finally:
@@ -153,16 +149,3 @@ _WAYS: dict[str, Callable[[Any], Any]] = {
     "graphs": partial(_compiled, compiler=partial(inductor, mode="reduce-overhead", options=None)),
     "backend": partial(_compiled, compiler=backend),
 }
-
-
-def _wall_milliseconds(call: Callable[[], object]) -> float:
-    def seconds_each(count: int) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / count
-
-    count = 1 + int(_ROUND_SECONDS / min(seconds_each(1) for _ in range(3)))
-    return 1000 * statistics.median(seconds_each(count) for _ in range(_ROUNDS))

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .._explain import Probe
+from .._explain.calls import Probe
 from .._plan import Card, plan_for
 from .._plan.chains import in_primitives
 from .._plan.conv import menu

@@ -1,6 +1,7 @@
 """The timed workloads of workloads.json: their arrays, their call, and the work they need."""
 
 import json
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -103,7 +104,8 @@ class Workload:
                 arrays["alpha"] = abs(normal((shape[1], *[1] * (len(shape) - 2)))) + 0.5
         return arrays
 
-    def call(self, arrays: Arrays) -> Any:
+    def call(self, arrays: Arrays, through: Callable[..., Any] = operator.call) -> Any:
+        """`through` takes the function and then its arguments, as `explain` does."""
         options: dict[str, Any] = {
             "pre": [_step(text, arrays) for text in self.pre],
             "post": [_step(text, arrays) for text in self.post],
@@ -113,7 +115,7 @@ class Workload:
         if self.padding_mode != "zeros":
             options["padding_mode"] = self.padding_mode
         function = getattr(conv if self.kernel else norm, self.op)
-        return function(arrays["x"], **self.arguments(arrays), **options)
+        return through(function, arrays["x"], **self.arguments(arrays), **options)
 
     def arguments(self, arrays: Arrays) -> dict[str, Any]:
         """Those that the operator shares with its namesake in `torch.nn.functional`."""

@@ -28,6 +28,8 @@ class Diversion(ABC):
 
     x: Any
     """The array that it stands for."""
+    computes = False
+    """Whether the call's values matter, and not only its layouts."""
 
     @abstractmethod
     def take(self, check: Callable[[Checker], Prepared]) -> Any: ...
@@ -83,7 +85,9 @@ def compute(describe: Describe, given: Sequence[Any]) -> Any:
 
 def run(prepared: Prepared, given: Given) -> Any:
     """Returns the new array that holds the result, if the call has one."""
-    result = (_runtime if prepared.resident else streaming).compute(prepared, given)
+    result = (_runtime if prepared.resident or prepared.planner else streaming).compute(
+        prepared, given
+    )
     for index, library in prepared.modified:
         library.mark_written(given.sources[index])
     return prepared.result and prepared.library.finish(given.sources[0], result)

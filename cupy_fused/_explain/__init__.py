@@ -1,22 +1,14 @@
-"""A call's plan, without running it."""
+"""A call's plan, to read, to edit and to run."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from .. import blocks, conv, ndimage, norm, pointwise, signal
-from .._call.checks import Checker
-from .._call.entry import Diversion
-from .._call.filters.entry import as_array
-from .._call.signature import Signature
-from .._plan import H100, Card, Plan, plan_for
-from .._problem.operations import Convolution
-from .._problem.problem import Problem
-from .._runtime import Prepared
+from .._plan import H100, Card
 from .._runtime.gpu import card_of, cupy, why_no_gpu
+from .calls import Call, Probe
 from .explanation import Explanation
-from .floor import floor_of
-from .launches import Wording
 
 _CARDS = {H100.name: H100}
 
@@ -31,8 +23,8 @@ def explain(
         card: `"H100"`, which needs no GPU, or None for the card that the call would use.
 
     Returns:
-        A value that prints as text, shows as a table in a notebook, and has the CUDA source of
-        each kernel in `sources`.
+        A value that prints as text, shows as a table in a notebook, and has `kernels`, `sources`,
+        `estimate_ms`, `alternatives` and `run`. It keeps the arguments, for `run`.
 
     Example:
         >>> x, w = np.empty((8, 64, 56, 56), "float32"), np.empty((64, 64, 3, 3), "float32")
@@ -51,48 +43,10 @@ def explain(
     if card is not None and card not in _CARDS:
         raise ValueError(f"card must be None or one of {list(_CARDS)}, got {card!r}")
 
-    prepared = _probed(operator, x, *args, **kwargs)
-    problem, layouts = prepared.problem, prepared.layouts
-    assert isinstance(problem, Problem)
+    call = Call(operator, (x, *args), kwargs)
+    prepared = call.through(Probe)
     target = _present_card(prepared.device) if card is None else _CARDS[card]
-    first, result = layouts[0], layouts[problem.out]
-    plan = Plan((), 0) if 0 in result.shape else plan_for(problem, layouts, target)
-    precision = "".join(f", in {op.precision}" for op, _ in problem.nodes_of(Convolution))
-    title = (
-        f"{operator.__name__} on {target.name}: {first.dtype}{list(first.shape)} -> "
-        f"{result.dtype}{list(result.shape)}{precision}"
-    )
-    floor = floor_of(prepared, problem, layouts)
-    return Explanation(title, plan, Wording(prepared.scalars), floor)
-
-
-def _probed(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Prepared:
-    """The data come first, except in `upfirdn`."""
-    given = inspect.signature(operator).bind(*args, **kwargs)
-    name = "x" if operator is signal.upfirdn else next(iter(given.arguments))
-    x = given.arguments[name]
-    given.arguments[name] = Probe(
-        as_array(x) if inspect.getmodule(operator) in (ndimage, signal) else x
-    )
-    return operator(*given.args, **given.kwargs)
-
-
-class Probe(Diversion):
-    def __init__(self, x: Any) -> None:
-        self.x = x
-
-    def take(self, check: Callable[[Checker], Prepared]) -> Prepared:
-        signature = _Unwrapping(())
-        prepared = check(Checker(signature, self.x))
-        prepared.check_overlap(signature)
-        return prepared
-
-
-class _Unwrapping(Signature):
-    """A block may pass its `x` on as an operand too."""
-
-    def index_of(self, name: str, source: object) -> int:
-        return super().index_of(name, source.x if isinstance(source, Probe) else source)
+    return Explanation(call, prepared, target)
 
 
 def _present_card(device: int | None) -> Card:

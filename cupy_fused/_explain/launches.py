@@ -67,11 +67,15 @@ class Wording:
         return words
 
 
+def uses_tensor_cores(kernel: kernels.Kernel) -> bool:
+    """An edited kernel counts as its original."""
+    kernel = getattr(kernel, "original", kernel)
+    return isinstance(kernel, kernels.Tiled) or getattr(kernel, "tensor_cores", False)
+
+
 def core(kernel: kernels.Kernel) -> str:
-    if isinstance(kernel, kernels.Tiled):
+    if uses_tensor_cores(kernel):
         return "wgmma" if kernel.needs_hopper else "mma.sync"
-    if isinstance(kernel, filters.Dense) and kernel.tensor_cores:
-        return "mma.sync"
     return kernel.real if isinstance(kernel, kernels.Convolving | filters.Filtering) else ""
 
 

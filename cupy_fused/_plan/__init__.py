@@ -22,19 +22,22 @@ FAMILIES = (*kernels.FAMILIES, *filters.FAMILIES)
 
 
 @lru_cache(maxsize=1024)
-def plan_for(task: Problem | Gradients, layouts: tuple[Layout, ...], card: Card) -> Plan:
+def plan_for(
+    task: Problem | Gradients, layouts: tuple[Layout, ...], card: Card, rank: int | None = None
+) -> Plan:
+    """With a `rank`, an alternative to the planner's choice; see `Builder.rank`."""
     views = [View(Address(slot), *layout) for slot, layout in enumerate(layouts)]
     real = "double" if task.real == "float64" else "float"
     if isinstance(task, Gradients):
-        builder = Builder(card, batches.gradient_index(task.forward, layouts), real)
+        builder = Builder(card, batches.gradient_index(task.forward, layouts), real, rank)
         add_gradient_stages(builder, views, task)
         return builder.plan()
     if any(isinstance(node.op, Filter) for node in task.nodes):
-        builder = Builder(card, filters.index_of(layouts), real)
+        builder = Builder(card, filters.index_of(layouts), real, rank)
         filters.add_filter_stages(builder, Slots(views), task)
         return builder.plan()
     index, pieces = batches.index_and_pieces(task, layouts)
-    builder = Builder(card, index, real)
+    builder = Builder(card, index, real, rank)
     for problem, first_sample in pieces:
         builder.reuse_scratch()
         planner.add_stages(builder, Slots(views, first_sample), problem)

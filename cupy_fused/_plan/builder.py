@@ -1,6 +1,6 @@
 """Collects a plan's stages and scratch memory, and copies the views that kernels cannot index."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,9 @@ from .chains import Chain
 from .launch import (
     CONSTANTS,
     SCRATCH,
+    Allocation,
+    Cost,
+    Costing,
     Fill,
     Launch,
     Plan,
@@ -30,8 +33,10 @@ _MOST_BLOCKS = 2**31 - 1
 
 
 class Builder:
-    def __init__(self, card: Card, index: str, real: str) -> None:
+    def __init__(self, card: Card, index: str, real: str, rank: int | None = None) -> None:
         self.card = card
+        self.rank = rank
+        """For an alternative: which of their best few shapes the kernels take."""
         self.index = index
         self.real = real
         self.real_bytes = 8 if real == "double" else 4
@@ -40,12 +45,22 @@ class Builder:
         self.moments_bytes = 4 * self.real_bytes
         self.merge_bytes = 64 * self.moments_bytes  # kMergeBytes of norm/block_moments.cuh.
         self._stages: list[Launch | Fill | Transform] = []
+        self._costings: list[Costing] = []
+        self._allocations: list[Allocation] = []
         self._constants = b""
         self._scratch_used = 0
         self._scratch_bytes = 0
 
     def plan(self) -> Plan:
-        return Plan(tuple(self._stages), self._scratch_bytes, self._constants)
+        notes = tuple(self._costings), tuple(self._allocations)
+        return Plan(tuple(self._stages), self._scratch_bytes, self._constants, *notes)
+
+    @contextmanager
+    def costing(self, cost: Callable[[], Cost]) -> Iterator[None]:
+        """For the stages that are added within. Any other is estimated by the bytes it moves."""
+        first = len(self._stages)
+        yield
+        self._costings.append(Costing(range(first, len(self._stages)), cost))
 
     def launch(
         self,
@@ -75,6 +90,7 @@ class Builder:
 
     def allocate(self, size: int, fill: int | None = None) -> Address:
         address = Address(SCRATCH, self._scratch_used)
+        self._allocations.append(Allocation(len(self._stages), address.offset, size))
         self._scratch_used += round_up(size, 256)
         self._scratch_bytes = max(self._scratch_bytes, self._scratch_used)
         if fill is not None:

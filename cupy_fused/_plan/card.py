@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# An H100's under load. The models of all cards count in its cycles.
+CYCLES_PER_SECOND = 1.75e9
+
 
 @dataclass(frozen=True)
 class Card:

@@ -1,7 +1,7 @@
 """A plan: launches whose arguments are complete but for the call's pointers and scalars."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -127,11 +127,43 @@ class Transform:
         return (self.target if self.inverse else self.source).shape[1:]
 
 
+class Cost(NamedTuple):
+    seconds: float
+    reason: str
+    """Why these kernels serve the call."""
+    counts_memory: bool = True
+    """If not, `seconds` is only that of the instructions."""
+
+
+def compared(name: str, seconds: float, others: Mapping[str, float]) -> str:
+    """A reason: one way's time beside those of the others."""
+    rivals = ", ".join(f"{way} {1000 * each:.3g}" for way, each in others.items())
+    own = f"{name} takes about {1000 * seconds:.3g} ms"
+    return f"{own}, against {rivals}" if rivals else own
+
+
+class Costing(NamedTuple):
+    """Stages with a model of their own. It is asked only by `explain`."""
+
+    stages: range
+    cost: Callable[[], Cost]
+
+
+class Allocation(NamedTuple):
+    """Of scratch memory, for this stage and later ones."""
+
+    stage: int
+    offset: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Plan:
     stages: tuple[Launch | Fill | Transform, ...]
     scratch_bytes: int
     constants: bytes = field(default=b"", repr=False)
+    costings: tuple[Costing, ...] = field(default=(), repr=False, compare=False)
+    allocations: tuple[Allocation, ...] = field(default=(), repr=False, compare=False)
 
 
 def writes_what_it_reads(arguments: Arguments) -> bool:

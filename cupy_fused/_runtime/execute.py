@@ -15,6 +15,7 @@ from .libraries import CUPY
 from .placement import device_for_host_arrays
 from .prepared import Given, Prepared
 from .transfer import DeviceCopy, Part
+from .watching import tell_call, watchers
 
 
 def _runner_of(prepared: Prepared) -> Callable[[Given], Any]:
@@ -89,11 +90,15 @@ def _queue(
     if scratch_bytes:
         _scratch, pointer = library.scratch(scratch_bytes, device)
         pointers.append(pointer)
+    if watchers:
+        tell_call(prepared, plan_of(prepared, card_of(device)))
     for stage in stages:
         stage(pointers, stream)
 
 
 def plan_of(prepared: Prepared, card: Card) -> Plan:
+    if prepared.planner:
+        return prepared.planner(card)
     return plan_for(prepared.problem, prepared.layouts, card)
 
 

@@ -3,13 +3,13 @@
 from array import array
 from collections.abc import Callable, Container, Sequence
 from ctypes import addressof, c_size_t, c_uint, c_void_p
-from functools import lru_cache, partial
+from functools import lru_cache
 from struct import Struct
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._plan import Card, Fill, Launch, Plan
+from .._plan import Card, Fill, Launch, Plan, Transform
 from . import contexts
 from .fft import queue_transform
 from .gpu import cupy
@@ -56,9 +56,7 @@ def launches_of(
             function = function_of(stage.kernel, device, card)
             stages.append(_launch(stage, scalars, function, constants, at in early))
         else:
-            stages.append(
-                _fill(stage) if isinstance(stage, Fill) else partial(queue_transform, stage, device)
-            )
+            stages.append(_fill(stage) if isinstance(stage, Fill) else _transform(stage, device))
     waiting = (a.blocks for a in plan.stages if isinstance(a, Launch) and a.kernel.cooperative)
     return Launches(stages, plan.scratch_bytes, max(waiting, default=0))
 
@@ -81,6 +79,14 @@ def _fill(fill: Fill) -> Queue:
     return queue
 
 
+def _transform(transform: Transform, device: int) -> Queue:
+    def queue(pointers: Sequence[int], stream: int) -> None:
+        go = observed(queue_transform, Started("cuFFT"), stream) if watchers else queue_transform
+        go(transform, device, pointers, stream)
+
+    return queue
+
+
 def _launch(
     launch: Launch, scalars: Sequence[float], kernel: Any, constants: Any, early: bool = False
 ) -> Queue:
@@ -94,6 +100,7 @@ def _launch(
     function.owners = kernel, constants
     # As in CuPy's launches, an empty grid gets one block, which finds nothing to do.
     geometry = max(launch.blocks, 1), 1, 1, launch.threads, 1, 1, launch.shared_bytes
+    started = Started(launch.kernel.name, geometry[:3], geometry[3:6], launch.shared_bytes)
 
     @lru_cache(maxsize=16)
     def config_for(stream: int) -> bytes:
@@ -102,7 +109,8 @@ def _launch(
 
     def queue(pointers: Sequence[int], stream: int) -> None:
         words = pack(pointers)
-        status = start(config_for(stream), function, _PARAMETERS.pack(words.buffer_info()[0]), None)
+        go = observed(start, started, stream) if watchers else start
+        status = go(config_for(stream), function, _PARAMETERS.pack(words.buffer_info()[0]), None)
         if status:
             raise cupy.cuda.driver.CUDADriverError(status)
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
+from .._plan import Card, Plan
 from .._problem.gradients import Gradients
 from .._problem.layout import Layout, in_bytes
 from .._problem.problem import Problem
@@ -72,6 +73,8 @@ class Prepared:
     """From its first run on, unless it `waits`: allocates and launches."""
     launches: dict[object, Launches] = field(default_factory=dict)
     """By device. For a part of one, by device and multiprocessors."""
+    planner: Callable[[Card], Plan] | None = None
+    """In place of the usual one, for a plan that the user picked or edited. It runs whole."""
 
     def __post_init__(self) -> None:
         self.forms = [array.without_memory() for array in self.forms]

@@ -14,6 +14,7 @@ from .execute import plan_of
 from .gpu import card_of
 from .launches import launches_of
 from .prepared import Prepared
+from .watching import tell_call, watchers
 
 _ALIGNMENT = 512
 
@@ -65,6 +66,7 @@ class Series:
         self._plans = list(
             zip(plans, (each.prepared.scalars for each in members), early, strict=True)
         )
+        self._prepared = [member.prepared for member in members]
         self._device, self._multiprocessors = device, card.multiprocessors
         self._makes_graphs = sum(len(plan.stages) for plan in plans) >= _LEAST_GRAPH_STAGES
         self._needs_the_card = self._makes_graphs or any(a.waiting_blocks for a, _ in self._calls)
@@ -77,7 +79,10 @@ class Series:
         return multiprocessors_of(stream, self._device) >= self._multiprocessors
 
     def queue(self, pointers: list[int], stream: int, is_capturing: bool) -> None:
-        if self._makes_graphs and not is_capturing:
+        if watchers:  # They would see no launch within a graph.
+            for prepared, (plan, *_) in zip(self._prepared, self._plans, strict=True):
+                tell_call(prepared, plan)
+        elif self._makes_graphs and not is_capturing:
             runs = _runs_at(self, *pointers)
             runs.count += 1
             if runs.count > _RUNS_BEFORE_A_GRAPH:

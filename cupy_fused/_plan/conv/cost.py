@@ -9,7 +9,7 @@ from math import prod
 
 import numpy as np
 
-from ..card import Card
+from ..card import CYCLES_PER_SECOND, Card
 from ..chains import Chain, operands_of
 from ..launch import ceil_div
 from ..views import INNER
@@ -84,6 +84,13 @@ def cycles(one: Pass, card: Card, choice: Choice) -> Column:
     if isinstance(choice, Boxing):
         return sliding_cycles(one, choice, card)
     return direct_cycles(one, choice, card)
+
+
+def own_seconds(one: Pass, card: Card, choice: Choice) -> float:
+    """Without the later pass of a norm, which is launched apart."""
+    normalizes = isinstance(choice, Tiling) and choice.normalizes
+    later = 0 if normalizes else _second_pass(one, card)
+    return float(cycles(one, card, choice) - later) / CYCLES_PER_SECOND
 
 
 def sliding_cycles(one: Pass, boxing: Boxing, card: Card) -> Column:

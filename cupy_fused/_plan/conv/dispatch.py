@@ -1,6 +1,9 @@
 """Splits a convolution into passes, and launches the kernel that is chosen for each."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 from ..._problem.layout import axis_order
@@ -54,7 +57,7 @@ class Convolver:
             common = x, weight, builder.fold_chain(pre, CHANNELS_SECOND), post, out, *roles, bundle
             passes = [Pass(op, axes, *common) for axes in axes_of_passes(op, x, weight, bundle)]
             # Not yet chosen, since it takes time that is lost if `pre` gets a pass of its own.
-            choices = (menu.choose(target, one) for one in passes)
+            choices = (_choose(target, one, builder.rank) for one in passes)
             if bundle == 1:
                 return passes, choices
             chosen = list(choices)
@@ -69,6 +72,7 @@ class Convolver:
             two_pass.apply(builder, x, pre, applied)
             passes, choices = passes_for(applied, [], bundle)
         self._builder, self._passes, self._choices = builder, passes, list(choices)
+        self._target = target
 
     @property
     def normalizes(self) -> bool:
@@ -82,7 +86,8 @@ class Convolver:
         size = one.samples * parts * channels * self._builder.moments_bytes
         mailboxes = _partials(self._builder.allocate(size, fill=0xFF), channels, 0, parts)
         after = self._builder.fold_chain(norm.after, CHANNELS_SECOND)
-        tiled.launch(self._builder, one, tiling, mailboxes, norm._replace(after=after))
+        with self._costing(one, tiling):
+            tiled.launch(self._builder, one, tiling, mailboxes, norm._replace(after=after))
 
     def launch(self) -> Partials:
         """Also leaves the moments of the result, if a norm follows."""
@@ -103,13 +108,24 @@ class Convolver:
                 start,
                 parts if one.per_sample else one.bundle * choice.panel_parts,
             )
-            if isinstance(choice, Tiling):
-                tiled.launch(builder, one, choice, partials)
-            elif isinstance(choice, Boxing):
-                sliding.launch(builder, one, choice, partials)
-            else:
-                direct.launch(builder, one, choice, partials)
+            with self._costing(one, choice):
+                if isinstance(choice, Tiling):
+                    tiled.launch(builder, one, choice, partials)
+                elif isinstance(choice, Boxing):
+                    sliding.launch(builder, one, choice, partials)
+                else:
+                    direct.launch(builder, one, choice, partials)
         return Partials(address, sets, parts, channels)
+
+    def _costing(self, one: Pass, choice: Choice) -> AbstractContextManager[None]:
+        return self._builder.costing(partial(menu.cost_of, self._target, one, choice))
+
+
+def _choose(target: menu.Target, one: Pass, rank: int | None) -> Choice:
+    if rank is None:
+        return menu.choose(target, one)
+    choices = menu.ranked(target, replace(one, pre=tuple(one.pre), post=tuple(one.post)))
+    return choices[min(rank, len(choices) - 1)]
 
 
 def _partials(address: Address, channels: int, first_part: int, panel_parts: int) -> Arguments:

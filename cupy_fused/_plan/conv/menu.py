@@ -5,6 +5,7 @@ is the cost model's choice at five reference sizes, and a call takes the cheapes
 The menu does not depend on earlier calls, and so neither do the bits of a result.
 """
 
+from collections import Counter
 from dataclasses import replace
 from functools import lru_cache
 from math import isqrt
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..card import Card
-from ..launch import ceil_div
+from ..launch import Cost, ceil_div, compared
 from . import cost, direct
 from .boxes import Boxing, boxings
 from .cost import Choice
@@ -21,10 +22,15 @@ from .passes import Pass
 from .sizes import Size, resized
 from .tables import length, row, rows
 from .tile_search import refitted, tilings
-from .tile_shapes import Tiling
+from .tile_shapes import OPERANDS, Tiling
+
+_FAMILIES = {Tiling: "conv_tiled", Boxing: "conv_sliding", direct.Blocking: "conv_direct"}
 
 # A pass for `pre` takes memory too, and so must save at least this share of the time.
 _WORTH_A_PASS = 0.1
+
+# Of the ranked choices. It leaves room for the kernels and seatings that the model does not favour.
+_MOST_OF_A_KIND = 2
 
 
 class Target(NamedTuple):
@@ -41,6 +47,48 @@ def choose(target: Target, one: Pass) -> Choice:
 def candidates(target: Target, one: Pass) -> list[Choice]:
     """All the ways to run a pass."""
     return [choice for table in _all_tables(target, one) for choice in rows(table)]
+
+
+@lru_cache(maxsize=64)
+def ranked(target: Target, one: Pass) -> list[Choice]:
+    """The cheapest few of each kind, on the menu or not, in the model's order."""
+    costs = [
+        (cycles, table, index)
+        for table in _all_tables(target, one)
+        for index, cycles in enumerate(np.atleast_1d(cost.cycles(one, target.card, table)))
+    ]
+    seen: Counter[object] = Counter()
+    kept = []
+    for _, table, index in sorted(costs, key=lambda each: each[0]):
+        choice = row(table, index)
+        kind = (choice.seating, choice.normalizes) if isinstance(choice, Tiling) else type(choice)
+        seen[kind] += 1
+        if seen[kind] <= _MOST_OF_A_KIND:
+            kept.append(choice)
+    return kept
+
+
+def cost_of(target: Target, one: Pass, choice: Choice) -> Cost:
+    """Beside the best of each other family."""
+    card = target.card
+    others = {
+        _FAMILIES[type(table)]: cost.own_seconds(one, card, _cheapest(target, one, [table]))
+        for table in _all_tables(target, one)
+        if type(table) is not type(choice)
+    }
+    seconds = cost.own_seconds(one, card, choice)
+    reason = compared(_FAMILIES[type(choice)], seconds, others)
+    if _FAMILIES[Tiling] not in others and not isinstance(choice, Tiling):
+        reason += f"; {_why_no_tiling(card, one)}"
+    return Cost(seconds, reason)
+
+
+def _why_no_tiling(card: Card, one: Pass) -> str:
+    if not card.has_tensor_cores:
+        return "this card's tensor cores are not supported"
+    if one.op.precision not in OPERANDS:
+        return f"our tensor core kernel takes no {one.op.precision}"
+    return "no tile of the tensor cores fits this layer"
 
 
 def separates_pre(target: Target, one: Pass) -> bool:
@@ -61,6 +109,7 @@ def separates_pre(target: Target, one: Pass) -> bool:
 
 def forget() -> None:
     """Makes every layer a new one."""
+    ranked.cache_clear()
     _best.cache_clear()
     _best_tiling.cache_clear()
 

@@ -66,14 +66,15 @@ def correlate(
     integral: bool = False,
 ) -> None:
     lines = lines_of(job, given)
-    best: rates.Way = _Direct(Frame(job, lines), weights, integral)
+    direct = _Direct(Frame(job, lines), weights, integral)
+    ways: list[tuple[str, rates.Way]] = [("filter_direct", direct)]
     fits_float64 = not integral or _sums_exactly(job, weights, lines)
-    if fits_float64 and 0 not in job.x.shape and best.seconds(builder) > _BRIEF_SECONDS:
-        ways: list[rates.Way | None] = [best, *dense_ways(builder, job, lines, weights)]
-        if method != "direct":
-            ways.append(spectral_way(builder, job, lines, weights, repairs=method == "auto"))
-        best = min(filter(None, ways), key=lambda way: way.seconds(builder))
-    best.launch(builder)
+    if fits_float64 and 0 not in job.x.shape and direct.seconds(builder) > _BRIEF_SECONDS:
+        ways += (("filter_dense", way) for way in dense_ways(builder, job, lines, weights))
+        repairs = method == "auto"
+        if method != "direct" and (spectral := spectral_way(builder, job, lines, weights, repairs)):
+            ways.append((rates.BY_FFT, spectral))
+    rates.launch_cheapest(builder, ways)
 
 
 def _gains_by_trading(job: Job, op: Correlation, weights: View, sliding: list[int]) -> bool:

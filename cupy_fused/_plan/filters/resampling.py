@@ -1,5 +1,6 @@
 """Launches of filter/resample.cu."""
 
+from functools import partial
 from math import gcd, lcm, prod
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from ..builder import Builder
 from ..kernels import Enumerator
 from ..launch import ceil_div, divisor, round_up
 from ..views import View
-from . import kernels
+from . import kernels, rates
 from .frames import Frame, Job, Line, lines_of
 from .weights import Weights
 
@@ -81,7 +82,10 @@ def add_resampling(builder: Builder, job: Job, op: Resampling, view: View | None
         "skew_shift": staging.skew_shift if staging else 0,
     }
     blocks = count // columns.length * parts if staging else ceil_div(count, kernel.threads)
-    builder.launch(kernel, blocks, arguments, staging.shared_bytes if staging else 0)
+    products = taps / op.up * kernel.input_parts * kernel.weight_parts * builder.real_bytes / 4
+    cost = partial(rates.resampling_cost, builder.card, count, products, kernel.staged)
+    with builder.costing(cost):
+        builder.launch(kernel, blocks, arguments, staging.shared_bytes if staging else 0)
 
 
 def _staging(builder: Builder, job: Job, op: Resampling, columns: Line) -> _Staging | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from heapq import nsmallest
 from typing import NamedTuple
 
 from ..builder import Builder
@@ -73,7 +74,7 @@ def with_tile(
         columns,
         builder.card.shared_bytes,
     )
-    tile = _best_tile(work)
+    tile = _best_tile(work, builder.rank or 0)
     if tile is None:
         return None
     resident = max(1, _REGISTERS // (tile.threads * round_up(_registers(work, tile), 8)))
@@ -103,9 +104,11 @@ def planes_of_a_block(builder: Builder, kernel: kernels.Separable, tiles: int, d
 
 
 @lru_cache(maxsize=256)
-def _best_tile(work: _Work) -> _Tile | None:
+def _best_tile(work: _Work, rank: int) -> _Tile | None:
     tiles = _marching_tiles(work) if work.depth_window > 1 else _flat_tiles(work)
-    return min((a for a in tiles if _fits(work, a)), key=lambda a: _slots(work, a), default=None)
+    fitting = (tile for tile in dict.fromkeys(tiles) if _fits(work, tile))
+    best = nsmallest(rank + 1, fitting, key=lambda tile: _slots(work, tile))
+    return best[-1] if best else None
 
 
 def _flat_tiles(work: _Work) -> Iterator[_Tile]:

@@ -13,7 +13,7 @@ from ..builder import Builder
 from ..chains import Chain, chain_arguments
 from ..launch import ceil_div
 from ..views import View, element_of, optional_arguments, optional_tensor
-from . import kernels
+from . import kernels, rates
 from .frames import Frame, Job, Line, lines_of, parts_of
 from .sheet_tiles import planes_of_a_block, shared_bytes, with_tile
 
@@ -95,7 +95,7 @@ def sheets_of(builder: Builder, job: Job, group: Group) -> Callable[[], None] | 
     others = {"frame": frame.arguments(), "pre": _outline(job.pre), "post": _outline(job.post)}
     size = ArgumentLayout(others, builder.real_bytes).size + len(printer.taps) * builder.real_bytes
     tiled = with_tile(builder, kernel, frame, *counts) if size <= _ARGUMENT_BYTES else None
-    return partial(_launch, builder, tiled, frame, group.combining, printer) if tiled else None
+    return partial(_launch, builder, tiled, frame, group, printer) if tiled else None
 
 
 def sums_first(taps: Taps, rounding: str | None) -> bool:
@@ -200,10 +200,10 @@ def _launch(
     builder: Builder,
     kernel: kernels.Separable,
     frame: Frame,
-    combining: Combining,
+    group: Group,
     printer: _Printer,
 ) -> None:
-    ends, earlier = frame.ends(builder), combining.earlier
+    ends, earlier = frame.ends(builder), group.combining.earlier
     if earlier is not None:
         earlier = frame.folded(builder, _in_parts(earlier) if kernel.parts == 2 else earlier)
     run = 16 // builder.real_bytes if kernel.stores_runs else 1
@@ -222,5 +222,7 @@ def _launch(
         "planes": planes,
         "taps": printer.taps or [0.0],
     }
-    size = shared_bytes(builder, kernel, len(printer.sheets))
-    builder.launch(kernel, frame.stacks * prod(parts), arguments, size)
+    sheets, blocks = len(printer.sheets), frame.stacks * prod(parts)
+    cost = partial(rates.separable_cost, builder, kernel, sheets, len(group.terms), blocks, planes)
+    with builder.costing(cost):
+        builder.launch(kernel, blocks, arguments, shared_bytes(builder, kernel, sheets))
