@@ -82,21 +82,29 @@ def _aligned(lines: list[list[str]]) -> list[str]:
 
 
 def table(rows: Sequence[Row], machine: dict[str, Any]) -> str:
-    peers = list(dict.fromkeys(name for row in rows for name in row.peers_ms))
-    header = ["row", "error", "ours", *peers, "speed-up", "floor", "of floor", "MB", "eager MB"]
-    body = _aligned([header, *(_cells(row, peers) for row in rows)])
     rates = f"copy {machine['copy_bytes_per_second'] / 1e12:.2f} TB/s"
     for dtype, rate in machine.get("operations_per_second", {}).items():
         rates += f", {dtype.replace('float32', 'TF32')} product {rate / 1e12:.0f} TFLOP/s"
     legend = (
         "Times in ms. CL: given channels-last input. Speed-up: over the best peer. MB: peak memory."
     )
+    return "\n".join([f"{machine['card']}; {rates}", *([legend, "", *_body(rows)] if rows else [])])
+
+
+def filter_table(rows: Sequence[Row]) -> str:
+    return "\n".join(["Times in ms by the wall clock.", "", *_body(rows, slice(-2))])
+
+
+def _body(rows: Sequence[Row], columns: slice = slice(None)) -> list[str]:
+    peers = list(dict.fromkeys(name for row in rows for name in row.peers_ms))
+    header = ["row", "error", "ours", *peers, "speed-up", "floor", "of floor", "MB", "eager MB"]
+    body = _aligned([line[columns] for line in (header, *(_cells(row, peers) for row in rows))])
     if len(gains := [row.speed_up for row in rows if row.speed_up]) > 1:
         body += [
             "",
             f"Speed-up: geometric mean {geometric_mean(gains):.2f}, least {min(gains):.2f}",
         ]
-    return "\n".join([f"{machine['card']}; {rates}", *([legend, "", *body] if rows else [])])
+    return body
 
 
 def _cells(row: Row, peers: Sequence[str]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .._bench import host_arrays, measuring, overheads, report
+from .._bench import filters, host_arrays, measuring, overheads, report
 from .._bench.report import Row
 from .._bench.workloads import Arrays, Workload, workload_sets
 from .._runtime.gpu import card_of, cupy, why_no_gpu
@@ -28,7 +28,9 @@ _PEERS: dict[str, dict[str, str | None]] = {
 _OVERHEADS = "overheads"
 _HOST = "host"
 _NETWORKS = "networks"
-_APART = (_NETWORKS, _HOST, _OVERHEADS)
+_FILTERS = "filters"
+_APART = (_NETWORKS, _FILTERS, _HOST, _OVERHEADS)
+_FILTERINGS = filters.FILTERS | filters.LARGE_FILTERS
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -53,8 +55,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    models = _select_networks(options.rows)
-    workloads = _select([name for name in options.rows if name not in (*_APART, *models)])
+    filterings = filters.FILTERS if _FILTERS in options.rows else {}
+    filterings = filterings | {
+        name: _FILTERINGS[name] for name in options.rows if name in _FILTERINGS
+    }
+    names = [name for name in options.rows if name != _FILTERS and name not in filterings]
+    models = _select_networks(names)
+    workloads = _select([name for name in names if name not in (*_APART, *models)])
     on_host = _select(list(host_arrays.ROWS)) if _HOST in options.rows else []
     for path in filter(None, (options.json, options.chart)):
         if not path.parent.is_dir() or path.is_dir():
@@ -80,12 +87,14 @@ def run(options: argparse.Namespace) -> int:
             for dtype in dict.fromkeys(workload.dtype for workload in workloads)
         }
     rows: list[Row] = []
+    filtered: list[Row] = []
     timings: list[report.Timings] = []
     costs: dict[str, dict[str, float]] = {}
 
     def save() -> None:
         if options.json:
             figures = {"machine": machine, "rows": [asdict(row) for row in rows], _OVERHEADS: costs}
+            figures[_FILTERS] = [asdict(row) for row in filtered]
             figures[_NETWORKS] = [asdict(each) for each in timings]
             options.json.write_text(json.dumps(figures, indent=1) + "\n")
 
@@ -103,6 +112,11 @@ def run(options: argparse.Namespace) -> int:
         for each in tqdm(networks.measure(models, ways), _NETWORKS, len(models), leave=False):
             timings.append(each)
             save()
+    for name in tqdm(filterings, _FILTERS, leave=False, disable=not filterings):
+        rate, with_peer = machine["copy_bytes_per_second"], options.peers != "none"
+        filtered.append(filters.measure(name, filterings[name], rate, with_peer))
+        cupy.get_default_memory_pool().free_all_blocks()
+        save()
     for workload in on_host:
         costs[f"{workload.name} on host arrays"] = host_arrays.compare(workload, peers)
         save()
@@ -116,18 +130,22 @@ def run(options: argparse.Namespace) -> int:
             save()  # After every row, since a full run takes many minutes.
 
     print(report.table(rows, machine))
+    if filtered:
+        print(report.filter_table(filtered))
     if timings:
         print(report.network_table(timings, ways))
     for title, figures in costs.items():
         print(f"{title}: " + ", ".join(f"{name} {value:.3g}" for name, value in figures.items()))
-    if not peers:
+    if workloads and not peers:
         print(
             "The peers were skipped: PyTorch with CUDA is not installed. Results were checked "
             "against this package's float64 kernels, and the floor counts bytes only."
         )
     if options.chart and rows:
         report.draw(rows, machine, options.chart)
-    right = all(row.ms for row in rows) and all(len(each.ms) == len(ways) for each in timings)
+    right = all(row.ms for row in (*rows, *filtered)) and all(
+        len(each.ms) == len(ways) for each in timings
+    )
     return 0 if right else 1
 
 
@@ -154,7 +172,9 @@ def _select(names: list[str]) -> list[Workload]:
     sets = workload_sets()
     known = {row.name: [row] for rows in sets.values() for row in rows} | sets
     if unknown := [name for name in names if name not in known]:
-        raise SystemExit(f"unknown row {unknown[0]!r}; choose from {', '.join([*known, *_APART])}")
+        raise SystemExit(
+            f"unknown row {unknown[0]!r}; choose from {', '.join([*known, *_FILTERINGS, *_APART])}"
+        )
     return [row for name in names for row in known[name]]
 
 

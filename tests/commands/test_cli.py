@@ -44,6 +44,14 @@ def test_bench_refuses_before_it_starts(arguments, message):
 
 
 @pytest.mark.gpu
+def test_bench_of_a_filter(capsys, tmp_path):
+    assert main(["bench", "gaussian_2d_small", "--json", str(tmp_path / "rows.json")]) == 0
+    (row,) = json.loads((tmp_path / "rows.json").read_text())["filters"]
+    assert row["ms"] and 0 < row["error"] < row["error_bound"]
+    assert "cupyx.scipy" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("with_torch", [True, False])
 def test_bench(monkeypatch, capsys, tmp_path, with_torch):
     monkeypatch.setattr(bench, "workload_sets", lambda: {"headline": [SMALL]})
