@@ -7,6 +7,8 @@ from . import grad, ndimage, signal
 from ._bench.benchmark import benchmark
 from ._explain import explain
 from ._kernel import Kernel
+from ._kernel.reloading import reload
+from ._serving import precompile
 from .blocks import (
     batch_norm_relu_conv1d_residual,
     conv2d_relu_hardswish,
@@ -47,6 +49,8 @@ __all__ = [
     "instance_norm",
     "layer_norm",
     "ndimage",
+    "precompile",
+    "reload",
     "rms_norm",
     "signal",
 ]

@@ -9,8 +9,11 @@ from typing import Any
 from .. import _runtime
 from .._large import streaming
 from .._runtime import Given, Prepared, adapters
+from .._runtime.modules import until_reload
+from .._runtime.rehearsal import present_rehearsal, rehearsals
 from .checks import Checker
 from .numbers import with_plain_numbers
+from .rehearsing import enlist, enlist_batches
 from .signature import Signature
 from .tracing import with_traced_functions
 
@@ -74,6 +77,11 @@ def compute(describe: Describe, given: Sequence[Any]) -> Any:
         known.append(check(Checker(signature, x)))
 
     prepared = known[0]
+    if rehearsals and (rehearsal := present_rehearsal()):
+        enlist_batches(rehearsal, prepared, signature, partial(_check, describe), given)
+        if not prepared.recorded:
+            result = rehearsal.result_of(prepared)
+            return given[1] if result is None else prepared.library.finish(given[0], result)
     if prepared.hazards:
         prepared.check_overlap(signature)
     if prepared.recorded:
@@ -85,6 +93,9 @@ def compute(describe: Describe, given: Sequence[Any]) -> Any:
 
 def run(prepared: Prepared, given: Given) -> Any:
     """Returns the new array that holds the result, if the call has one."""
+    if rehearsals and (rehearsal := present_rehearsal()):
+        enlist(rehearsal, prepared, given)
+        return rehearsal.result_of(prepared)
     result = (_runtime if prepared.resident or prepared.planner else streaming).compute(
         prepared, given
     )
@@ -123,6 +134,7 @@ def known_as(signature: Signature, kind: object) -> list[Any]:
     return remembered((kind, signature.library.habits(), *signature.key))
 
 
+@until_reload
 @lru_cache(maxsize=1024)
 def remembered(_key: object) -> list[Any]:
     """Empty until a call with this key has passed its checks."""

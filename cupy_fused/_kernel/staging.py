@@ -15,6 +15,7 @@ from .._runtime import Array, bus, overlap
 from .._runtime.gpu import card_of, stream_of
 from .._runtime.launches import Queue, launches_of
 from .._runtime.libraries import CUPY
+from .._runtime.modules import until_reload
 from .._runtime.transfer import DeviceCopy, Part
 from .parameters import Pointer
 
@@ -110,6 +111,7 @@ class _OfView:
         copier_of(*self._form, back=True)(self._ends, self._stream)
 
 
+@until_reload
 @lru_cache(maxsize=256)
 def copier_of(layout: Layout, device: int, card: Card, back: bool) -> Queue:
     """From a view in slot 0 to dense memory in slot 1, or back."""

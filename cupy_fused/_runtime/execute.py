@@ -14,6 +14,7 @@ from .launches import Launches, launches_of
 from .libraries import CUPY
 from .placement import device_for_host_arrays
 from .prepared import Given, Prepared
+from .rehearsal import present_rehearsal, rehearsals
 from .transfer import DeviceCopy, Part
 from .watching import tell_call, watchers
 
@@ -37,6 +38,8 @@ def _runner_of(prepared: Prepared) -> Callable[[Given], Any]:
 
 def compute(prepared: Prepared, given: Given) -> Any:
     """Returns the new array that holds the result, if the call asks for one."""
+    if rehearsals and (rehearsal := present_rehearsal()):
+        return rehearsal.take(prepared)
     if prepared.has_work and not prepared.waits:
         prepared.runner = prepared.runner or _runner_of(prepared)
         return prepared.runner(given)

@@ -1,17 +1,29 @@
 """The table of RawModules: every kernel family at import, further configurations on first use."""
 
 import tempfile
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 from .._plan import FAMILIES, Card, Kernel
 from . import nvrtc
 from .cubins import cubin_of, is_in_memory, log_compilation
 from .gpu import cupy
 
+FORGETTERS: list[Callable[[], None]] = []
 
+Cached = TypeVar("Cached", bound=Any)
+
+
+def until_reload(cached: Cached) -> Cached:
+    """For a cached function whose results hold compiled kernels, or lead to them."""
+    FORGETTERS.append(cached.cache_clear)
+    return cached
+
+
+@until_reload
 @lru_cache(maxsize=1024)
 def module_of(kernel: Kernel) -> Any:
     """Making a RawModule from text compiles nothing and needs no driver."""
@@ -29,6 +41,7 @@ def check_expressions(kernel: Kernel, card: Card) -> None:
             raise ValueError(f"Elementwise's expression does not compile:\n{error}") from None
 
 
+@until_reload
 @lru_cache(maxsize=1024)
 def function_of(kernel: Kernel, device: int, card: Card) -> Any:
     """The compiled kernel, ready to launch on `device`, which must be current."""

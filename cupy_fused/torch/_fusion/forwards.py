@@ -1,6 +1,7 @@
 """The forward that `fuse` gives to the modules of its copy. Pickles name this module."""
 
 import inspect
+import logging
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -18,6 +19,8 @@ from .._compat import disable_dynamo
 from .._record import ON_THE_CPU, Layer, Part, Record, Summary, running
 from .._tensors import is_transformed
 from .sharing import Sharing
+
+_LOG = logging.getLogger("cupy_fused")
 
 _DROP_INS = {
     getattr(_drop_ins, base.__name__).forward: base
@@ -100,7 +103,7 @@ class Forward:
             running.record = outer
 
     def _compute(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        reason = None if _is_on_a_card(module, args, kwargs) or device_setting() else ON_THE_CPU
+        reason = None if is_on_a_card(module, args, kwargs) or device_setting() else ON_THE_CPU
         if reason is None and len(args) == 1 and not kwargs and _is_plain_layer(module):
             if _layers.accepts(module, args[0]):  # On its own it needs no graph.
                 self.record.note(_summary(type(module), None))
@@ -109,7 +112,10 @@ class Forward:
         if reason is None and (is_traced(torch) or is_transformed()):
             reason = _UNDER_A_TRANSFORM
         if reason is not None:
-            self.record.note(_summary(type(module), reason))
+            summary = _summary(type(module), reason)
+            if summary not in self.record.summaries:
+                _LOG.info("left %s to PyTorch: %s", type(module).__name__, reason)
+            self.record.note(summary)
             return (self._base or type(module)).forward(module, *args, **kwargs)
         if self._captured is None:
             from .._graph import capture
@@ -153,7 +159,7 @@ def _is_plain_layer(module: nn.Module) -> bool:
     )
 
 
-def _is_on_a_card(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def is_on_a_card(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if args and isinstance(args[0], Tensor) and args[0].is_cuda:
         return True
     given = tree_leaves((args, kwargs, next(module.parameters(), None)))

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._call import entry
 from ..._call.signature import Signature
 from ..._runtime import Prepared
+from ..._runtime.modules import until_reload
 from ..._runtime.series import Member, Series
 from .._compat import current_stream
 from .._describers import describe_region
@@ -54,6 +55,7 @@ def present_habits() -> object:
     return _interned(TORCH.habits())
 
 
+@until_reload
 @cache
 def _interned(_habits: object) -> object:
     return object()

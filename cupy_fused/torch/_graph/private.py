@@ -96,6 +96,15 @@ def captured_module() -> nn.Module | None:
     return next((each for each in given if isinstance(each, nn.Module)), None)
 
 
+def is_whole_forward(captured: fx.GraphModule) -> bool:
+    """Whether this graph is all of a fused module's forward. See `capturing_forward`."""
+    reason: Any = captured.compile_subgraph_reason
+    return (
+        InstructionTranslator.current_tx().f_code.co_name.startswith("forward#")
+        and not reason.graph_break
+    )
+
+
 def before_compiler(context: Any, change: Callable[[fx.GraphModule, list[Any]], object]) -> None:
     """Has the graph that is being traced changed before its backend sees it. For `comptime`."""
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output

@@ -5,8 +5,10 @@ from typing import Any
 
 from torch import fx
 
+from ..._runtime.rehearsal import present_rehearsal, rehearsals
 from .._recipe import Recipe
 from .._record import running
+from . import private
 from .gathering import gather, is_direct, pending
 from .launcher import compute, launcher_of, present_habits
 from .region import Form, Region, inputs_of
@@ -22,7 +24,7 @@ class Program:
         rewriting = find_regions(graph, inputs, applies=True)
         self._summary = rewriting.summary
         self._replayable = Replayable.of(rewriting.effects)
-        self._warmer = Warmer(graph)
+        self._warmer, self._is_whole = Warmer(graph), private.is_whole_forward(captured)
         forms: dict[fx.Node, Form] = {}
 
         def emit(recipe: Recipe, region: Region) -> fx.Node:
@@ -39,6 +41,8 @@ class Program:
         self.forward = _with_habits(captured, series).forward
 
     def __call__(self, *arguments: Any) -> Any:
+        if rehearsals and (rehearsal := present_rehearsal()):
+            return self._warmer.rehearse(arguments, rehearsal, self._is_whole)
         habits = present_habits()
         self._warmer.warm(arguments, habits)
         if record := running.record:

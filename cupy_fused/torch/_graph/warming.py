@@ -1,6 +1,7 @@
 """Compiles a graph's kernels side by side, whenever it meets new sizes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +9,15 @@ from torch import Tensor, fx
 
 from ..._runtime import Prepared
 from ..._runtime.ahead import compile_ahead
+from ..._runtime.rehearsal import Rehearsal
+from .. import _operator
 from .._autograd import Call
 from .._describers import describe_region
 from .._recipe import Recipe
+from .._record import Record, running
 from .launcher import prepare
 from .region import Form, Region, inputs_of
-from .values import value_of
+from .values import is_ordinary, value_of
 
 _MOST_SIZES = 1024
 
@@ -25,6 +29,7 @@ class _Sketch(NamedTuple):
     strides: list[Any]
     offset: Any
     dtype: torch.dtype
+    device: torch.device
     requires_grad: bool
 
 
@@ -33,6 +38,21 @@ class _Job(NamedTuple):
     inputs: list[Any]
     """Sketches, expressions, and for the result of an earlier job its place in a list."""
     records: bool
+
+
+@dataclass
+class ModelRehearsal(Rehearsal):
+    record: Record | None = None
+    """Of the module that is called."""
+    is_of_a_twin: bool = True
+    """If not, Python must not go on after a graph."""
+
+
+class Rehearsed(BaseException):
+    """Ends a call after a graph, before Dynamo replays what that does to Python's objects."""
+
+    def __init__(self, is_complete: bool) -> None:
+        self.is_complete = is_complete
 
 
 class Warmer:
@@ -45,37 +65,58 @@ class Warmer:
             for place, value in enumerate(values)
             if isinstance(value, torch.SymInt)
         }
+        own_calls = graph.find_nodes(op="call_function", target=_operator.forward)
+        self._own_calls = [_sketches(node.args) for node in own_calls]
+        self._outputs = _sketches(graph.output_node().args[0])
         self._jobs: list[_Job] = []
         self._results: dict[fx.Node, int] = {}
-        self._device = torch.device("cpu")
+        self._card: int | None = None
         self._warm: set[object] = set()
 
     def add(self, recipe: Recipe, region: Region, result: fx.Node) -> None:
         value = value_of(region.result)
-        if value.is_cuda and (not self._jobs or value.device == self._device):
-            inputs = [(self._results.get(a), _sketch(value_of(a))) for a in inputs_of(recipe)]
-            self._results[result] = len(self._jobs)
-            self._jobs.append(_Job(Form.of(recipe), inputs, value.requires_grad))
-            self._device = value.device
+        inputs = [(self._results.get(a), _sketch(value_of(a))) for a in inputs_of(recipe)]
+        self._results[result] = len(self._jobs)
+        self._jobs.append(_Job(Form.of(recipe), inputs, value.requires_grad))
+        if value.is_cuda and self._card is None:
+            self._card = value.device.index
 
     def finish(self) -> None:
         self._results.clear()
 
     def warm(self, arguments: Sequence[Any], habits: object) -> None:
         key = habits, *[arguments[place] for place in self._symbols]
-        if key in self._warm or not self._jobs:
+        if key in self._warm or self._card is None:
             return
         if len(self._warm) >= _MOST_SIZES:
             self._warm.clear()
-        sizes = {symbol: arguments[place] for place, symbol in self._symbols.items()}
-        compile_ahead(self._calls(_Sizes(sizes)), self._device.index)
+        calls = self._calls(self._sizes(arguments))
+        compile_ahead((each for each in calls if each.device == self._card), self._card)
         self._warm.add(key)
+
+    def rehearse(self, arguments: Sequence[Any], rehearsal: Rehearsal, is_whole: bool) -> Any:
+        """Lists the graph's calls. If more is to come, returns zeros in place of its results."""
+        sizes = self._sizes(arguments)
+        rehearsal.calls += self._calls(sizes)
+        with torch.no_grad():
+            for given in self._own_calls:
+                _operator.forward(*_made(given, sizes, torch.empty))
+        assert isinstance(rehearsal, ModelRehearsal)
+        is_complete = is_whole and running.record is rehearsal.record
+        if is_complete or not rehearsal.is_of_a_twin:
+            raise Rehearsed(is_complete)
+        # Autograd would refuse to overwrite a leaf.
+        results = _made(self._outputs, sizes, torch.zeros)
+        return tuple(a.clone() if getattr(a, "requires_grad", False) else a for a in results)
+
+    def _sizes(self, arguments: Sequence[Any]) -> "_Sizes":
+        return _Sizes({symbol: arguments[place] for place, symbol in self._symbols.items()})
 
     def _calls(self, sizes: "_Sizes") -> Iterator[Prepared]:
         strides: dict[int, Sequence[int]] = {}
         for place, job in enumerate(self._jobs):
             try:
-                given = [self._empty(each, sizes, strides.get(at)) for at, each in job.inputs]
+                given = [_made(a, sizes, torch.empty, strides.get(at)) for at, a in job.inputs]
             except TypeError:  # A size or setting depends on more than the inputs' sizes.
                 continue
             prepared = prepare(job.form, given)
@@ -86,14 +127,31 @@ class Warmer:
                 yield from _gradients(job.form, given, prepared) if job.records else ()
             del given
 
-    def _empty(self, sketch: Any, sizes: "_Sizes", strides: Sequence[int] | None) -> Any:
-        if type(sketch) is not _Sketch:
-            return sizes[sketch]
-        shape, offset = [sizes[each] for each in sketch.shape], sizes[sketch.offset] % 16
-        strides = strides or [sizes[each] for each in sketch.strides]
-        last = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-        memory = torch.empty(offset + last + 1, dtype=sketch.dtype, device=self._device)
-        return memory.as_strided(shape, strides, offset).requires_grad_(sketch.requires_grad)
+
+def _made(sketch: Any, sizes: "_Sizes", fill: Any, strides: Sequence[int] | None = None) -> Any:
+    """What a sketch, or a list of them, stands for at these sizes."""
+    if type(sketch) is list:
+        return [_made(each, sizes, fill) for each in sketch]
+    if type(sketch) is not _Sketch:
+        return sizes[sketch] if hasattr(sketch, "xreplace") else sketch
+    shape, offset = [sizes[each] for each in sketch.shape], sizes[sketch.offset] % 16
+    strides = strides or [sizes[each] for each in sketch.strides]
+    return new_tensor(fill, shape, strides, offset, *sketch[3:])
+
+
+def new_tensor(
+    fill: Callable[..., Tensor],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    requires_grad: bool,
+) -> Tensor:
+    """`fill` is `torch.empty` or `torch.zeros`."""
+    last = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = fill(offset + last + 1, dtype=dtype, device=device)
+    return memory.as_strided(shape, strides, offset).detach().requires_grad_(requires_grad)
 
 
 class _Sizes(dict[Any, int]):
@@ -107,7 +165,18 @@ def _sketch(value: Any) -> Any:
         return value.node.expr if isinstance(value, torch.SymInt | torch.SymFloat) else value
     shape, strides = list(map(_sketch, value.shape)), list(map(_sketch, value.stride()))
     offset = _sketch(value.storage_offset())
-    return _Sketch(shape, strides, offset, value.dtype, value.requires_grad)
+    return _Sketch(shape, strides, offset, value.dtype, value.device, value.requires_grad)
+
+
+def _sketches(given: Any) -> Any:
+    """Of nodes and constants, in lists. None stands for a value that cannot be made up."""
+    value = value_of(given)
+    if isinstance(value, tuple | list):
+        return list(map(_sketches, value))
+    if isinstance(value, torch.SymFloat | torch.SymBool):
+        return value.node.hint
+    is_known = isinstance(value, int | float | str | torch.dtype | torch.SymInt)
+    return _sketch(value) if is_known or is_ordinary(value) else None
 
 
 def _gradients(form: Form, given: Sequence[Any], forward: Prepared) -> Iterator[Prepared]:
