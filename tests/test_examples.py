@@ -13,13 +13,13 @@ import torch
 import vision
 from oracle import BOUNDS
 
-from cupy_fused._runtime.gpu import cupy
+from cupy_fused._runtime.gpu import cupy, why_no_gpu
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def run_notebook(name, monkeypatch):
-    """Returns its variables. It must show two figures."""
+def run_notebook(name, monkeypatch, figures=2):
+    """Returns its variables. It must show so many figures."""
     plt = pytest.importorskip("matplotlib.pyplot")
     plt.switch_backend("agg")
     shown = []
@@ -28,7 +28,7 @@ def run_notebook(name, monkeypatch):
     for cell in json.loads((EXAMPLES / name).read_text("utf-8"))["cells"]:
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
-    assert len(shown) == 2
+    assert len(shown) == figures
     return names
 
 
@@ -42,6 +42,21 @@ def test_blobs_3d(public_path, monkeypatch):
     assert names["count"] == len(names["centres"])
     assert names["miss"] < 1
     assert names["error"] < BOUNDS["float32"]
+
+
+@pytest.mark.skipif(not why_no_gpu(), reason="there is a GPU")
+def test_own_kernel_compiles_and_explains_without_a_gpu(monkeypatch):
+    names = run_notebook("own_kernel.ipynb", monkeypatch, figures=0)
+    assert names["four_rows"].name == "blocked<4>"
+    assert names["other"].sources != names["plan"].sources
+
+
+@pytest.mark.gpu
+def test_own_kernel(monkeypatch):
+    names = run_notebook("own_kernel.ipynb", monkeypatch, figures=1)
+    timings = [*names["timings"].values(), names["bare"], names["retiled"]]
+    assert [each.error < BOUNDS["float32"] for each in timings] == [True] * 5
+    assert "blocked<4>" in repr(timings[2])
 
 
 def test_resnet18_knows_a_cat_without_torch(tmp_path, monkeypatch):

@@ -38,11 +38,11 @@ def watching(watcher: Watcher) -> Iterator[None]:
 
 
 def observed(start: Callable[..., Any], started: Started, stream: int) -> Callable[..., Any]:
-    """`start`, in sight of the watchers."""
+    """`start`, in sight of the watchers. The latest to come is the first to act."""
 
     def start_in_sight(*arguments: Any) -> Any:
         with ExitStack() as stack:
-            for watcher in tuple(watchers):
+            for watcher in watchers[::-1]:
                 stack.enter_context(watcher.around(started, stream))
             return start(*arguments)
 
