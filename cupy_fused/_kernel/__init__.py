@@ -2,6 +2,7 @@
 
 import os
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from .._runtime import library_of
 from .._runtime.contexts import enter_context
 from .._runtime.gpu import cupy, is_current, require_gpu, using
 from .._runtime.launches import packed_launch
+from .._runtime.watching import Started
 from .geometry import Request
 from .parameters import Pointer, Value, layout_of
 from .program import Program
@@ -75,24 +77,30 @@ class Kernel:
             block: The threads of a block. With `threads` it may be left out.
             shared_bytes: Of dynamic shared memory, for each block.
         """
+        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+            settings = {"threads": threads, "grid": grid, "block": block}
+            untraced = torch.compiler.disable(self.__call__)
+            return untraced(*arguments, **settings, shared_bytes=shared_bytes)
         values = [*arguments]
         key = [threads, grid, block, shared_bytes, *map(type, arguments)]
         form: object = None
         try:
             for place in self._pointers:
                 library: Any = library_of(key[4 + place])
-                key[4 + place], values[place], _ = library.read(values[place])
+                key[4 + place], values[place], _ = library.read_as_pointer(values[place])
             known = self._known.get(form := tuple(key))
         except (AttributeError, IndexError, TypeError, ValueError):
             known = form = None  # The checks will meet the same argument, and know its name.
         if known is None or not is_current(known[0]):
-            self._check_and_run(
-                arguments, Request.checked(threads, grid, block, shared_bytes), form
-            )
-            return
+            request = Request.checked(threads, grid, block, shared_bytes)
+            return self._check_and_run(arguments, request, form)
         device, run, stream_of, written = known
         enter_context(device)
-        run(values, stream_of(device))
+        try:
+            run(values, stream_of(device))
+        except (OverflowError, struct.error):
+            self._check_values(arguments)
+            raise
         for place, mark in written:
             mark(arguments[place])
 
@@ -106,7 +114,12 @@ class Kernel:
         device = cupy.cuda.runtime.getDevice() if arrays.device is None else arrays.device
         with using(device):
             enter_context(device)
-            run = self._runner([*map(type, arguments)], request, device)
+            function = self._program.function(device)
+            grid, block = request.geometry(function)
+            if 0 in grid:
+                return
+            started = Started(self.name, grid, block, request.shared_bytes)
+            run = self._runner([*map(type, arguments)], function, started)
 
             def launch(addresses: dict[int, int], stream: int) -> None:
                 run([addresses.get(at, each) for at, each in enumerate(arguments)], stream)
@@ -125,27 +138,17 @@ class Kernel:
             if isinstance(parameter, Value):
                 parameter.packed(value)
 
-    def _runner(self, kinds: Sequence[type], request: Request, device: int) -> Run:
+    def _runner(self, kinds: Sequence[type], function: Any, started: Started) -> Run:
         """For arguments of these types. Only whether a number fits is left to check."""
-        function = self._program.function(device)
-        grid, block = request.geometry(function)
         numbers = {at: a for at, a in enumerate(self._parameters) if isinstance(a, Value)}
         codes = {at: each.code_for(kinds[at]) for at, each in numbers.items()}
         converted = [(at, each.packed) for at, each in numbers.items() if not codes[at]]
         layout = layout_of(self._parameters, [*map(codes.get, range(len(kinds)))])
-        queue = packed_launch(function, self.name, grid, block, request.shared_bytes, layout.size)
-        pack, has_threads = layout.pack, 0 not in grid
+        queue = packed_launch(function, started, layout)
 
         def run(values: list[Any], stream: int) -> None:
             for place, packed in converted:
                 values[place] = packed(values[place])
-            try:
-                data = pack(*values)
-            except (OverflowError, struct.error):
-                for place in filter(codes.get, codes):
-                    numbers[place].packed(values[place])
-                raise
-            if has_threads:
-                queue(data, stream)
+            queue(values, stream)
 
-        return run
+        return run if converted else queue

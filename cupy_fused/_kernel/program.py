@@ -89,7 +89,7 @@ def _with_headers(source: str | os.PathLike[str]) -> str:
         path = Path(source).absolute()
         own = path.read_text(encoding="utf-8-sig")
         text = sources.inlined(path.name, own, path.parent)
-    if '#line 1 "ptx/' not in text:
+    if not re.search('#line 1 "(ptx|common)/', text):
         return text
     declared = r"\b{0}\s*=|\btypedef\b[^;]*\b{0}\s*;|#\s*define\s+{0}\b"
     missing = (

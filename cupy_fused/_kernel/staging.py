@@ -79,8 +79,8 @@ def _is_usable(array: Array, parameter: Pointer) -> bool:
     if array.device is None:
         return False
     axes = zip(array.shape, array.strides, _dense(array).strides, strict=True)
-    is_dense = all(size == 1 or given == dense for size, given, dense in axes)
-    return 0 in array.shape or (is_dense and array.pointer % parameter.alignment == 0)
+    is_dense = 0 in array.shape or all(size == 1 or given == dense for size, given, dense in axes)
+    return is_dense and array.pointer % parameter.alignment == 0
 
 
 def _dense(array: Array) -> Array:
@@ -105,10 +105,14 @@ class _OfView:
         self._memory, self.pointer = arrays.library.scratch(size, device)
         self._ends, self._stream = (array.pointer, self.pointer), stream
         self._form = array.layout(), device, card_of(device)
-        copier_of(*self._form, back=False)(self._ends, stream)
+        self._copy(back=False)
 
     def write_back(self) -> None:
-        copier_of(*self._form, back=True)(self._ends, self._stream)
+        self._copy(back=True)
+
+    def _copy(self, back: bool) -> None:
+        if 0 not in self._form[0].shape:
+            copier_of(*self._form, back)(self._ends, self._stream)
 
 
 @until_reload

@@ -97,6 +97,10 @@ class Library(ABC):
         array = self.checked_view("", source)
         return array.form(), array.pointer, array
 
+    def read_as_pointer(self, source: Any) -> tuple[object, int, Array | None]:
+        """As `read`, for a user's kernel. To that, all contiguous arrays of one type are alike."""
+        return self.read(source)
+
     def checked_view(self, name: str, source: Any) -> Array:
         array = self.view(name, source)
         if array.dtype not in ITEM_SIZES:

@@ -117,25 +117,30 @@ def _launch(
     return queue
 
 
-def packed_launch(
-    kernel: Any, name: str, grid: Sequence[int], block: Sequence[int], shared_bytes: int, size: int
-) -> Callable[[bytes, int], None]:
-    """For a RawKernel with any parameters. It takes their `size` bytes, and a stream."""
-    start = contexts.driver().cuLaunchKernelEx
-    function, length = _Function(kernel.kernel.ptr), c_size_t(size)
-    function.owners = kernel, length
-    length_at, extra_of = addressof(length), _EXTRA.pack
-    started = Started(name, (*grid,), (*block,), shared_bytes)
+def packed_launch(kernel: Any, started: Started, layout: Struct) -> Queue:
+    """For a RawKernel with any parameters. In place of pointers it takes what `layout` packs."""
+    start, pack = contexts.driver().cuLaunchKernelEx, layout.pack_into
+    function, size = _Function(kernel.kernel.ptr), c_size_t(layout.size)
+    function.owners = kernel, size
+    spare: list[tuple[array[int], bytes | None]] = []  # Each thread takes one while it launches.
 
     @lru_cache(maxsize=16)
     def config_for(stream: int) -> bytes:
-        return _CONFIG.pack(*grid, *block, shared_bytes, stream, 0, 0)
+        return _CONFIG.pack(*started.grid, *started.block, started.shared_bytes, stream, 0, 0)
 
-    def queue(arguments: bytes, stream: int) -> None:
-        data = array("B", arguments)
-        extra = extra_of(1, data.buffer_info()[0], 2, length_at, 0) if size else None
+    def new_buffer() -> tuple["array[int]", bytes | None]:
+        data = array("B", bytes(layout.size))
+        return data, _EXTRA.pack(1, data.buffer_info()[0], 2, addressof(size), 0) if data else None
+
+    def queue(values: Sequence[Any], stream: int) -> None:
+        try:
+            data, extra = buffer = spare.pop()
+        except IndexError:
+            data, extra = buffer = new_buffer()
+        pack(data, 0, *values)
         go = observed(start, started, stream) if watchers else start
         status = go(config_for(stream), function, None, extra)
+        spare.append(buffer)
         if status:
             raise cupy.cuda.driver.CUDADriverError(status)
 

@@ -123,6 +123,13 @@ class _CuPy(_Native):
         form = self, source.shape, source.strides, source.dtype, memory.device_id, pointer & 15
         return form, pointer, None
 
+    def read_as_pointer(self, source: Any) -> tuple[object, int, Array | None]:
+        if not source._c_contiguous:
+            return self.read(source)
+        memory = source.data
+        pointer = memory.ptr
+        return (self, source.dtype, memory.device_id, pointer & 15), pointer, None
+
 
 class _Refused(_Native):
     """A subclass that means more than its numbers."""

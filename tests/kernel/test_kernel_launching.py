@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from fake_card import DriverError, FakeDriver
+from fake_card import DeviceArray, DriverError, FakeDriver
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -38,6 +38,7 @@ class Driver(FakeDriver):
         super().__init__(monkeypatch, H100, emulates=True)
         self.launched, self.plays = [], add
         self.current.synchronize = lambda: self.log.append(("wait", 0))
+        monkeypatch.setattr(DeviceArray, "_c_contiguous", True, raising=False)
         monkeypatch.setattr(program.Program, "function", lambda *_: FUNCTION)
         monkeypatch.setattr(_kernel, "cupy", gpu.cupy)
         monkeypatch.setattr(_kernel, "require_gpu", lambda: None)
@@ -112,6 +113,7 @@ def test_host_arrays_go_in_logical_order_and_come_back(kernel, driver):
     scalar = np.zeros((), "float32")
     kernel(np.broadcast_to(np.float32(3), ()), scalar, 1, 2, threads=1)
     assert scalar == 6
+    kernel(x[:0], y[:, :0], 0, 2, threads=1)
 
 
 def test_tensors_keep_their_stream_and_views_are_copied(kernel, driver, monkeypatch):
@@ -192,3 +194,17 @@ def test_the_chosen_grid_just_covers_the_extent(extent, most):
     assert min(most, 256) / 2 < prod(block) <= most
     for size, blocks, threads in zip(request.threads, grid, block, strict=True):
         assert (blocks - 1) * threads < size <= blocks * threads
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_torch_compile_leaves_the_launch_to_python(kernel, driver, monkeypatch):
+    driver.take_tensors(monkeypatch)
+
+    @torch.compile(backend="eager")
+    def around(x):
+        y = torch.zeros_like(x)
+        kernel(x + 1, y, 3, 2.0, threads=3)
+        return y + 1
+
+    for _ in range(2):
+        assert around(torch.ones(3)).tolist() == [5, 6, 7]
