@@ -17,20 +17,43 @@ from .blocks import (
 from .conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from .norm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from .pointwise import apply
-from .steps import Add, BatchNorm, Clamp, Elementwise, GroupNorm, InstanceNorm, LeakyReLU, Mul
+from .steps import (
+    Add,
+    AvgPool,
+    BatchNorm,
+    Clamp,
+    Elementwise,
+    GroupNorm,
+    InstanceNorm,
+    LayerNorm,
+    LeakyReLU,
+    MaxPool,
+    Mul,
+    Reduce,
+    RMSNorm,
+    Softmax,
+    Upsample,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Add",
+    "AvgPool",
     "BatchNorm",
     "Clamp",
     "Elementwise",
     "GroupNorm",
     "InstanceNorm",
     "Kernel",
+    "LayerNorm",
     "LeakyReLU",
+    "MaxPool",
     "Mul",
+    "RMSNorm",
+    "Reduce",
+    "Softmax",
+    "Upsample",
     "apply",
     "batch_norm",
     "batch_norm_relu_conv1d_residual",

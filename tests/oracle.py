@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 
 import numpy as np
+import shape_steps
 import torch
 import torch.nn.functional as F
 from formulas import Formula
@@ -137,6 +138,10 @@ class Oracle:
                 self.formula(step)
             case cf.BatchNorm():
                 self.channel_norm(F.batch_norm, step)
+            case _ if isinstance(step, shape_steps.SHAPE_STEPS):
+                self.shape_step(step)
+            case cf.LayerNorm() | cf.RMSNorm():
+                self.norm_along(step)
             case cf.InstanceNorm():
                 self.step(cf.GroupNorm(x.shape[1], step.weight, step.bias, eps=step.eps))
             case cf.GroupNorm():
@@ -147,6 +152,23 @@ class Oracle:
                 self.normalized(
                     result, self.operand(variance, 0) + step.eps, self.operand(weight, 1)
                 )
+
+    def shape_step(self, step):
+        """An exponential is rounded relative to 1, and a sum relative to its terms."""
+        x, result = self.value.detach(), shape_steps.computed(step, self.value)
+        exponential = isinstance(step, cf.Softmax) or getattr(step, "kind", "") == "logsumexp"
+        slack = self.slack.detach() + self.rounding * (1 if exponential else x.abs())
+        self.slack = shape_steps.carried(step, x, slack)
+        self.become(result, 1)
+
+    def norm_along(self, step):
+        x, axes = self.value, shape_steps.axes_of(step.axis, self.value)
+        eps = step.eps or torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
+        weight, bias = self.operand(step.weight, axes[0]), getattr(step, "bias", None)
+        result = shape_steps.normalized(step, x, eps) * weight
+        result = result if bias is None else result + self.operand(bias, axes[0])
+        centre = x.mean(axes, keepdim=True) * isinstance(step, cf.LayerNorm)
+        self.normalized(result, (x - centre).square().mean(axes, keepdim=True) + eps, weight)
 
     def expression(self, step):
         """The tests' expressions are also Python."""

@@ -33,7 +33,7 @@ def lazy_result(check: Callable[[Checker], Prepared], x: da.Array, out: object) 
     signature = _LazySignature()
     prepared = check(Checker(signature, x, merges_views=False))
     problem = prepared.problem
-    assert isinstance(problem, Problem)
+    assert isinstance(problem, Problem) and prepared.result is not None
     if problem.updated_slots():
         raise ValueError(
             "a lazy call on a Dask x cannot update running_mean and running_var; pass None "
@@ -42,7 +42,7 @@ def lazy_result(check: Callable[[Checker], Prepared], x: da.Array, out: object) 
     if cupy is not None:
         _compile([node for _, node in problem.nodes_of(Expression)], problem.real)
     arguments = [_for_graph(signature.names[i], signature.arrays[i]) for i in prepared.slots]
-    return graph_of(problem, prepared.scalars, arguments)
+    return graph_of(problem, prepared.scalars, arguments, len(prepared.result.shape))
 
 
 class _LazySignature(Signature):

@@ -6,6 +6,7 @@ from typing import Any
 from .._plan import Launch, kernels
 from .._plan.conv.boxes import COLUMNS
 from .._plan.filters import kernels as filters
+from .._plan.shapes import kernels as shapes
 from .._problem.terms import Function
 from .._problem.values import Number
 
@@ -28,6 +29,11 @@ _JOBS: dict[type[kernels.Kernel], str] = {
     filters.Resample: "resampling",
 }
 
+_SHAPING = {
+    shapes.Pool: {"max": "max pool", "mean": "average pool", "sum": "sum windows"},
+    shapes.Spread: {"nearest": "upsample", "linear": "linear upsample"},
+}
+
 
 class Wording:
     """Reads the steps from what is compiled into a kernel, so that it cannot tell another story."""
@@ -46,6 +52,8 @@ class Wording:
         words = [] if isinstance(kernel, filters.Join) else self._chain(launch, "pre")
         if isinstance(kernel, kernels.Convolving):
             words.append("convolution")
+        elif isinstance(kernel, shapes.Shaping):
+            words.append(_shaping(launch, kernel))
         elif type(kernel) in _JOBS:
             words.append(_JOBS[type(kernel)])
         words += self._chain(launch, "early") + self._chain(launch, "steps")
@@ -71,6 +79,11 @@ def uses_tensor_cores(kernel: kernels.Kernel) -> bool:
     """An edited kernel counts as its original."""
     kernel = getattr(kernel, "original", kernel)
     return isinstance(kernel, kernels.Tiled) or getattr(kernel, "tensor_cores", False)
+
+
+def _shaping(launch: Launch, kernel: shapes.Shaping) -> str:
+    kind = "mean" if launch.arguments.get("sum_divisor", 1) != 1 else kernel.kind.name
+    return _SHAPING.get(type(kernel), {}).get(kind, kind)
 
 
 def core(kernel: kernels.Kernel) -> str:

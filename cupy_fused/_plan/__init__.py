@@ -6,7 +6,7 @@ from .._problem.filters import Filter
 from .._problem.gradients import Gradients
 from .._problem.layout import Layout
 from .._problem.problem import Problem
-from . import batches, filters, kernels, planner
+from . import batches, filters, kernels, planner, shapes
 from .arguments import Address
 from .backward import add_gradient_stages
 from .builder import Builder
@@ -18,7 +18,7 @@ from .views import View
 
 __all__ = ["FAMILIES", "H100", "Card", "Fill", "Kernel", "Launch", "Plan", "Transform", "plan_for"]
 
-FAMILIES = (*kernels.FAMILIES, *filters.FAMILIES)
+FAMILIES = (*kernels.FAMILIES, *filters.FAMILIES, *shapes.FAMILIES)
 
 
 @lru_cache(maxsize=1024)

@@ -56,7 +56,7 @@ def _pieces(problem: Problem, layouts: Sequence[Layout], limit: int) -> list[Pie
             layout._replace(shape=(size, *layout.shape[1:])) if slot in sliced else layout
             for slot, layout in enumerate(layouts)
         ]
-        if max(_extents(problem, smaller)) <= limit:
+        if max(_extents(_with_batch(problem, size), smaller)) <= limit:
             return [
                 Piece(_with_batch(problem, min(size, batch - first)), first)
                 for first in range(0, batch, size)
@@ -68,15 +68,19 @@ def _extents(problem: Problem, layouts: Sequence[Layout]) -> Iterator[int]:
     for shape, strides, *_ in layouts:
         yield prod(shape)
         yield sum((size - 1) * abs(step) for size, step in zip(shape, strides, strict=True))
-    for op, _ in problem.nodes_of(Convolution):
+    yield from map(prod, problem.shapes)
+    for op, node in problem.nodes_of(Convolution):
         # Mirrored padding has a period of twice the axis.
-        sizes = zip(problem.shape[2:], op.padding, strict=True)
+        sizes = zip(problem.shapes[node.inputs[0].index][2:], op.padding, strict=True)
         yield from (2 * size + sum(pair) for size, pair in sizes)
 
 
 def _samples_are_independent(problem: Problem) -> bool:
-    measures = (node.op.measure(problem.shape) for node in problem.nodes)
-    return not problem.updated_slots() and not any(0 in each.axes for each in measures if each)
+    for (op, _), shape in zip(problem.nodes, problem.shapes, strict=False):
+        measure = op.measure(shape)
+        if 0 in (measure.axes if measure else op.whole_axes(shape)):
+            return False
+    return not problem.updated_slots()
 
 
 def _sliced_slots(problem: Problem, layouts: Sequence[Layout]) -> set[int]:

@@ -25,7 +25,7 @@ class Enumerator:
     name: str
 
     def __str__(self) -> str:
-        return f"k{self.name.title()}"
+        return f"k{self.name.title().replace(' ', '')}"
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,22 @@ like the others.
 
 from collections import deque
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 from .._problem.layout import COMPLEX_TYPES, Shape, axis_order, is_channels_last
-from .._problem.operations import ChannelNorm, Convolution, NormInputs, RowNorm, StoredNorm
+from .._problem.operations import (
+    AlongAxes,
+    ChannelNorm,
+    Convolution,
+    NormInputs,
+    RowNorm,
+    StoredNorm,
+)
 from .._problem.operations.adjoint import Adjoint
 from .._problem.problem import Problem
-from .._problem.values import Argument, Nodes, leaves, sections
-from . import adjoint, complex_conv
+from .._problem.values import Argument, Nodes, Operation, leaves, sections
+from . import adjoint, complex_conv, shapes
 from .builder import Builder
 from .chains import MOST_FUSED_STEPS, Chain, Step, length_of, operands_of, size_of
 from .conv.dispatch import Convolver
@@ -40,8 +48,9 @@ def computed(builder: Builder, slots: Slots, problem: Problem) -> View:
     x = slots.view(0, problem.shape)
     if not problem.nodes:
         return x
-    order = axis_order(len(x.shape), is_channels_last(x.shape, x.strides))
-    result = builder.dense(problem.result_shape, problem.dtype, order)
+    shape = problem.result_shape
+    channels_last = len(shape) == len(x.shape) and is_channels_last(x.shape, x.strides)
+    result = builder.dense(shape, problem.dtype, axis_order(len(shape), channels_last))
     if 0 not in result.shape:
         _Planner(builder, slots, problem, x, result).add_stages()
     return result
@@ -60,7 +69,7 @@ class _Planner:
         self.slots = slots
         self.problem = problem
         self.sections = deque(sections(problem.nodes))
-        self.value = x
+        self.x = self.value = x
         self.pending: list[Step] = []
         self.out = out
 
@@ -76,10 +85,12 @@ class _Planner:
                 self.flush(self.destination(self.value.shape))
             section = self.sections.popleft()
             op, inputs = section[0]
-            if 0 in self.value.shape and 0 in op.shape(self.value.shape):
-                continue
-            if is_step(section):
-                self.pending.append(self.step(section, self.value.shape))
+            if 0 in (shape := op.shape(self.value.shape)):
+                self.value, self.pending = self.value.as_dense(shape), []
+            elif is_step(section):
+                self.pending.append(self.step(section, shape))
+            elif op.stands_alone:
+                self.own_pass(op, inputs)
             else:
                 kernels[type(op)](op, inputs)
         if self.pending or self.value != self.out:
@@ -108,6 +119,16 @@ class _Planner:
         result = self.destination(op.result_shape, CHANNELS_SECOND)
         adjoint.spread(self.builder, op, self.value, self.slots.views[inputs[1].slot], result)
         self.value = result
+
+    def own_pass(self, op: Operation, inputs: tuple[Any, ...]) -> None:
+        shape = op.shape(self.value.shape)
+        post = self.following_steps(shape)
+        work = shapes.Pass(self.value, self.destination(shape), self.pending, post)
+        overwrites = any(view.address == work.out.address for view in work.sources())
+        if overwrites and not isinstance(op, AlongAxes):  # Windows read what other threads write.
+            work = work._replace(out=self.temporary(shape, work.out.dtype))
+        shapes.add_pass(self.builder, op, inputs, work)
+        self.value, self.pending = work.out, []
 
     def channel_norm(self, op: ChannelNorm, inputs: tuple[Any, ...]) -> None:
         given, x = NormInputs(*inputs), self.builder.fold(self.value, CHANNELS_SECOND)
@@ -223,6 +244,9 @@ class _Planner:
     def convolves_later(self) -> bool:
         return any(type(section[0].op) is Convolution for section in self.sections)
 
+    def passes_later(self) -> bool:
+        return any(section[0].op.stands_alone for section in self.sections)
+
     def destination(self, shape: Shape, cuts: tuple[int, int] | None = None) -> View:
         """Where a kernel puts a value: in the result, unless a later step has to read that.
 
@@ -231,9 +255,18 @@ class _Planner:
         dtype = self.problem.temporary_type if self.sections else self.problem.dtype
         read = {array.slot for section in self.sections for array in leaves(section, Argument)}
         needed = dtype != self.problem.dtype or self.convolves_later() or self.problem.out in read
-        if not needed and (cuts is None or self.out.fold(cuts)):
+        if not (needed or self.passes_later()) and (cuts is None or self.out.fold(cuts)):
             return self.out
-        channels_last = cuts in (None, CHANNELS_SECOND) and is_channels_last(
-            self.out.shape, self.out.strides
+        if cuts in (None, CHANNELS_SECOND):
+            return self.temporary(shape, dtype)
+        return self.builder.dense(shape, dtype)
+
+    def temporary(self, shape: Shape, dtype: str) -> View:
+        """In the result's layout, or in that of `x` if later steps leave the result none."""
+        out = self.out.shape
+        has_layout = len(out) == len(shape) > 2 and min(out[1], prod(out[2:])) > 1
+        model = self.x if not has_layout and self.passes_later() else self.out
+        channels_last = len(shape) == len(model.shape) and is_channels_last(
+            model.shape, model.strides
         )
         return self.builder.dense(shape, dtype, axis_order(len(shape), channels_last))

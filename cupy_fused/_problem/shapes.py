@@ -47,15 +47,15 @@ def pool_windows(
     for size, count, step, side, gap, reach in zip(
         shape[2:], taps, strides, sides, dilations, reaches, strict=True
     ):
-        last = (size + 2 * side - reach + rounds_up * (step - 1)) // step * step
+        after = side + rounds_up * (step - 1)
+        last = (size + side + after - reach) // step * step
         if rounds_up and last >= size + side:  # No window starts in the padding after the value.
-            last -= step
+            last, after = last - step, side
         if last < 0:
             raise ValueError(
                 f"{name}'s kernel_size spans {reaches}, more than the value of shape {shape} with "
                 f"a padding of {sides}"
             )
-        after = max(side, last + reach - size - side)
         windows.append(Window(count, step, gap, (side, after), "zeros"))
     return tuple(windows)
 

@@ -124,9 +124,14 @@ def sections(nodes: Sequence[Node]) -> list[Nodes]:
     for end in range(1, len(nodes) + 1):
         needed_until = max(needed_until, last_uses.get(Value(end - 1), 0))
         if needed_until <= end:
-            parts.append(tuple(_shifted(node, start) for node in nodes[start:end]))
+            parts.append(part_of(nodes, start, end))
             start = end
     return parts
+
+
+def part_of(nodes: Sequence[Node], start: int, end: int) -> Nodes:
+    """Whole sections, as a graph of their own."""
+    return tuple(_shifted(node, start) for node in nodes[start:end])
 
 
 def _shifted(node: Node, by: int) -> Node:

@@ -29,8 +29,10 @@ Fields = Sequence[int | None]
 """For each source of a stage: which of a table's arrays it is, or None for an argument."""
 
 
-def graph_of(problem: Problem, scalars: Sequence[float], arguments: Sequence[Given]) -> da.Array:
-    """`arguments` are those in the problem's slots."""
+def graph_of(
+    problem: Problem, scalars: Sequence[float], arguments: Sequence[Given], rank: int
+) -> da.Array:
+    """`arguments` are those in the problem's slots, and `rank` is the result's."""
     x = arguments[0].array
     unbatched = len(problem.shape) - x.ndim
     edges = [()] * unbatched + [_edges(sizes) for sizes in x.chunks]
@@ -40,8 +42,8 @@ def graph_of(problem: Problem, scalars: Sequence[float], arguments: Sequence[Giv
     builder = _Builder(token, scalars, arguments)
     for stage in measuring:
         builder.measure(stage)
-    result = builder.compute(last, unbatched)
-    meta = meta_from_array(x, dtype=numpy_type(last.dtype))
+    result = builder.compute(last, len(last.axes) - rank)
+    meta = meta_from_array(x, ndim=rank, dtype=numpy_type(last.dtype))
     return builder.layers.as_array(result, meta)
 
 
@@ -71,11 +73,12 @@ class _Builder:
     def _pieces(
         self, stage: Stage, kind: str, function: Callable[..., Any], unbatched: int
     ) -> Grid:
-        grid = Grid(f"{kind}-{self._named()}", stage.chunks()[unbatched:])
+        axes, chunks = stage.axes[unbatched:], stage.chunks()
+        grid = Grid(f"{kind}-{self._named()}", [chunks[axis] for axis in axes])
         sources = self._sources(stage)
         fields = [self._in_table(source)[1] for source in stage.sources]
         for piece in np.ndindex(*map(len, stage.spans)):
-            key = grid.name, *piece[unbatched:]
+            key = grid.name, *(piece[axis] for axis in axes)
             blocks = (each.input_of(piece) for each in sources)
             self.layers.add(Task(key, function, stage.only(piece), self._scalars, fields, *blocks))
         return grid

@@ -1,7 +1,16 @@
 """A call cut into pieces that are computed one by one. Whoever holds the data supplies them."""
 
 from .compute import blend, compute_piece, measure_piece
-from .stages import TABLE_ARRAYS, Measurement, Reads, Source, Stage, filter_shapes, stages_of
+from .stages import (
+    TABLE_ARRAYS,
+    Measurement,
+    Reads,
+    Source,
+    Stage,
+    filter_shapes,
+    stages_of,
+    whole_axes,
+)
 
 __all__ = [
     "TABLE_ARRAYS",
@@ -14,4 +23,5 @@ __all__ = [
     "filter_shapes",
     "measure_piece",
     "stages_of",
+    "whole_axes",
 ]

@@ -29,13 +29,15 @@ def compute_piece(
     out: Array | None = None,
     runner: Runner | None = None,
 ) -> Any:
-    """Fills `out`, or returns a new array like the first."""
+    """Fills `out`, which has all axes of `x`, or returns a new array like the first."""
     problem = stage.problem(piece)
     if out is not None:
-        return _run(problem, scalars, [*arrays, out])
+        shape, strides = (tuple(of[i] for i in stage.axes) for of in (out.shape, out.strides))
+        return _run(problem, scalars, [*arrays, replace(out, shape=shape, strides=strides)])
     shape, x = problem.result_shape, arrays[0]
-    strides = (0,) * (len(shape) - len(x.shape)) + x.strides
-    order = axis_order(len(shape), is_channels_last(problem.shape, strides))
+    strides = (0,) * (len(problem.shape) - len(x.shape)) + x.strides
+    channels_last = len(shape) == len(strides) and is_channels_last(problem.shape, strides)
+    order = axis_order(len(shape), channels_last)
     layout = Layout(shape, dense_strides(shape, order), stage.dtype)
     return _run(problem, scalars, arrays, layout, runner=runner)
 

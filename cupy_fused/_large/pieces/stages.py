@@ -51,7 +51,9 @@ class Stage:
     """Their slots count `sources`."""
     sources: tuple[Source, ...]
     spans: Spans
-    """For each axis. A piece is one span of each."""
+    """For each axis of `x`. A piece is one span of each."""
+    axes: Shape
+    """Those that the result still has. Along the others its length counts as 1."""
     dtype: str
     wide: bool
     measurement: Measurement | None
@@ -97,12 +99,15 @@ def stages_of(
 ) -> Iterator[Stage]:
     """`shapes` are those of the call's slots, and `edges` cut each axis of `problem.shape`."""
     rank = len(problem.shape)
+    origins = _origins(problem)
     spans, halos = _spans(problem, shapes, edges)
     sources = [Source(0, tuple(range(rank - len(shapes[0]), rank)), "input")]
     ranks = [len(shape) for shape in shapes]
     side: Side = "input"
     done: list[Node] = []
     names = {ENTRY: ENTRY}
+
+    axes, reshapes = origins[0], any(node.op.stands_alone for node in problem.nodes)
 
     def used(op: Operation, input: Any) -> Any:
         if type(input) is not Argument:
@@ -111,14 +116,16 @@ def stages_of(
         if input.first_axis is None:
             source = Source(input.slot, tuple(map(op.paired_axes().get, own)), "result")
         else:
-            source = Source(input.slot, tuple(input.first_axis + axis for axis in own), side)
+            source = Source(input.slot, tuple(axes[input.first_axis + i] for i in own), side)
         if source not in sources:
             sources.append(source)
         return Argument(sources.index(source), input.first_axis)
 
     for value, (op, inputs) in numbered(problem.nodes):
-        if measurement := _spanning(Node(op, inputs), problem.shapes[value.index], spans):
-            yield Stage(tuple(done), tuple(sources), spans, problem.real, problem.wide, measurement)
+        own_spans = tuple(spans[axis] for axis in axes)
+        if measurement := _spanning(Node(op, inputs), problem.shapes[value.index], own_spans):
+            types = problem.real, problem.wide
+            yield Stage(tuple(done), tuple(sources), spans, axes, *types, measurement)
             table = [Argument(len(ranks) + index, 0) for index in range(TABLE_ARRAYS)]
             ranks += [rank] * TABLE_ARRAYS
             operands = *table, measurement.given.weight, measurement.given.bias
@@ -127,10 +134,45 @@ def stages_of(
                     done.append(Node(function, (Value(len(done)), used(function, operand))))
         else:
             done.append(Node(op, tuple(used(op, each) for each in inputs)))
-        names[value] = Value(len(done))
+        names[value], axes = Value(len(done)), origins[value.index]
         if value in halos:
             side, spans = "result", halos[value]
-    yield Stage(tuple(done), tuple(sources), spans, problem.dtype, problem.wide, None)
+        if reshapes:
+            sizes = dict(zip(axes, problem.shapes[value.index], strict=True))
+            spans = _resized(spans, problem.shape, sizes)
+    yield Stage(tuple(done), tuple(sources), spans, axes, problem.dtype, problem.wide, None)
+
+
+def whole_axes(problem: Problem) -> set[int]:
+    """Those of `x` that no piece may cut."""
+    whole: set[int] = set()
+    for (op, inputs), shape, axes in zip(
+        problem.nodes, problem.shapes, _origins(problem), strict=False
+    ):
+        whole.update(axes[axis] for axis in op.whole_axes(shape))
+        # Moments and tables have all axes of `x`, so after a Reduce each piece measures alone.
+        if len(axes) < len(problem.shape) and (measure := op.measure(shape)):
+            by_sample = axes[0] == 0 and 0 not in measure.axes and not NormInputs(*inputs).momentum
+            whole.update(axes[by_sample:])
+    return whole
+
+
+def _origins(problem: Problem) -> list[Shape]:
+    """For each value, the axes of `x` that its own come from."""
+    origins = [tuple(range(len(problem.shape)))]
+    for node, shape in zip(problem.nodes, problem.shapes, strict=False):
+        origins.append(tuple(origins[-1][axis] for axis in node.op.kept_axes(shape)))
+    return origins
+
+
+def _resized(spans: Spans, shape: Shape, sizes: dict[int, int]) -> Spans:
+    """Along an axis that is not cut, a piece leads from all of `x` to all of a later value."""
+    return tuple(
+        (only._replace(result=Run(0, sizes.get(axis, 1)), reads=(Run(0, shape[axis]),)),)
+        if not others
+        else (only, *others)
+        for axis, (only, *others) in enumerate(spans)
+    )
 
 
 def filter_shapes(node: Node, shapes: Sequence[Shape]) -> list[Shape]:
@@ -143,10 +185,10 @@ def _spans(
     problem: Problem, shapes: Sequence[Shape], edges: Sequence[Sequence[int]]
 ) -> tuple[Spans, dict[Value, Spans]]:
     """Those of `x`, and of the value that has a halo. What it leaves whole is whole in both."""
-    if 0 in problem.shape or 0 in problem.result_shape:
-        edges = [()] * len(edges)
+    is_empty, whole = any(0 in shape for shape in problem.shapes), whole_axes(problem)
+    edges = [() if is_empty or axis in whole else cuts for axis, cuts in enumerate(edges)]
     found = {
-        value: node.op.spans(problem.shape, edges, *filter_shapes(node, shapes))
+        value: node.op.spans(problem.shapes[value.index - 1], edges, *filter_shapes(node, shapes))
         for value, node in numbered(problem.nodes)
     }
     halos = {value: spans for value, spans in found.items() if spans}

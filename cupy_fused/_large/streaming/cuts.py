@@ -8,7 +8,7 @@ from ..._problem.layout import ITEM_SIZES, Shape, axis_order, is_channels_last
 from ..._problem.problem import Problem
 from ..._problem.values import Argument
 from ..._runtime import Array
-from ..pieces import Stage, filter_shapes, stages_of
+from ..pieces import Stage, filter_shapes, stages_of, whole_axes
 
 # Of a piece's arguments and result: enough bands to keep every thread of the bus busy.
 PIECE_BYTES = 128 << 20
@@ -41,8 +41,11 @@ def stages_for(problem: Problem, arrays: Sequence[Array], with_numpy: bool) -> l
     budget = _Budget(PIECE_BYTES, LARGEST_PIECE_BYTES, True)
     if with_numpy:
         budget = _Budget(NUMPY_PIECE_ELEMENTS, LARGEST_NUMPY_PIECE_ELEMENTS, False)
-    result = budget.load(problem.result_shape, problem.dtype)
-    if not result or result + sum(budget.load(a.shape, a.dtype) for a in arrays) <= budget.piece:
+    result = budget.load(_largest_value(problem), problem.dtype)
+    if (
+        0 in problem.result_shape
+        or result + sum(budget.load(a.shape, a.dtype) for a in arrays) <= budget.piece
+    ):
         return []
     if 0 in problem.shape or _shares_updated_statistics(problem):
         return []
@@ -56,7 +59,7 @@ def _edges(problem: Problem, arrays: Sequence[Array], budget: _Budget) -> list[r
     shape, rank = problem.shape, len(problem.shape)
     (whole,) = stages_of(problem, [array.shape for array in arrays], [()] * rank)
     shortest = _shortest_lengths(problem, arrays)
-    loads = [(float(budget.load(problem.result_shape, problem.dtype)), set(range(rank)))]
+    loads = [(float(budget.load(_largest_value(problem), problem.dtype)), set(range(rank)))]
     piece, largest, _ = budget
     for slot, own in {(source.slot, source.axes) for source in whole.sources}:
         array, load = arrays[slot], budget.load(arrays[slot].shape, arrays[slot].dtype)
@@ -92,7 +95,14 @@ def _shortest_lengths(problem: Problem, arrays: Sequence[Array]) -> dict[int, in
     shortest: dict[int, int] = {}
     for node in problem.nodes:
         shortest |= node.op.shortest_pieces(problem.shape, _HALOS, *filter_shapes(node, shapes))
-    return shortest
+    return shortest | {axis: problem.shape[axis] for axis in whole_axes(problem)}
+
+
+def _largest_value(problem: Problem) -> Shape:
+    """Of the result, and those that a step with a pass of its own takes or makes."""
+    places = (at for at, node in enumerate(problem.nodes) if node.op.stands_alone)
+    shapes = (shape for at in places for shape in problem.shapes[at : at + 2])
+    return max([problem.result_shape, *shapes], key=prod)
 
 
 def _spanned_axes(problem: Problem) -> set[int]:

@@ -32,8 +32,9 @@ class Sweeps(ABC):
             source.slot == slot and source.side == "input" for source in last.sources
         )
         totals = [self._measure(stage) for stage in measuring]
-        if len(out.shape) < len(last.spans):
-            out = replace(out, shape=(1, *out.shape), strides=(0, *out.strides))
+        steps = dict(zip(reversed(last.axes), reversed(out.strides), strict=False))
+        strides = tuple(steps.get(axis, 0) for axis in range(len(last.spans)))
+        out = replace(out, shape=tuple(map(sum, last.chunks())), strides=strides)
         self._write(last, Destination(out, last.spans, is_read))
         for stage, total in zip(measuring, totals, strict=True):
             assert stage.measurement is not None

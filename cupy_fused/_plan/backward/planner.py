@@ -4,14 +4,16 @@ Only the convolution's result is kept in memory. Every other value is recomputed
 `x`, by the kernel that needs it.
 """
 
-from itertools import takewhile
+from dataclasses import replace
+from itertools import pairwise, takewhile
 from math import prod
 
 from ..._problem.functions import add, bias
 from ..._problem.gradients import Gradients
 from ..._problem.layout import COMPLEX_TYPES, Shape, axis_order, is_channels_last
 from ..._problem.operations import Convolution, NormInputs, StoredNorm
-from ..._problem.values import Argument, leaves, sections
+from ..._problem.problem import Problem
+from ..._problem.values import ENTRY, Argument, Node, Nodes, Value, leaves, part_of, sections
 from ..adjoint import input_gradient
 from ..builder import Builder
 from ..chains import MOST_FUSED_STEPS, Chain, Step, length_of, size_of
@@ -23,6 +25,7 @@ from ..slots import Slots
 from ..views import CHANNELS_SECOND, View
 from .complex_values import ComplexBackward
 from .derivation import Derivation
+from .shapes import go_back, is_linear
 from .tape import Tape
 from .weights import weight_gradient
 
@@ -69,6 +72,9 @@ class _Backward:
         if problem.dtype in COMPLEX_TYPES:
             self.through_complex(upstream)
             return
+        if any(node.op.stands_alone for node in problem.nodes):
+            self.through_parts(upstream)
+            return
         places = range(len(self.sections))
         at = next((i for i in places if isinstance(self.sections[i][0].op, Convolution)), None)
         if at is None:
@@ -107,6 +113,51 @@ class _Backward:
         way.go_back(parts, x, upstream, target, adds_x=bool(self.residual))
         if start.nodes and target:
             add_gradient_stages(builder, [*slots.views, target], Gradients(start, targets))
+
+    def through_parts(self, gradient: View) -> None:
+        """Each step that takes a pass of its own is a part, and what lies between is a call."""
+        nodes, shapes = self.problem.nodes, self.problem.shapes
+        wanted = self.problem.dependents(self.targets)
+        parts = [(start, end) for start, end in pairwise(_edges(nodes)) if Value(end) in wanted]
+        if self.residual:
+            parts.insert(0, (0, 0))
+        values, last = {0: self.x}, 0
+        for start, _ in parts:
+            if start and not is_linear(nodes[start].op):
+                values[start] = computed(self.builder, *self.as_call(last, start, values[last]))
+                last = start
+        for start, end in reversed(parts):
+            target = None
+            if end == parts[0][1] and ENTRY in wanted:
+                target = self.x_target()
+            elif Value(start) in wanted:
+                target = self.temporary(shapes[start])
+            if start == end or not nodes[start].op.stands_alone:
+                self.through_call(start, end, values[start], gradient, target)
+            elif target and 0 not in target.shape:
+                go_back(self.builder, nodes[start], values.get(start, target), gradient, target)
+            gradient = target or gradient
+
+    def through_call(
+        self, start: int, end: int, x: View, upstream: View, target: View | None
+    ) -> None:
+        slots, problem = self.as_call(start, end, x)
+        own = {array.slot for array in leaves(problem.nodes, Argument)}
+        targets = [pair for pair in self.targets.items() if pair[0] in own]
+        views = [*slots.views, upstream]
+        if target:
+            targets.append((0, len(views)))
+            views.append(target)
+        call = _Backward(self.builder, Slots(views), Gradients(problem, tuple(targets)))
+        call.residual = self.residual if end == 0 else []
+        call.add_stages()
+
+    def as_call(self, start: int, end: int, x: View) -> tuple[Slots, Problem]:
+        """Of some sections. Its `out` is the slot after the last."""
+        views = [x, *self.slots.views[1:], self.slots.views[0]]
+        nodes = _with_slot(part_of(self.problem.nodes, start, end), 0, len(views) - 1)
+        dtype, wide = self.problem.temporary_type, self.problem.wide
+        return Slots(views), Problem(x.shape, nodes, dtype, len(views), wide)
 
     def through_post(self, op: Convolution, head: Tape, post: range, upstream: View) -> View:
         """The gradient at the convolution's own result."""
@@ -214,5 +265,20 @@ class _Backward:
         return next(own, None) or self.temporary(views[0].shape)
 
     def temporary(self, shape: Shape) -> View:
-        order = axis_order(len(shape), self.channels_last)
+        order = axis_order(len(shape), self.channels_last and len(shape) == len(self.x.shape))
         return self.builder.dense(shape, self.problem.temporary_type, order)
+
+
+def _edges(nodes: Nodes) -> list[int]:
+    """A convolution's result is an edge too if a pass follows, so that it is computed once."""
+    alone = [at for at, node in enumerate(nodes) if node.op.stands_alone]
+    edges = {0, *alone, *(at + 1 for at in alone), len(nodes)}
+    for at, node in enumerate(nodes[: alone[-1]], 1):
+        if isinstance(node.op, Convolution):
+            edges.add(at + (nodes[at].op is bias))
+    return sorted(edges)
+
+
+def _with_slot(nodes: Nodes, old: int, new: int) -> Nodes:
+    names = {a: replace(a, slot=new) for a in leaves(nodes, Argument) if a.slot == old}
+    return tuple(Node(op, tuple(names.get(each, each) for each in inputs)) for op, inputs in nodes)

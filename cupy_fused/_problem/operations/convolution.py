@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..layout import Shape
-from ..spans import Run, Span, Spans, plain_spans
+from ..spans import Run, Span, Spans, plain_spans, result_shape_of
 from ..values import Operation
 from .halos import convolved_spans
 from .taps import Taps, Window
@@ -68,7 +68,9 @@ class Convolution(Operation):
 
     def for_piece(self, whole: Shape, piece: Sequence[Span]) -> "Convolution":
         padding = tuple(span.padding for span in piece[2:])
-        shape = tuple(span.result.length for span in piece)
+        # Later steps may have changed the length of an axis that is not cut.
+        axes = zip(self.result_shape, whole, result_shape_of(piece), strict=True)
+        shape = tuple(own if length == size else length for own, size, length in axes)
         return replace(self, padding=padding, result_shape=shape)
 
     def _windows(self, filters: Shape) -> list[Window]:

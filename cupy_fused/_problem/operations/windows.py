@@ -125,10 +125,10 @@ class Upsampling(Operation):
         if self.align_corners:
             distances, unit = positions * (size - 1), size * factor - 1
         else:
-            distances, unit = (2 * positions + 1 - factor).clip(0), 2 * factor
+            distances, unit = 2 * positions + 1 - factor, 2 * factor
         lower, rest = np.divmod(distances, unit)
         share = (rest / unit).reshape(-1, *[1] * (len(shape) - axis - 1))
-        return [(lower, 1 - share), (np.minimum(lower + 1, size - 1), share)]
+        return [(lower.clip(0), 1 - share), (np.minimum(lower + 1, size - 1), share)]
 
 
 def _meetings(window: Window, size: int, length: int) -> Iterator[tuple[slice, slice]]:
