@@ -3,7 +3,6 @@
 import logging
 
 import cupy
-import dask.array as da
 import numpy as np
 import pytest
 import torch
@@ -107,7 +106,7 @@ X = np.ones(4, "float32")
         ({"x": X.astype("float64")}, TypeError, r"x \(const float\*\).*float32, got float64"),
         ({"x": 1.0}, TypeError, "x .*array, got float"),
         ({"x": None}, TypeError, "x .*array, got NoneType"),
-        ({"x": da.ones(4, dtype="float32")}, TypeError, "x .*Dask"),
+        ({"x": np.ma.array(X)}, TypeError, "x .*masked"),
         ({"x": torch.ones(4, requires_grad=True)}, TypeError, "x .*requires gradients"),
         ({"y": frozen(X.copy())}, ValueError, "y .*read-only"),
         ({"y": torch.ones(1).expand(4)}, ValueError, "y .*share memory"),
