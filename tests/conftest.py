@@ -158,7 +158,8 @@ def calls(monkeypatch):
 
     def word(op):
         names = {"Convolution": "conv", "StoredNorm": "batch", "RowNorm": "row"}
-        return getattr(op, "name", None) or names.get(type(op).__name__) or op.kind
+        kind = getattr(op, "kind", type(op).__name__)
+        return getattr(op, "name", None) or names.get(type(op).__name__, kind)
 
     def spy(problem, *others):
         words = [word(node.op) for node in getattr(problem, "nodes", ())]

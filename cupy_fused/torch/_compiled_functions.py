@@ -12,6 +12,7 @@ from .. import conv
 from .._call.entry import Describe, call
 from .._call.tracing import is_function, listed
 from ..pointwise import apply
+from ..steps import Reduce
 
 
 def around_functions(
@@ -23,8 +24,18 @@ def around_functions(
     unbatched = describe is conv._convolve and x.ndim == others[0] + 1
     value = _through(x[None] if unbatched else x, pre[:start])
     value = _through(call(describe, (value, None, pre[start:], post[:end], *others)), post[end:])
-    value = value[0] if unbatched else value
+    value = value[0] if unbatched and _keeps_batch(x.ndim + 1, [*pre, *post]) else value
     return value if out is None else apply(value, (), out=out)
+
+
+def _keeps_batch(rank: int, steps: Sequence[Any]) -> bool:
+    for step in steps:
+        if isinstance(step, Reduce) and not step.keepdims:
+            axes = step.axis if isinstance(step.axis, tuple | list) else [step.axis]
+            if 0 in axes or -rank in axes:
+                return False
+            rank -= len(axes)
+    return True
 
 
 def _through(value: Any, steps: Sequence[Any]) -> Any:

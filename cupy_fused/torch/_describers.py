@@ -13,7 +13,13 @@ from ._strides import pytorch_strides
 
 
 def describe_layer(
-    checker: Checker, pre: Steps, post: Steps, first: str, kind: str, *arguments: Any
+    checker: Checker,
+    pre: Steps,
+    post: Steps,
+    first: str,
+    kind: str,
+    *arguments: Any,
+    formats: Sequence[str] = (),
 ) -> Shape:
     """A call of another kind that stands for PyTorch's layers, and so has their strides.
 
@@ -23,7 +29,7 @@ def describe_layer(
     is_instance_norm = kind == "channel_norm" and arguments[0] == "instance_norm"
     instance_norm = len(checker.nodes) - 1 if is_instance_norm else None
     checker.steps("post", post)
-    return pytorch_strides(checker, first == "operand", instance_norm)
+    return pytorch_strides(checker, first == "operand", instance_norm, formats)
 
 
 def describe_region(
@@ -37,12 +43,13 @@ def describe_region(
     """A layer that was cut out of a graph, which has `settled` what autocast would decide.
 
     That is the type of a convolution's operands and that of the result. Then comes where the
-    result's channels are, "first" or "last", or None to follow PyTorch.
+    result's channels are, "first" or "last", or None to follow PyTorch. The rest are the `formats`
+    of `pytorch_strides`.
     """
-    operands, result, layout = settled
+    operands, result, layout, *formats = settled
     checker.types = operands, result
     if layout is None:
-        return describe_layer(checker, pre, post, "value", kind, *arguments)
+        return describe_layer(checker, pre, post, "value", kind, *arguments, formats=formats)
     DESCRIBERS[kind](checker, pre, post, *arguments)
     return dense_strides(checker.shape, axis_order(len(checker.shape), layout == "last"))
 

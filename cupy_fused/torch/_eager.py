@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -52,9 +52,38 @@ def _run(x: Tensor, listed: Any, operands_lead: bool) -> Tensor:
                 x = _channel_norm(x, "batch_norm", step)
             case steps.GroupNorm():
                 x = _group_norm(x, step)
-            case _:
+            case steps.InstanceNorm():
                 x = F.instance_norm(x, weight=step.weight, bias=step.bias, eps=step.eps)
+            case _:
+                x = _shaped(x, step)
     return x
+
+
+def _shaped(x: Tensor, step: Any) -> Tensor:
+    """A softmax or norm has one axis, as all that the rewriter makes do."""
+    rank = x.ndim - 2
+    match step:
+        case steps.MaxPool():
+            settings = step.kernel_size, step.stride, step.padding, step.dilation, step.ceil_mode
+            return getattr(F, f"max_pool{rank}d")(x, *settings)
+        case steps.AvgPool():
+            window = step.kernel_size, step.stride or step.kernel_size, step.padding
+            return getattr(F, f"avg_pool{rank}d")(
+                x, *window, step.ceil_mode, step.count_include_pad
+            )
+        case steps.Upsample(mode="nearest"):
+            return F.interpolate(x, scale_factor=step.scale_factor)
+        case steps.Upsample():
+            mode = ("linear", "bilinear", "trilinear")[rank - 1]
+            return F.interpolate(x, None, step.scale_factor, mode, step.align_corners)
+        case steps.Reduce():
+            name = f"a{step.kind}" if step.kind in ("max", "min") else step.kind
+            return getattr(torch, name)(x, step.axis, step.keepdims)
+        case steps.Softmax():
+            return torch.softmax(x, cast(int, step.axis))
+    rows, centred = x.movedim(step.axis, -1), isinstance(step, steps.LayerNorm)
+    affine = step.weight, step.bias if centred else None
+    return _row_norm(rows, rows.shape[-1:], *affine, step.eps, centred).movedim(-1, step.axis)
 
 
 def _function(x: Tensor, step: steps.Traced) -> Tensor:

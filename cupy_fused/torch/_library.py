@@ -11,7 +11,16 @@ from torch.utils.dlpack import to_dlpack
 from .._call.signature import Signature
 from .._problem import functions
 from .._problem.layout import FLOAT_TYPES, Layout, Shape, float_type, part_type
-from .._problem.operations import ChannelNorm, Convolution, RowNorm
+from .._problem.operations import (
+    ChannelNorm,
+    Convolution,
+    NormAlong,
+    Pool,
+    Reduction,
+    RowNorm,
+    SoftmaxAlong,
+    Upsampling,
+)
 from .._problem.values import Argument, Node, Operation, Value
 from .._runtime import Prepared, dlpack
 from .._runtime.arrays import Allocate, Array, Library
@@ -128,7 +137,7 @@ class _Torch(Library):
                 given = [arrays[each.slot] for each in inputs if type(each) is Argument]
                 given = [getattr(torch, array.dtype) for array in given if array.shape]
                 dtype = reduce(torch.promote_types, given, dtype)
-            if place == "cuda" and _runs_in_float32(op):
+            if _runs_in_float32(op, place):
                 dtype = torch.promote_types(dtype, torch.float32)
             types.append(dtype)
         return type_name(dtype if dtype == torch.float64 else operands), type_name(dtype)
@@ -176,12 +185,18 @@ def _autocast_on(place: str) -> object:
     return torch.is_autocast_enabled(place) and torch.get_autocast_dtype(place)
 
 
-def _runs_in_float32(op: Operation) -> bool:
+def _runs_in_float32(op: Operation, place: str) -> bool:
+    if place == "cpu":
+        return isinstance(op, Pool) and len(op.windows) == 3
+    if isinstance(op, Reduction):
+        return op.kind in ("sum", "logsumexp")
     if isinstance(op, ChannelNorm):
         return op.kind == "group"
-    if isinstance(op, RowNorm):
+    if isinstance(op, RowNorm | NormAlong):
         return op.centred or _compat.AUTOCAST_WIDENS_RMS_NORM
-    return getattr(op, "name", None) in _AUTOCAST_WIDENS
+    return (
+        isinstance(op, SoftmaxAlong | Upsampling) or getattr(op, "name", None) in _AUTOCAST_WIDENS
+    )
 
 
 def type_name(dtype: torch.dtype) -> str:

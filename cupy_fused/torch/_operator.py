@@ -179,11 +179,13 @@ def _forward_flops(recipe: str, arrays: list[torch.Tensor], *_: Any, **__: Any) 
     call, x = _read(recipe, None), arrays[0]
     checker = Checker(_Shapes(), x, merges_views=False)
     call.describe(checker, *decode(call.tree, arrays))
+    shape = checker.input_shape
     for op, inputs in checker.nodes:
         if isinstance(op, Convolution):
-            sizes = checker.input_shape if op.transposed else op.result_shape
+            sizes = shape if op.transposed else op.result_shape
             weight = checker.arguments.arrays[inputs[1].slot]
             return 2 * prod(sizes) * prod(weight.shape[1:])
+        shape = op.shape(shape)
     return 0
 
 

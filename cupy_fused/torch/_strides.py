@@ -17,6 +17,14 @@ from .._problem.values import Argument, Value
 from .._runtime import Array
 from . import _compat
 
+# How one of ATen's pools, reductions and the like lays out its result.
+PACKED = "packed"
+FOLLOWS = "follows"
+"""Channels last if the input suggests that."""
+LAST = "last"
+SCALED = "scaled"
+"""As a product of the input and a contiguous array with one channel."""
+
 
 class _Value(NamedTuple):
     """A tensor without its data. Strides count elements."""
@@ -73,17 +81,21 @@ class _Value(NamedTuple):
         return like.new_empty_strided(self.shape, self.strides, dtype=getattr(torch, self.dtype))
 
 
-def pytorch_strides(checker: Checker, operands_lead: bool, instance_norm: int | None) -> Shape:
+def pytorch_strides(
+    checker: Checker, operands_lead: bool, instance_norm: int | None, formats: Sequence[str] = ()
+) -> Shape:
     """With `operands_lead`, an `Add(other)` stands for `other + value`, not `value + other`.
 
     `instance_norm` is the index of one among the operations, where it may look like a batch norm.
+    `formats` has an entry for each step that changes the shape or looks along axes.
     """
     result = checker.result_layout().shape
     arrays = [_value_of(array) for array in checker.arguments.arrays]
-    if 0 in result or 0 in arrays[0].shape or all(each == each.packed() for each in arrays):
+    all_packed = LAST not in formats and all(each == each.packed() for each in arrays)
+    if 0 in result or 0 in arrays[0].shape or all_packed:
         return dense_strides(result)
 
-    x, values = checker.x.source, [arrays[0]]
+    x, values, remaining = checker.x.source, [arrays[0]], iter(formats)
 
     def strided(input: Any) -> Any:
         """None for a number."""
@@ -99,6 +111,12 @@ def pytorch_strides(checker: Checker, operands_lead: bool, instance_norm: int | 
                 value = _convolved(op, value, given[1], x)
             case functions.bias:
                 pass
+            case _ if op.stands_alone:
+                shape = op.shape(value.shape)
+                strides = shaped_strides(value.shape, value.strides, shape, next(remaining))
+                value = _Value(shape, strides, value.dtype)
+            case functions.add | functions.multiply if _is_per_channel(inputs[1], given[1], value):
+                pass  # It is part of the norm before it.
             case functions.add | functions.multiply:
                 pair = given[::-1] if operands_lead and all(given) else given
                 value = _elementwise(value, [each or _Value((), (), value.dtype) for each in pair])
@@ -116,6 +134,22 @@ def pytorch_strides(checker: Checker, operands_lead: bool, instance_norm: int | 
                 value = _elementwise(value, [each for each in given if each])
         values.append(value)
     return values[-1].strides
+
+
+def shaped_strides(shape: Shape, strides: Shape, result: Shape, format: str) -> Shape:
+    """Of a result of this shape. A 1-D pool runs as a 2-D one."""
+    value, channels_last = _Value(shape, strides, ""), format == LAST
+    if format == SCALED:
+        scales = value._replace(shape=(shape[0], 1, *shape[2:])).packed()
+        return _elementwise(value, [value, scales]).strides
+    if format == FOLLOWS:
+        channels_last = (value.with_axis(2) if len(shape) == 3 else value).suggests_channels_last()
+    return dense_strides(result, axis_order(len(result), channels_last))
+
+
+def _is_per_channel(input: Any, array: Any, value: _Value) -> bool:
+    is_vector = type(input) is Argument and len(array.shape) == 1
+    return is_vector and input.first_axis < len(value.shape) - 1
 
 
 def _value_of(array: Array) -> _Value:

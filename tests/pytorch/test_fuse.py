@@ -327,7 +327,7 @@ def long_sum(self, x):
 
 def test_graphs(calls):
     cases = [
-        (gated, ["conv sigmoid", "multiply conv batch"]),
+        (gated, ["mean", "conv sigmoid", "multiply conv batch"]),
         (shortcut, ["conv batch", "conv batch add relu"]),
         (two_gates, ["conv tanh", "conv sigmoid multiply"]),
         (reused, ["conv", "batch relu"]),
@@ -363,9 +363,11 @@ def test_arguments_may_turn_out_to_be_views_of_each_other():
     compare(ours, plain, x, x[:])
 
 
-def test_large_pointwise_work_alone_is_one_pass(calls):
-    model = Net(lambda self, x: (x.cumsum(0) + x).tanh() / 3)
-    check(calls, [(model, [data(4, 2**16)], ["add tanh divide"]), (model, [data(4, 4)], [])])
+@pytest.mark.parametrize(("size", "passes"), [(2**16, 1), (4, 0)])
+def test_large_pointwise_work_alone_is_one_pass(size, passes):
+    ours, plain = twins(Net(lambda self, x: (x.cumsum(0) + x).tanh() / 3))
+    compare(ours, plain, data(4, size))
+    assert fusion_report(ours).count("add + tanh + div") == passes
 
 
 def overwritten_through_views(self, x):

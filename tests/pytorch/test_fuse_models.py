@@ -20,7 +20,9 @@ def test_every_convolution_takes_its_neighbours(public_path):
     with torch.no_grad():
         assert_same(ours.to(public_path.device)(x.to(public_path.device)), plain(x))
     calls = [line.partition(": ")[2] for line in fusion_report(ours).splitlines()[2:]]
-    assert totals(ours) == (len(calls), 0, 34, 0)
+    means = calls.count("adaptive_avg_pool2d")
+    assert (totals(ours), means) == ((len(calls) - means, 0, 34, 0), 9)
+    assert calls[-1].endswith("hardswish + adaptive_avg_pool2d")
     assert sum(call.endswith(" + add") for call in calls) == 6
     assert sum("mul" in call for call in calls) == 9
 

@@ -120,12 +120,12 @@ def test_a_series_at_the_same_addresses_becomes_one_graph(driver, route, monkeyp
             results, expected = ours(x.normal_()), plain(x)
         assert_same(results, expected)
         assert [each.stride() for each in results] == [each.stride() for each in expected]
-    assert (len(driver.started), len(driver.graphs), driver.launched) == (3 * 6, 1, 2)
+    assert (len(driver.started), len(driver.graphs), driver.launched) == (3 * 7, 1, 2)
     if route == "backend":
         (node,) = graphs[0].graph.find_nodes(op="call_function", target=operators.launch)
         inputs = [torch.empty(each.meta["example_value"].shape) for each in node.args[1]]
         assert flop_registry[node.target.overloadpacket](node.args[0], inputs) == 6 * 2 * 240 * 36
-    layouts = {each.kernel.output for each in driver.started}
+    layouts = {each.kernel.output for each in driver.started[:6]}
     assert len(layouts) == 2
 
 

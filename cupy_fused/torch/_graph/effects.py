@@ -18,8 +18,8 @@ class Effects:
     """They may do anything, such as switch gradients off."""
     needs_host: dict[fx.Node, str] = field(default_factory=dict)
     """Why a CUDA graph cannot hold the node."""
-    plane_means: set[fx.Node] = field(default_factory=set)
-    """They average each channel of each sample, in whatever layout."""
+    permutations: dict[fx.Node, list[int]] = field(default_factory=dict)
+    """For a node that only reorders axes, their new order."""
 
     @cached_property
     def order(self) -> list[fx.Node]:

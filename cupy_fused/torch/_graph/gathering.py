@@ -18,7 +18,7 @@ from .region import Form, Region, inputs_of
 from .values import added, hint, is_on_a_card, value_of
 
 # This bounds the search.
-_MOST_REGIONS = 64
+_MOST_REGIONS = 128
 
 # Even the smallest graph may take this much more.
 _SPARE_BYTES = 1 << 20
@@ -35,12 +35,20 @@ def is_direct(recipe: Recipe, region: Region) -> bool:
     return plain and is_on_a_card(value)
 
 
-def pending(*_: object) -> None:
-    """The target of a region until it is gathered. Its arguments are its inputs."""
+def add_pending(recipe: Recipe, region: Region) -> fx.Node:
+    """The node of a region until it is gathered. Its arguments are its inputs."""
+    last = region.result
+    node = added(last, _pending, *inputs_of(recipe), value=value_of(last))
+    node.meta |= {"form": Form.of(recipe), "staged_bytes": sum(map(_bytes_of, region.staged))}
+    return node
 
 
-def gather(graph: fx.Graph, forms: Mapping[fx.Node, Form], emit: Emit) -> list[fx.Node]:
-    """Replaces the `pending` nodes, and returns those of the series."""
+def _pending(*_: object) -> None: ...
+
+
+def gather(graph: fx.Graph, emit: Emit) -> list[fx.Node]:
+    """Replaces the pending nodes, and returns those of the series."""
+    forms = {node: node.meta.pop("form") for node in graph.nodes if node.target is _pending}
     order = [node for node in graph.nodes if node.op != "placeholder"]
     memory = _Memory(order, forms)
     runs = groupby(order, lambda node: node in forms and value_of(node).device)
@@ -56,10 +64,14 @@ class _Memory:
         values = {each for node in regions for each in (node, *node.all_input_nodes)} & {*order}
         self.sizes = {node: _bytes_of(node) for node in values}
         weights = {node: form.weight(node.args) for node, form in regions.items()}
-        self.packed = {node: _bytes_of(each) if each else 0 for node, each in weights.items()}
+        self.own = {
+            node: node.meta["staged_bytes"] + (_bytes_of(weight) if weight else 0)
+            for node, weight in weights.items()
+        }
+        """What a region is sure to need while it runs: packed weights, and values in between."""
         # The work before a layer may take a pass of its own.
         self.scratches = {
-            node: self.packed[node] + _bytes_of(node.all_input_nodes[0]) * form.has_pre
+            node: self.own[node] + _bytes_of(node.all_input_nodes[0]) * form.has_pre
             for node, form in regions.items()
         }
         self.ends = {a: max(map(self.places.__getitem__, (a, *a.users))) for a in values}
@@ -70,7 +82,7 @@ class _Memory:
         self.held = list(accumulate(changes))
 
     def cut(self, run: list[fx.Node]) -> Iterator[list[fx.Node]]:
-        peaks = (self.held[self.places[node]] + size for node, size in self.packed.items())
+        peaks = (self.held[self.places[node]] + size for node, size in self.own.items())
         most = max(*self.held, *peaks) + _SPARE_BYTES
         while run:
             lengths = range(min(len(run), _MOST_REGIONS), 1, -1)

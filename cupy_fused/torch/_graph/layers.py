@@ -81,7 +81,7 @@ def convolution_arguments(node: fx.Node, pad: fx.Node | None, convert: Convert) 
     rank = value_of(node.args[1]).ndim - 2
     given: Any = fx.map_arg(given_to(node), convert)
     stride, padding, dilation = (
-        _per_axis(given[a], rank) for a in ("stride", "padding", "dilation")
+        per_axis(given[a], rank) for a in ("stride", "padding", "dilation")
     )
     mode = "zeros"
     if pad is not None:
@@ -91,7 +91,7 @@ def convolution_arguments(node: fx.Node, pad: fx.Node | None, convert: Convert) 
             (own + sides[2 * back], own + sides[2 * back + 1])
             for own, back in zip(padding, reversed(range(rank)), strict=True)
         ]
-    ending = (True, _per_axis(given["output_padding"], rank)) if _is_transposed(node) else ()
+    ending = (True, per_axis(given["output_padding"], rank)) if _is_transposed(node) else ()
     settings = stride, padding, dilation, given["groups"], mode
     return "convolve", rank, given["weight"], given["bias"], None, *settings, *ending
 
@@ -129,7 +129,7 @@ def _is_transposed(node: fx.Node) -> bool:
     return bool(given_to(node).get("transposed", "transpose" in name_of(node)))
 
 
-def _per_axis(setting: Any, rank: int) -> Any:
+def per_axis(setting: Any, rank: int) -> Any:
     if isinstance(setting, str):
         return setting
     listed: Sequence[Any] = setting if isinstance(setting, list | tuple) else [setting]

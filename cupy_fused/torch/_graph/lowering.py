@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
-from . import layers, pointwise, private
+from . import layers, pointwise, private, shaping
 from .effects import Effects
 from .overwrites import spare_overwrites
 from .values import (
@@ -22,7 +22,6 @@ from .values import (
     are_equal,
     inputs_values,
     is_ordinary,
-    layout_of,
     storages_in,
     tensors_in,
     value_of,
@@ -127,7 +126,9 @@ class _Lowering:
         """By its ATen calls, if they are all known."""
         value = value_of(node)
         inputs = tensors_in(inputs_values(node))
-        if not inputs or not all(map(is_ordinary, (value, *inputs))):
+        # An operator gives a plain tuple, which lacks the names `values` and `indices`.
+        is_pair = isinstance(value, tuple) and all(a.target is getitem for a in node.users)
+        if not inputs or not all(map(is_ordinary, (*(value if is_pair else [value]), *inputs))):
             return False
 
         def run(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -142,8 +143,11 @@ class _Lowering:
                 result = _run(node, args, kwargs)
         except Exception:
             return False
-        if not recorder.calls or recorder.calls[-1].result is not result:
+        # A function may drop the indices that its operator gives.
+        made = _ids(recorder.calls[-1].result) if recorder.calls else []
+        if not made or _ids(result) != (made if is_pair else made[:1]):
             return False
+        drops_indices = len(made) > 1 and not is_pair
         sizes = _sizes_among(node.all_input_nodes)
         tensors = {*nodes, *(id(call.result) for call in recorder.calls)}
         for each in (each for call in recorder.calls for each in _symbolic(call)):
@@ -162,7 +166,12 @@ class _Lowering:
         for call in recorder.calls:
             args, kwargs = tree_map_only(_SYMBOLIC, node_of, (call.args, call.kwargs))
             fake = value if call is recorder.calls[-1] else call.result
+            if drops_indices and fake is value:  # The pair holds the memory that later nodes see.
+                fake = value, *call.result[1:]
             nodes[id(call.result)] = last = self._add(node, call, args, kwargs, fake)
+        if drops_indices:
+            with self.graph.inserting_before(node):
+                last = added(node, getitem, last, 0, value=value)
         node.replace_all_uses_with(last)
         self.graph.erase_node(node)
         return True
@@ -175,7 +184,7 @@ class _Lowering:
         if name in _VIEWS and _is_idle_view(before, args[0]):
             return args[0]
         # A value in between was made without autograd.
-        if fake is not value_of(before) and fake.is_floating_point():
+        if fake is not value_of(before) and torch.is_tensor(fake) and fake.is_floating_point():
             given = tensors_in(fx.map_arg((args, kwargs), value_of))
             fake.requires_grad_(torch.is_grad_enabled() and any(a.requires_grad for a in given))
         with self.graph.inserting_before(before):
@@ -196,8 +205,8 @@ class _Lowering:
         if not recorder.calls and name.endswith("_"):
             self._leave_to_python(node, name)
         self._note(node, recorder.calls)
-        if _is_plane_mean(node, recorder.calls):
-            self.effects.plane_means.add(node)
+        if order := _permutation(recorder.calls):
+            self.effects.permutations[node] = order
 
     def _note(self, node: fx.Node, calls: list[_Call]) -> None:
         for op, args, kwargs, result in calls:
@@ -218,6 +227,10 @@ class _Lowering:
 
 
 _SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def _ids(result: Any) -> list[int]:
+    return list(map(id, result if isinstance(result, tuple) else [result]))
 
 
 def _symbolic(call: _Call) -> list[Any]:
@@ -276,6 +289,11 @@ def _is_known(op: Any, args: Any, kwargs: Any) -> bool:
         result, given = op(*args, **kwargs), args[0]
         alike = result.dtype == given.dtype and result.untyped_storage() is given.untyped_storage()
         return alike and are_equal(result.shape, given.shape)
+    is_half = "upsample" in name and args[0].is_cuda and args[0].itemsize == 2
+    if is_half and torch.is_autocast_enabled("cuda"):
+        return False  # Autocast widens it, which its fake result does not show.
+    if name in shaping.NAMES:  # Their overloads with `out=` call it by various names.
+        return not private.written_names(op)
     known = name in (*layers.NAMES, *pointwise.CASTS, "pad") or pointwise.is_known(name)
     return known and "out" not in kwargs
 
@@ -289,13 +307,15 @@ def _reshapes_in_place(node: fx.Node) -> bool:
     return any(torch.Tag.inplace_view in each.tags for each in overloads)
 
 
-def _is_plane_mean(node: fx.Node, calls: list[_Call]) -> bool:
+def _permutation(calls: list[_Call]) -> list[int] | None:
     names = [private.packet_name(call.op) for call in calls]
-    if names not in (["mean"], ["mean", "as_strided_"]) or not is_ordinary(value_of(node)):
-        return False
-    x, axes = calls[0].args[0], (*calls[0].args, ())[1]
-    whole = x.ndim > 2 and {axis % x.ndim for axis in axes or ()} == {*range(2, x.ndim)}
-    return whole and layout_of(value_of(node)) is not None
+    if names not in (["permute"], ["transpose"]) or (x := calls[0].args[0]).ndim < 3:
+        return None
+    if names == ["permute"]:
+        return [axis % x.ndim for axis in calls[0].args[1]]
+    order, (one, other) = list(range(x.ndim)), calls[0].args[1:]
+    order[one], order[other] = order[other], order[one]
+    return order
 
 
 def _waits(op: Any, given: dict[str, Any]) -> bool:

@@ -17,9 +17,9 @@ from torch.utils.flop_counter import register_flop_formula
 from .._operator import FLOP_FORMULAS, define, forward, forward_shapes
 from .._recipe import Recipe
 from .._record import Summary
-from .gathering import gather, is_direct, pending
+from .gathering import add_pending, gather, is_direct
 from .launcher import Outline, launcher_of, present_habits
-from .region import Form, Region, inputs_of
+from .region import Form, Region
 from .rewriting import find_regions, replace_regions
 from .values import added, value_of
 from .warming import Warmer
@@ -32,21 +32,15 @@ def with_operators(
     rewriting = find_regions(captured.graph, inputs, applies=False)
     warmer = Warmer(captured.graph)
 
-    forms: dict[fx.Node, Form] = {}
-
     def emit(recipe: Recipe, region: Region) -> fx.Node:
-        last = region.result
-        if launches and is_direct(recipe, region):
-            result = added(last, pending, *inputs_of(recipe), value=value_of(last))
-            forms[result] = Form.of(recipe)
-        else:
-            result = _add_forward(recipe, last)
+        direct = launches and is_direct(recipe, region)
+        result = add_pending(recipe, region) if direct else _add_forward(recipe, region.result)
         warmer.add(recipe, region, result)
         return result
 
     replace_regions(rewriting, emit, fixes_numbers=True, lays_out=launches)
     warmer.finish()
-    gather(captured.graph, forms, lambda outline, given: (launch, (_text(outline, given), given)))
+    gather(captured.graph, lambda outline, given: (launch, (_text(outline, given), given)))
     captured.recompile()
     return rewriting.summary, warmer
 

@@ -11,7 +11,7 @@ from math import prod
 
 from torch import fx
 
-from . import layers, pointwise
+from . import layers, pointwise, shaping
 from .effects import Effects
 from .region import Region, is_rounding, steps_of
 from .values import hint, is_ordinary, name_of, value_of
@@ -36,7 +36,7 @@ def partition(
     regions = cutter.grown([cutter.around(a) for a in reversed(found) if _stands_alone(a)])
     for node in found:
         regions += [] if node in cutter.taken else cutter.grown([cutter.around(node)])
-    return regions + (list(cutter.applied()) if applies else [])
+    return regions + list(cutter.without_layers(applies))
 
 
 class _Cutter:
@@ -65,16 +65,18 @@ class _Cutter:
                 self.taken.update(regions[place].members)
         return regions
 
-    def applied(self) -> Iterator[Region]:
+    def without_layers(self, applies: bool) -> Iterator[Region]:
         for node in self.effects.order:
-            if node in self.taken or not pointwise.is_step(node):
+            if node in self.taken or not (pointwise.is_step(node) or shaping.is_step(node)):
                 continue
-            if prod(map(hint, value_of(node).shape)) < _LEAST_APPLIED:
+            is_large = applies and prod(map(hint, value_of(node).shape)) >= _LEAST_APPLIED
+            if not is_large and not any(map(shaping.is_step, (node, *node.users))):
                 continue
             entries = filter(_may_enter, node.all_input_nodes)
             found = [self._forwards(Region(x, None), first=node) for x in entries]
             best = max(found, key=lambda region: len(region.post), default=None)
-            if best and len(best.post) > 1 and steps_of(best.x, best.post):
+            saves_a_pass = is_large and best and len(best.post) > 1 and steps_of(best.x, best.post)
+            if best and (best.shapings or saves_a_pass):
                 self.taken.update(best.post)
                 yield best
 
@@ -129,7 +131,8 @@ class _Cutter:
         while waiting and len(found) <= _MOST_NODES:
             node = max(waiting, key=self.effects.places.__getitem__)
             waiting = [each for each in waiting if each is not node]
-            if self._may_join(node, region) and all(user in found for user in node.users):
+            joins = self._may_join(node, region) and not shaping.is_step(node)
+            if joins and all(user in found for user in node.users):
                 found.append(node)
                 waiting += node.all_input_nodes
         return found[:0:-1]
@@ -139,12 +142,16 @@ class _Cutter:
             return False
         # Without a batch, a norm or PReLU takes another axis for the channels than our call does.
         batched = region.layer is None or layers.is_batched(region.layer)
+        if shaping.is_step(node):
+            return batched
         if layers.is_step(node):
             return batched and region.layer is not None and self.takes(node)
         return pointwise.is_step(node) and (batched or name_of(node) != "prelu")
 
     def _may_be(self, region: Region) -> bool:
         fits = is_ordinary(value_of(region.x)) and _has_all_gradients(region.members)
+        # Its backward pass would compute the value before such a step again.
+        fits = fits and not (region.shapings and value_of(region.result).requires_grad)
         return fits and self.effects.may_gather(region.members)
 
 

@@ -65,7 +65,7 @@ def _spelling(name: str) -> spellings.Spelling | None:
 
 def is_step(node: fx.Node) -> bool:
     """Whether it could be one. An operator that overwrites its argument cannot."""
-    name = name_of(node)
+    name = name_of(node) if torch.is_tensor(value_of(node)) else ""
     writes = name.endswith("_") and name not in ("__and__", "__or__")
     return (is_known(name) and not writes and follows_inputs(node)) or is_cast(node)
 

@@ -9,7 +9,7 @@ from ..._runtime.rehearsal import present_rehearsal, rehearsals
 from .._recipe import Recipe
 from .._record import running
 from . import private
-from .gathering import gather, is_direct, pending
+from .gathering import add_pending, gather, is_direct
 from .launcher import compute, launcher_of, present_habits
 from .region import Form, Region, inputs_of
 from .replay import Replayable, Replayer
@@ -25,19 +25,19 @@ class Program:
         self._summary = rewriting.summary
         self._replayable = Replayable.of(rewriting.effects)
         self._warmer, self._is_whole = Warmer(graph), private.is_whole_forward(captured)
-        forms: dict[fx.Node, Form] = {}
 
         def emit(recipe: Recipe, region: Region) -> fx.Node:
-            form, direct = Form.of(recipe), is_direct(recipe, region)
-            target = pending if direct else _region_of(form)
-            result = added(region.result, target, *inputs_of(recipe), value=value_of(region.result))
-            forms.update({result: form} if direct else {})
+            if is_direct(recipe, region):
+                result = add_pending(recipe, region)
+            else:
+                last, target = region.result, _region_of(Form.of(recipe))
+                result = added(last, target, *inputs_of(recipe), value=value_of(last))
             self._warmer.add(recipe, region, result)
             return result
 
         replace_regions(rewriting, emit, fixes_numbers=False, lays_out=True)
         self._warmer.finish()
-        series = gather(graph, forms, lambda outline, given: (launcher_of(outline), (*given,)))
+        series = gather(graph, lambda outline, given: (launcher_of(outline), (*given,)))
         self.forward = _with_habits(captured, series).forward
 
     def __call__(self, *arguments: Any) -> Any:

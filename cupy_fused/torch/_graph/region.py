@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from ...steps import Add
 from .._library import type_name
 from .._recipe import Recipe, decode
-from . import layers, pointwise
+from . import layers, pointwise, shaping
 from .pointwise import Input
 from .values import inputs_values, layout_of, name_of, value_of
 
@@ -23,7 +24,7 @@ class Region:
 
     x: fx.Node
     layer: fx.Node | None
-    """None if it has only pointwise work."""
+    """None if it has only steps."""
     pre: list[fx.Node] = field(default_factory=list)
     lead: list[fx.Node] = field(default_factory=list)
     """The padding and the casts of a convolution's input."""
@@ -36,6 +37,15 @@ class Region:
     @property
     def result(self) -> fx.Node:
         return self.members[-1]
+
+    @property
+    def shapings(self) -> list[fx.Node]:
+        return list(filter(shaping.is_step, self.post))
+
+    @property
+    def staged(self) -> list[fx.Node]:
+        """The members whose values may wait in memory for a step that changes their shape."""
+        return [a for a, following in pairwise(self.members) if shaping.is_step(following)]
 
     def recipe(self, fixes_numbers: bool, layout: str | None) -> Recipe:
         """Its arrays are `Input`s. So are settings that vary, unless Dynamo is to guard on them."""
@@ -60,8 +70,9 @@ class Region:
         post = steps_of(middle, self.post[:-1] if term else self.post, convert) or []
         post += [Add(Input(term))] if term else []
         types = [type_name(value_of(each).dtype) for each in (middle, self.result)]
+        formats = [each.target.format for each in self.shapings]  # type: ignore[union-attr]
         x: Any = Input(self.x)
-        return Recipe(x, (pre, post, [*types, layout], *arguments))
+        return Recipe(x, (pre, post, [*types, layout, *formats], *arguments))
 
     def _last_term(self) -> fx.Node | None:
         """What a recorded call adds at its end. As an `Add`, its gradient takes no kernel."""
@@ -132,7 +143,7 @@ def steps_of(
     for node in (*nodes, None):
         if node is not None and not finished.isdisjoint(node.all_input_nodes):
             return None
-        if node is not None and not layers.is_step(node):
+        if node is not None and not layers.is_step(node) and not shaping.is_step(node):
             run.append(node)
             continue
         function = pointwise.function_of(entry, run)
@@ -140,7 +151,8 @@ def steps_of(
             return None
         steps += function
         if node is not None:
-            steps.append(layers.norm_step(node, convert))
+            step_of = shaping.step_of if shaping.is_step(node) else layers.norm_step
+            steps.append(step_of(node, convert))
             finished.update((entry, *run))
             entry, run = node, []
     return steps

@@ -1,8 +1,6 @@
 """The steps that `fuse` and the compilers share: from Dynamo's graph to regions."""
 
 from collections.abc import Callable
-from functools import partial
-from operator import is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +13,13 @@ from .._tensors import PLAIN
 from . import layers, private
 from .effects import Effects
 from .guards import complete_guards
-from .layouts import choose_layouts, with_layout
+from .layouts import choose_layouts
 from .lowering import lower
 from .partition import partition
 from .region import Region, is_rounding, uncast
+from .spotting import spot_shapings
 from .summary import summarize
-from .values import added, layout_of, name_of, tensors_in, value_of
+from .values import added, name_of, tensors_in, value_of
 
 
 class Rewriting(NamedTuple):
@@ -35,14 +34,18 @@ def find_regions(graph: fx.Graph, inputs: list[Any], applies: bool) -> Rewriting
     if reason := _why_all_left(graph, inputs):
         effects = Effects(graph, needs_host=dict.fromkeys(graph.nodes, reason))
         return Rewriting(effects, [], summarize(graph, [], lambda _: reason))
-    effects = lower(graph)
-    regions = partition(effects, lambda node: _why_left(node) is None, applies)
+    effects = spot_shapings(lower(graph), _takes, _is_ours, applies)
+    regions = partition(effects, _takes, applies)
     regions = [each for each in regions if _is_ours(each.x)]
     return Rewriting(effects, regions, summarize(graph, regions, _why_left))
 
 
 def _is_ours(node: fx.Node) -> bool:
     return bool(value_of(node).is_cuda or device_setting())
+
+
+def _takes(node: fx.Node) -> bool:
+    return _why_left(node) is None
 
 
 def _why_left(node: fx.Node) -> str | None:
@@ -71,8 +74,6 @@ def replace_regions(
     regions = sorted(rewriting.regions, key=lambda region: effects.places[region.result])
     layouts = choose_layouts(effects, regions) if lays_out else {}
     recipes = [region.recipe(fixes_numbers, layouts.get(region.result)) for region in regions]
-    means = sorted(effects.plane_means, key=effects.places.__getitem__)
-    means = [each for each in means if not layouts.keys().isdisjoint(each.all_input_nodes)]
     copied = [_unsafe_to_save(*pair, effects) for pair in zip(regions, recipes, strict=True)]
     results: dict[fx.Node, fx.Node] = {}
     for region, recipe, unsafe in zip(regions, recipes, copied, strict=True):
@@ -90,10 +91,6 @@ def replace_regions(
         for node in dict.fromkeys(casts):
             if not node.users and node not in (*region.members, *results) and is_rounding(node):
                 graph.erase_node(node)
-    for mean in means:
-        with graph.inserting_after(mean):
-            restored = added(mean, with_layout, mean, layout_of(value_of(mean)))
-        mean.replace_all_uses_with(restored, partial(is_not, restored))
 
 
 def _unsafe_to_save(region: Region, recipe: Recipe, effects: Effects) -> list[fx.Node]:

@@ -12,6 +12,7 @@ from .._layers import LAYERS
 from .._record import OWN_CALL, Layer, Part, Summary
 from . import layers, pointwise, private
 from .region import Region
+from .shaping import Shaping
 from .values import name_of
 
 _LOG = logging.getLogger("cupy_fused")
@@ -19,6 +20,7 @@ _LOG = logging.getLogger("cupy_fused")
 _IN_RECIPES = {
     "convolve": "convolution",
     **dict.fromkeys(("row_norm", "BatchNorm", "GroupNorm", "InstanceNorm"), "norm"),
+    **dict.fromkeys(("LayerNorm", "RMSNorm"), "norm"),
 }
 
 
@@ -32,7 +34,7 @@ def summarize(
     for node, own in found.items():
         if region := owners.get(node):
             if node is (region.layer or region.result):
-                names = [name_of(each) for each in region.members if not pointwise.is_cast(each)]
+                names = [_name(each) for each in region.members if not pointwise.is_cast(each)]
                 held = tuple(layer for each in region.members for layer in found[each])
                 parts.append(Part(namer.path_of(node), " + ".join(names), True, held))
         elif node.target is _operator.forward:
@@ -42,6 +44,10 @@ def summarize(
             parts.append(Part(namer.path_of(node), reason or "", False, own))
             _LOG.info("left %s to PyTorch: %s", parts[-1].path or node.name, reason)
     return Summary(tuple(parts))
+
+
+def _name(node: fx.Node) -> str:
+    return node.target.name if isinstance(node.target, Shaping) else name_of(node)
 
 
 def _why_not_lowered(node: fx.Node) -> str:

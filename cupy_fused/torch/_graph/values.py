@@ -73,7 +73,7 @@ def is_dense(value: Tensor) -> bool:
 def layout_of(value: Tensor) -> str | None:
     """Where its channels are: "first", "last", or None unless its strides are just those."""
     shape, strides = tuple(map(hint, value.shape)), tuple(map(hint, value.stride()))
-    for name in ("first", "last"):
+    for name in ("first", "last") if len(shape) > 1 else ("first",):
         if strides == dense_strides(shape, axis_order(len(shape), name == "last")):
             return name
     return None

@@ -1,0 +1,119 @@
+"""Decides which pools, reductions and the like are ours, and makes each a single node.
+
+They are ours next to our layers, where they save a pass or keep a series whole. None is ours while
+it records gradients: ATen's backward pass reads what it saved, and ours would compute that again.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor, fx
+
+from .._strides import shaped_strides
+from . import layers, patterns, pointwise
+from .effects import Effects
+from .patterns import Match
+from .values import added, hint, is_ordinary, name_of, value_of
+
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+_JOINS = (torch.cat, torch.concat, torch.concatenate)
+
+Takes = Callable[[fx.Node], bool]
+
+
+def spot_shapings(effects: Effects, takes: Takes, is_ours: Takes, alone: bool) -> Effects:
+    """Changes the graph. Unless we are `alone`, a compiler fuses what we leave.
+
+    `takes` says which layers may be ours, and `is_ours` which values lie where we compute.
+    """
+    ours = {node for node in effects.order if name_of(node) in layers.NAMES and takes(node)}
+    matches = list(_matches(effects, ours, is_ours))
+    passing = {*effects.permutations, *(node for each in matches for node in each.members)}
+
+    def carries(source: fx.Node, user: fx.Node) -> bool:
+        elementwise = _is_pointwise(user) and _shape(source) == _shape(user)
+        copies = name_of(user) == "pad" or (alone and user.target in _JOINS)
+        return elementwise or copies or user in passing
+
+    def sources(node: fx.Node) -> list[fx.Node]:
+        inputs = node.all_input_nodes
+        return inputs[:1] if node in ours else [each for each in inputs if carries(each, node)]
+
+    near = _reached(effects.order, ours, lambda a: (b for b in a.users if carries(a, b)))
+    if alone:
+        near |= _reached(reversed(effects.order), filter(layers.is_convolution, ours), sources)
+        near |= {each.place for each in matches if each.shaping.name in layers.NORMS}
+    results: dict[fx.Node, fx.Node] = {}
+    for match in [a for a in matches if a.place in near and (alone or not _is_spread(a))]:
+        results[match.result] = _collapse(match, [results.get(a, a) for a in match.inputs])
+    return replace(effects)  # This forgets the order of the nodes.
+
+
+def _matches(effects: Effects, taken: set[fx.Node], is_ours: Takes) -> Iterator[Match]:
+    """From the last, so that a norm wins over its mean. No two share a node."""
+    found: list[Match] = []
+    members: set[fx.Node] = set()
+    for node in reversed(effects.order):
+        if node in taken:
+            match = patterns.layer_norm(node, effects)
+        else:
+            match = patterns.single_call(node) or patterns.rms_norm(node, effects)
+        if match and members.isdisjoint(match.members) and _fits(match) and is_ours(match.result):
+            found.append(match)
+            members.update(match.members)
+    return reversed(found)
+
+
+def _fits(match: Match) -> bool:
+    x, result = value_of(match.inputs[0]), value_of(match.result)
+    widened = torch.float32 if x.dtype in _HALF_TYPES else x.dtype
+    if not x.is_floating_point() or result.dtype not in (x.dtype, widened) or result.requires_grad:
+        return False
+    # Layouts are chosen by the fake tensors, whose strides for some operators are not ATen's.
+    shape, strides = _hinted(result)
+    return shaped_strides(*_hinted(x), shape, match.shaping.format) == strides
+
+
+def _hinted(value: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(map(hint, value.shape)), tuple(map(hint, value.stride()))
+
+
+def _reached(
+    order: Iterable[fx.Node],
+    starts: Iterable[fx.Node],
+    neighbours: Callable[[fx.Node], Iterable[fx.Node]],
+) -> set[fx.Node]:
+    reached = set(starts)
+    for node in order:
+        reached.update(neighbours(node) if node in reached else ())
+    return reached
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    return pointwise.is_known(name_of(node)) or pointwise.is_cast(node)
+
+
+def _shape(node: fx.Node) -> list[int]:
+    value = value_of(node)
+    return list(map(hint, value.shape)) if is_ordinary(value) else []
+
+
+def _is_spread(match: Match) -> bool:
+    """Whether it is broadcast again, as in a norm. A compiler does all of that in one kernel."""
+    reached, waiting = {match.result}, [match.result]
+    while waiting:
+        users = {user for user in waiting.pop().users if _is_pointwise(user)} - reached
+        reached |= users
+        waiting += users
+    return any(_shape(each) != _shape(match.result) for each in reached)
+
+
+def _collapse(match: Match, inputs: list[fx.Node]) -> fx.Node:
+    graph = match.place.graph
+    with graph.inserting_before(match.place):
+        node = added(match.place, match.shaping, *inputs, value=value_of(match.result))
+    match.result.replace_all_uses_with(node)
+    for each in reversed(match.members):
+        graph.erase_node(each)
+    return node
