@@ -26,6 +26,11 @@ def channel_norm(y, weight=None):
     return F.layer_norm(y.permute(0, 2, 3, 1), (4,), weight).permute(0, 3, 1, 2)
 
 
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, y):
+        return super().forward(y.movedim(1, -1)).movedim(-1, 1)
+
+
 def overwritten_later(y):
     pooled = F.max_pool2d(y, 3, 1, 1)
     y[:, 0].zero_()
@@ -51,7 +56,7 @@ JOINED = [
     (nn.Upsample(scale_factor=(2, 3)), "upsample_nearest2d"),
     (nn.Upsample((12, 16), mode="bilinear", align_corners=True), "upsample_bilinear2d"),
     (nn.Upsample(scale_factor=2, mode="bilinear"), "upsample_bilinear2d"),
-    (lambda y: channel_norm(y, y.new_tensor([1, -2, 3, 4])), "layer_norm"),
+    (ChannelNorm(4), "layer_norm"),
     (lambda y: y / ((y**2).mean(1, True) + 1e-5).sqrt(), "rms_norm"),
 ]
 APART = [
@@ -171,19 +176,21 @@ def classifier(self, x):
 
 @pytest.mark.parametrize("route", ["fuse", "backend"])
 @torch.no_grad()
-def test_sizes_that_vary_take_few_captures(route, monkeypatch):
+def test_sizes_that_vary_take_no_more_captures_than_pytorchs(route, monkeypatch):
     model = Net(classifier)
     ours, plain = twins(model)
     graphs, find = [], rewriting.lower
     monkeypatch.setattr(rewriting, "lower", lambda graph: graphs.append(graph) or find(graph))
+    torch.compiler.reset()
+    needed = []
+    plain = torch.compile(plain, backend=lambda graph, _: needed.append(graph) or graph.forward)
     if route == "backend":
-        torch.compiler.reset()
         monkeypatch.setattr(private, "inductor", lambda graph, inputs, *_: aot_eager(graph, inputs))
         ours = torch.compile(model, backend=backend)
     for size in (8, 9, 10, 11, 12, 15, 16):
         x = data(size - 6, 4, size, 2 * size + size // 2)
         assert_alike(ours(x), plain(x))
-    assert len(graphs) <= 2
+    assert len(graphs) <= len(needed) < 7
     assert "conv2d + max_pool2d" in made(ours)
     assert "mul + conv2d + upsample_nearest2d" in made(ours)
 

@@ -127,7 +127,8 @@ class _Lowering:
         value = value_of(node)
         inputs = tensors_in(inputs_values(node))
         # An operator gives a plain tuple, which lacks the names `values` and `indices`.
-        is_pair = isinstance(value, tuple) and all(a.target is getitem for a in node.users)
+        is_indexed = all(user.target is getitem for user in node.users)
+        is_pair = isinstance(value, tuple) and len(value) == 2 and is_indexed
         if not inputs or not all(map(is_ordinary, (*(value if is_pair else [value]), *inputs))):
             return False
 
