@@ -52,17 +52,16 @@ class Row {
       const Index inner = place < 0 ? args.slope_distance : last - args.slope_distance;
       const Real steps = Real(place < 0 ? -place : place - last) / args.slope_steps;
       return mixed(1, element(end), steps, mixed(1, element(end), -1, element(inner)));
+    } else if constexpr (Config::kExtension == kAntisymmetric) {
+      const Index turns = (place < 0 ? -1 - place : place - axis.size) / axis.size;
+      return mixed(turns % 2 ? 1 : -1, element(frame.source(axis, place)), 0, {});
     } else {
-      const Index period = axis.period.value;
-      const Index periods = place < 0 ? -1 - (-1 - place) / period : place / period;
-      const bool mirrored = place - periods * period > last;
-      const Value repeated = mixed(mirrored ? -1 : 1, element(frame.source(axis, place)), 0, {});
-      if constexpr (Config::kExtension == kAntisymmetric) {
-        return repeated;
-      }
-      const Value turned = mixed(1, repeated, 2, mirrored ? element(last) : Value{});
-      const Value rise = periods ? mixed(1, element(last), -1, element(0)) : Value{};
-      return mixed(1, turned, 2 * Real(periods), rise);
+      // The far end counts only after a turn. Before, its NaN or its size must not show.
+      const Index turns = (place < 0 ? -1 - place : place - axis.size) / greater<Index>(last, 1);
+      const Value near = element(place < 0 ? 0 : last);
+      const Value drop = turns ? mixed(1, near, -1, element(place < 0 ? last : 0)) : Value{};
+      const Value repeated = element(frame.source(axis, place));
+      return mixed(1, turns % 2 ? repeated : mixed(2, near, -1, repeated), turns + turns % 2, drop);
     }
   }
 

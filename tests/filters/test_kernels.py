@@ -195,6 +195,28 @@ def test_more_steps_than_a_kernel_takes(kernel_path, patch_planner):
     np.testing.assert_array_equal(fetched(result), 2 * ndimage.laplace(2 * (x // 99) + 2) + 2)
 
 
+def test_the_far_end_stays_out_of_an_antireflection(kernel_path):
+    x = np.array([[1, 2, 4, 8, np.nan], [1, 2, 4, 8, 1e30]], "float32")
+    h = np.ones(3, "float32")
+    result = cf.signal.upfirdn(put(kernel_path, h), put(kernel_path, x), mode="antireflect")
+    np.testing.assert_array_equal(fetched(result)[:, :4], [[-1, 3, 7, 14]] * 2)
+
+
+def test_taps_that_meet_only_zeros_cost_nothing():
+    x = np.empty((10**6, 2), "float32")
+    plans = (
+        plan_of(partial(cf.signal.convolve, x, np.empty((200, taps), "float32"), "same"))
+        for taps in (3, 1001)
+    )
+    narrow, wide = ((len(plan.stages), plan.scratch_bytes, kernels_of(plan)) for plan in plans)
+    assert narrow == wide
+
+
+def test_integers_take_no_fft_before_a_step():
+    x, w = np.empty(10**6, "int32"), np.empty(10**4, "int32")
+    assert files_of(cf.signal.convolve, x, w, post=cf.Clamp(0, 255)) == ["dense.cu"]
+
+
 def test_the_cost_model_keeps_each_promise():
     x, small, large = (np.empty((size, size), "float32") for size in (2048, 5, 129))
     assert files_of(cf.signal.fftconvolve, x, small) == ["dense.cu"]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..._problem.filters import Correlation
 from ..._problem.layout import is_integer_type
+from ..arguments import Address
 from ..builder import Builder
 from ..launch import ceil_div
 from ..views import View
@@ -54,7 +55,8 @@ def add_correlation(builder: Builder, job: Job, op: Correlation, view: View) -> 
     pre = [step.with_operands(lambda each: each.broadcast(whole, 0)) for step in job.pre]
     job = job._replace(x=job.x.broadcast(whole, 0), pre=pre)
     integral = op.integral and not job.post and is_integer_type(job.out.dtype)
-    correlate(builder, job, lines, weights, "direct" if integral else op.method, integral)
+    # Also before steps: an FFT's noise would show when their result is truncated.
+    correlate(builder, job, lines, weights, "direct" if op.integral else op.method, integral)
 
 
 def correlate(
@@ -65,6 +67,8 @@ def correlate(
     method: str = "direct",
     integral: bool = False,
 ) -> None:
+    if job.fills_with_zero:
+        given, weights = _within_reach(job, given, weights)
     lines = lines_of(job, given)
     direct = _Direct(Frame(job, lines), weights, integral)
     ways: list[tuple[str, rates.Way]] = [("filter_direct", direct)]
@@ -75,6 +79,21 @@ def correlate(
         if method != "direct" and (spectral := spectral_way(builder, job, lines, weights, repairs)):
             ways.append((rates.BY_FFT, spectral))
     rates.launch_cheapest(builder, ways)
+
+
+def _within_reach(
+    job: Job, given: Mapping[int, Line], weights: Weights
+) -> tuple[dict[int, Line], Weights]:
+    """Without the taps that meet only the zeros outside. A short axis leaves few others."""
+    lines, view = dict(given), weights.view
+    slot, offset = view.address
+    for axis, line in given.items():
+        start = max(0, 1 - job.out.shape[axis] - line.first)
+        stop = min(line.taps, job.x.shape[axis] - line.first)
+        if line.mode == "constant" and start < stop:
+            lines[axis] = line._replace(first=line.first + start, taps=stop - start)
+            offset += start * line.tap_stride * view.item_size
+    return lines, weights._replace(view=view._replace(address=Address(slot, offset)))
 
 
 def _gains_by_trading(job: Job, op: Correlation, weights: View, sliding: list[int]) -> bool:
