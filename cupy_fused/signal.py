@@ -162,7 +162,8 @@ def resample_poly(
     `window` is the filter itself, as a list or an array, or a window for SciPy to design it with.
     """
     weights = None
-    if isinstance(window, list) or is_array(type(window)):  # type: ignore[arg-type]
+    kind: type = type(window)
+    if isinstance(window, list) or is_array(kind) or hasattr(kind, "__dask_graph__"):
         weights, window = as_weights(window, "window"), None
     if str(padtype) in resampling.BACKGROUNDS and resampling.lowest_terms(up, down) != (1, 1):
         pre, post = resampling.around_background(background_of(x, axis, padtype, pre), pre, post)

@@ -285,3 +285,25 @@ def test_only_designing_a_filter_imports_scipy():
         "assert not {'scipy.signal', 'scipy.ndimage'} & {*sys.modules}"
     )
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
+
+
+def test_a_fill_that_would_be_rounded_is_refused():
+    with pytest.raises(ValueError, match="fillvalue"):
+        cf.signal.convolve2d([[1]], [[1, 1]], fillvalue=2**60 + 1)
+
+
+def test_a_step_far_beyond_the_signal_needs_no_memory(public_path):
+    result = cf.signal.upfirdn(put(public_path, V), put(public_path, X), 1, 2**40)
+    assert_close(result, signal.upfirdn(V, X, 1, 2**40))
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_matrix_has_a_background():
+    result = cf.signal.resample_poly(np.matrix(X), 2, 3, padtype="mean")
+    assert_close(result, signal.resample_poly(X, 2, 3, padtype="mean"))
+
+
+def test_a_window_may_be_a_dask_array():
+    da = pytest.importorskip("dask.array")
+    result = cf.signal.resample_poly(da.from_array(X, 3), 2, 3, window=da.from_array(V, 2))
+    assert_close(result.compute(), signal.resample_poly(X, 2, 3, window=V))

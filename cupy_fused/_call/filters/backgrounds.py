@@ -20,6 +20,7 @@ def background_of(x: Any, axis: Any, padtype: str, pre: Steps) -> Any:
     """Of each line of what `pre` makes, with one element along the axis."""
     is_probe = isinstance(x, Diversion) and not x.computes
     x = x.x if isinstance(x, Diversion) else as_array(x)
+    x = np.asarray(x) if isinstance(x, np.matrix) else x  # Its statistics have no keepdims.
     axis = axis_index(axis, len(shape_of(x, "x")))
     if is_probe:  # Only the layout matters.
         return x[(slice(None),) * axis + (slice(1),)] * 1.0

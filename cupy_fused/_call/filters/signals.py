@@ -159,9 +159,12 @@ def _fill(value: Any, dtype: str) -> complex:
     if not is_integer_type(dtype) and (dtype in COMPLEX_TYPES or isinstance(value, numbers.Real)):
         return complex(value)
     try:
-        return float(np.array(value, dtype))
+        fill = np.array(value, dtype).item()
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"fillvalue must fit the result's type {dtype}, got {value}") from None
+    if float(fill) != fill:
+        raise ValueError(f"fillvalue must be a number that float64 holds exactly, got {value}")
+    return float(fill)
 
 
 def _lower(

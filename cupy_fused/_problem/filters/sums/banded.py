@@ -43,9 +43,9 @@ def banded_sums(
     if up == 1:
         cycles = -(-cycles // rows) * rows
     period, step = cycles * up, cycles * down
-    margin = rows * down + up
+    margin = (min(rows, count) - 1) * down
     spaced = np.zeros(len(taps) + 2 * margin, out.dtype)
-    spaced[margin:-margin] = taps
+    spaced[margin : margin + len(taps)] = taps
 
     @lru_cache(maxsize=1)
     def band(phase: int, results: int, inputs: int) -> np.ndarray:
