@@ -23,8 +23,8 @@ SIZE = 224
 MEAN, DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 
 
-def resnet18(x: Any, weights: dict[str, Any], xp: Any) -> Any:
-    """From `(batch, 3, height, width)` to the classes' scores. `xp` is NumPy or CuPy."""
+def resnet18(x: Any, weights: dict[str, Any]) -> Any:
+    """From `(batch, 3, height, width)` to the classes' scores."""
 
     def layer(x: Any, conv: str, norm: str, stride: int, *after: Any) -> Any:
         """A convolution, its batch norm and what follows are one call."""
@@ -33,7 +33,7 @@ def resnet18(x: Any, weights: dict[str, Any], xp: Any) -> Any:
         post = [cf.BatchNorm(*(weights[f"{norm}.{part}"] for part in parts)), *after]
         return cf.conv2d(x, weight, stride=stride, padding=weight.shape[-1] // 2, post=post)
 
-    x = max_pool(layer(x, "conv1", "bn1", 2, "relu"), xp)
+    x = layer(x, "conv1", "bn1", 2, "relu", cf.MaxPool(3, stride=2, padding=1))
     for block in (f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)):
         skip, stride = x, 1
         if f"{block}.downsample.0.weight" in weights:
@@ -41,15 +41,9 @@ def resnet18(x: Any, weights: dict[str, Any], xp: Any) -> Any:
             skip = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
         x = layer(x, f"{block}.conv1", f"{block}.bn1", stride, "relu")
         x = layer(x, f"{block}.conv2", f"{block}.bn2", 1, cf.Add(skip), "relu")
+    features = cf.apply(x, cf.Reduce("mean", (2, 3)))
     # In CuPy a matrix product would need cuBLAS, which nothing else here does.
-    return (x.mean((2, 3))[:, None] * weights["fc.weight"]).sum(2) + weights["fc.bias"]
-
-
-def max_pool(x: Any, xp: Any) -> Any:
-    """Over 3x3 at stride 2. After ReLU, padding with zeros changes no maximum."""
-    padded, (height, width) = xp.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1))), x.shape[2:]
-    shifted = [padded[..., i : i + height : 2, j : j + width : 2] for i, j in np.ndindex(3, 3)]
-    return xp.stack(shifted).max(0)
+    return (features[:, None] * weights["fc.weight"]).sum(2) + weights["fc.bias"]
 
 
 def prepared(picture: np.ndarray) -> np.ndarray:
@@ -89,7 +83,7 @@ def main() -> None:
     picture = skimage.io.imread(options.picture) if options.picture else skimage.data.chelsea()
     stored = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     weights = {name: xp.asarray(array) for name, array in stored.items()}
-    scores = np.array(resnet18(xp.asarray(prepared(picture)), weights, xp)[0].tolist())
+    scores = np.array(resnet18(xp.asarray(prepared(picture)), weights)[0].tolist())
 
     odds, names = np.exp(scores - scores.max()), class_names()
     best = {names[index]: odds[index] / odds.sum() for index in np.argsort(-scores)[:5]}

@@ -86,7 +86,7 @@ def test_resnet18_is_that_of_timm(public_path):
     weights = {name: xp.asarray(each.numpy()) for name, each in model.state_dict().items()}
     x = torch.randn(1, 3, 47, 50, dtype=torch.float64)
     resnet18 = runpy.run_path(str(EXAMPLES / "resnet18.py"))["resnet18"]
-    result = torch.tensor(resnet18(xp.asarray(x.numpy()), weights, xp).tolist(), dtype=x.dtype)
+    result = torch.tensor(resnet18(xp.asarray(x.numpy()), weights).tolist(), dtype=x.dtype)
     expected = model(x)
     assert (result - expected).norm() < BOUNDS["float64"] * expected.norm()
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from functools import partial
 
 import formulas
+import shape_steps
 import torch
 import torch.nn.functional as F
 from gradient_oracle import KINKS
@@ -85,6 +86,14 @@ class Reference:
                     self._combine(True, operand)
                 case formulas.Formula(formulas.wave, (operand,)):
                     self._wave(operand)
+                case cf.MaxPool() | cf.Reduce(kind="max" | "min"):
+                    self._select(step)
+                case cf.Softmax() | cf.Reduce(kind="logsumexp"):
+                    self._exponentiate(step)
+                case cf.AvgPool() | cf.Upsample() | cf.Reduce():
+                    self._mix(step)
+                case cf.LayerNorm() | cf.RMSNorm():
+                    self._norm_along(step)
                 case cf.BatchNorm():
                     self._operator("batch_norm", vars(step))
                 case _:
@@ -115,6 +124,56 @@ class Reference:
             return carried
 
         self._become(formulas.wave(self.value, operand), slope * slack, back)
+
+    def _shape_step(self, step, back):
+        x, slack = self.value.detach(), self.slack + self._rounded(self.value)
+        self._become(
+            shape_steps.computed(step, self.value), shape_steps.carried(step, x, slack), back
+        )
+
+    def _mix(self, step):
+        """Its weights are positive."""
+        x, apply = self.value, partial(shape_steps.computed, step)
+        self._shape_step(step, lambda _, error: _adjoint(apply, x, error))
+
+    def _select(self, step):
+        """Where several elements may be the extreme, each may get all of the gradient, or none."""
+        x, slack = self.value.detach(), self.slack + self._rounded(self.value)
+        x = -x if getattr(step, "kind", "max") == "min" else x
+        windows, axes = _windows(step, x.ndim)
+
+        def back(size, error):
+            least = windows(x - slack, -torch.inf).amax(axes, keepdim=True)
+            may_win = windows(x + slack, -torch.inf) >= least
+            size, error = (each.reshape(least.shape) for each in (size, error))
+            doubt = error + size * (may_win.sum(axes, keepdim=True) > 1)
+            return _adjoint(partial(windows, fill=0), x, may_win * doubt)
+
+        self._shape_step(step, back)
+
+    def _exponentiate(self, step):
+        """The gradients of softmax and of logsumexp both grow with the softmax."""
+        x, softmax = self.value.detach(), cf.Softmax(step.axis)
+        self.slack = self.slack + self._rounding
+        shares = shape_steps.computed(softmax, x)
+        moved = shape_steps.carried(softmax, x, self.slack + self._rounded(x)) + self._tiny
+
+        def through(gradient, shares):
+            if isinstance(step, cf.Softmax):
+                gradient = gradient + (gradient * shares).sum(step.axis, keepdim=True)
+            return gradient * shares
+
+        self._shape_step(
+            step, lambda size, error: through(size + error, shares + moved) - through(size, shares)
+        )
+
+    def _norm_along(self, step):
+        average = partial(torch.mean, dim=step.axis, keepdim=True)
+        value = shape_steps.normalized(step, self.value, step.eps)
+        self._standardize(value, average, step.eps, isinstance(step, cf.LayerNorm))
+        axis = 1 if step.axis == (1,) else None
+        self._combine(True, step.weight, axis)
+        self._combine(False, getattr(step, "bias", None), axis)
 
     def _combine(self, multiplies, leaf, axis=None):
         if leaf is None:
@@ -205,6 +264,26 @@ class Reference:
             return through(size + error, n + moved) / least - through(size, n) / deviation
 
         self._become(value, moved, back)
+
+
+def _adjoint(linear, x, gradient):
+    with torch.enable_grad():
+        leaf = torch.zeros_like(x).requires_grad_()
+        return torch.autograd.grad(linear(leaf), leaf, gradient)[0]
+
+
+def _windows(step, rank):
+    """A function that gives the elements of each result along some axes, and those axes."""
+    if isinstance(step, cf.Reduce):
+        return lambda x, fill: x, step.axis
+
+    def unfolded(x, fill):
+        x = F.pad(x, [side for side in step.padding[::-1] for _ in range(2)], value=fill)
+        for axis, taps in enumerate(step.kernel_size, 2):
+            x = x.unfold(axis, taps, step.stride)
+        return x
+
+    return unfolded, tuple(range(2 - rank, 0))
 
 
 def _by_groups(groups):

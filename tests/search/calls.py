@@ -4,13 +4,17 @@ from functools import partial
 from math import gcd, prod
 
 import formulas
+import shape_steps
 import torch
 from layers import MODES
 
 import cupy_fused as cf
+from cupy_fused._problem.shapes import REDUCTIONS
 
 # Large enough that a group of two nearly equal values has gradients that float16 can hold.
 EPS = 1e-2
+
+_SHAPE_STEPS = "max_pool", "avg_pool", "upsample", "softmax", *REDUCTIONS
 
 
 class Call:
@@ -110,6 +114,12 @@ class Call:
         channels = self.shape[1]
         if kind in ("add", "mul"):
             return self._with_operand(cf.Add if kind == "add" else cf.Mul, name, operand)
+        if kind in ("layer", "rms"):
+            return self._norm_along(name, kind, self._axes(operand))
+        if kind in _SHAPE_STEPS:
+            step = self._shape_step(kind, operand)
+            self.shape = tuple(shape_steps.computed(step, torch.zeros(self.shape)).shape)
+            return step
         if kind == "function":
             return formulas.Formula(getattr(formulas, operand))
         if kind in ("wave", "shift_and_scale"):
@@ -125,6 +135,30 @@ class Call:
         return {"clamp": cf.Clamp(-0.7, 1.1), "steep_leaky_relu": cf.LeakyReLU(-1.5)}.get(
             kind, kind
         )
+
+    def _axes(self, word):
+        return {"channels": (1,), "planes": tuple(range(2, len(self.shape))), "ends": (0, -1)}[word]
+
+    def _norm_along(self, name, kind, axes):
+        sizes = [self.shape[axis] for axis in axes]
+        if kind == "layer":
+            return cf.LayerNorm(axes, **self._affine(name, *sizes), eps=EPS)
+        return cf.RMSNorm(axes, self._parameter(name, *sizes), eps=EPS)
+
+    def _shape_step(self, kind, word):
+        sizes = self.shape[2:]
+        if kind.endswith("pool"):
+            taps = tuple(2 if word == "halves" else 3 for _ in sizes)
+            taps = tuple(n if n <= size else 1 for n, size in zip(taps, sizes, strict=True))
+            padding = tuple((n - 1) // 2 for n in taps)
+            step = cf.MaxPool if kind == "max_pool" else cf.AvgPool
+            return step(taps, 1 if word == "same" else 2, padding)
+        if kind == "upsample":
+            mode = "nearest" if word == "nearest" else "linear"
+            return cf.Upsample((3, 1, 2)[-len(sizes) :], mode=mode, align_corners=word == "aligned")
+        if kind == "softmax":
+            return cf.Softmax(self._axes(word))
+        return cf.Reduce(kind, self._axes(word), keepdims=True)
 
     def _formula(self, kind, operand):
         return formulas.Formula(getattr(formulas, kind), (operand,))

@@ -11,6 +11,20 @@ PADDING_MODES = ("reflect", "replicate", "circular", "symmetric")
 NORM_STEPS = ("batch_norm", "stored_norm", "group_norm", "instance_norm")
 OPERANDS = ("scalar", "whole", "channel", "sample", "row", "gate", "plane", "x")
 VIEWS = ("dense", "channels_last", "misaligned", "gapped", "cropped", "reversed", "flipped")
+# After these a filter still fits, and meets the same channels.
+GROWING_STEPS = (
+    *(f"{kind} same" for kind in ("max_pool", "avg_pool")),
+    *(f"upsample {mode}" for mode in ("nearest", "linear", "aligned")),
+    *(f"{kind} {axes}" for kind in ("softmax", "layer", "rms") for axes in ("channels", "planes")),
+)
+SHRINKING_STEPS = (
+    *(f"{kind} {window}" for kind in ("max_pool", "avg_pool") for window in ("halves", "overlaps")),
+    *(
+        f"{kind} {axes}"
+        for kind in ("sum", "mean", "max", "min", "logsumexp")
+        for axes in ("channels", "planes", "ends")
+    ),
+)
 NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm")
 
 
@@ -230,6 +244,16 @@ def _scaled(layer, exponent):
     return replace(layer, exponent=exponent, mode=mode, pre=pre, post=post)
 
 
+@st.composite
+def _with_shape_steps(draw, layers):
+    layer = draw(layers.filter(lambda layer: layer.rank))
+    pre, post = list(layer.pre), list(layer.post[:2])
+    post.insert(draw(st.integers(0, len(post))), draw(one_of(*SHRINKING_STEPS, *GROWING_STEPS)))
+    if draw(st.booleans()):
+        pre.insert(draw(st.integers(0, len(pre))), draw(one_of(*GROWING_STEPS)))
+    return replace(layer, pre=tuple(pre), post=tuple(post), positions=layer.positions // 2 + 2)
+
+
 def any_norm(backward):
     return one_of(*NORMS).flatmap(lambda operator: norms(operator, backward))
 
@@ -277,6 +301,11 @@ SORTS += [
         st.builds(_scaled, any_convolution(backward).map(_before_a_norm), one_of(62, 100)),
     )
 ]
+SORTS += [
+    _with_shape_steps(layers)
+    for backward in (True, False)
+    for layers in (any_convolution(backward), norms("group_norm", backward))
+]
 
 
 @st.composite
@@ -297,6 +326,8 @@ def cases_of(draw, layer, degenerate):
     nan = (
         layer.gradients == "none" and not layer.integers and draw(one_of(False, False, False, True))
     )
+    # PyTorch's linear upsampling lets a NaN through a weight of zero at the start of an axis.
+    nan &= "upsample linear" not in layer.pre + layer.post
     return Case(layer, batch, tuple(sizes), draw(st.integers(0, 999)), nan)
 
 

@@ -92,6 +92,7 @@ class Trial:
             words = enumerate(layer.post)
             names = [f"post[{i}]" for i, word in words if word.endswith("whole")]
             names += ["x"] * (not layer.taps and layer.x_view != "broadcast")
+            names = [name for name in names if call.arrays[name].shape == call.shape]
             if names:
                 self.given["out"] = self.given[names[0]]
                 return call.arrays[names[0]]

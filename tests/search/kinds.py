@@ -3,9 +3,11 @@
 from planning import kernels_of
 
 from cupy_fused._plan import kernels as layer_kernels
+from cupy_fused._plan import shapes
 
 # The cases are layers of real numbers, so they reach neither this family nor those of the filters.
 FAMILIES = [each for each in layer_kernels.FAMILIES if each is not layer_kernels.ComplexSteps]
+FAMILIES += shapes.FAMILIES
 
 # A switch is two kinds, on and off. Any other field is followed by the texts that it may contain.
 _SWITCHES = {
@@ -20,6 +22,9 @@ _SWITCHES = {
     "Correction": "centred",
     "RowGradients": "centred across_blocks surplus remembered_runs stores_sums stores_products",
     "Gather": "across_channels",
+    "Pool": "across_channels slides",
+    "Spread": "across_channels aligns_corners",
+    "Lines": "across_channels",
 }
 _TEXTS = [
     ("Tiled", "core", "Wgmma Mma"),
@@ -35,6 +40,9 @@ _TEXTS = [
     ("Direct", "real", "float double"),
     ("Rows", "real", "float double"),
     ("Finalize", "group_threads", "1 32 256"),
+    ("Pool", "kind", "Max Winner Sum Mean"),
+    ("Spread", "kind", "kNearest kLinear FromLinear FromMax FromMean"),
+    ("Lines", "kind", "kSum kMax Min Logsumexp Softmax"),
     ("WeightDirect", "lanes", "1 32"),
     ("WeightTiled", "operands", "Split Tf32 kHalf kBfloat"),
     *(

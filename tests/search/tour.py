@@ -89,5 +89,12 @@ TOUR = {
     "group norm, and its gradients": _case(
         "group_norm", (3, 6, 404), "float32", groups=2, gradients="all"
     ),
+    "steps that change the shape": _case(
+        "group_norm",
+        (2, 40, 7, 12),
+        "float32",
+        groups=2,
+        pre=("max_pool overlaps", "upsample linear", "softmax channels"),
+    ),
     "batch norm, channels last": _case("batch_norm", (5, 12, 33, 31), "bfloat16", **_LAST),
 }
