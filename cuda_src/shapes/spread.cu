@@ -3,7 +3,7 @@
 // Along each axis a result has a fixed number of terms. It gathers them, so their order is fixed.
 #include "shapes/places.cuh"
 
-// The last three give gradients. Strides are those of the pool, or the factors of upsampling.
+// The last three give gradients. For upsampling, Strides are the factors and Paddings crop.
 enum Spreading { kNearest, kLinear, kFromLinear, kFromMax, kFromMean };
 
 // With kAlignsCorners, so many gaps between elements cover the same length on either side.
@@ -98,7 +98,6 @@ DEVICE Term term_from_pool(const Extent& extent, int axis, Position at, int inde
   const int stride = Config::Strides::at(axis);
   const int dilation = Config::Dilations::at(axis);
   const int taps = Config::Taps::at(axis);
-  at.offset += Config::Paddings::at(axis);
   Term term;
   if (dilation > 1) {
     const Index start = at.value() - index * dilation;
@@ -118,6 +117,7 @@ DEVICE Term term_from_pool(const Extent& extent, int axis, Position at, int inde
 template <class Config>
 DEVICE Term term_along(const Args<Config>& args, int axis, Position at, int index) {
   const Extent& extent = args.places.extents[axis];
+  at.offset += Config::Paddings::at(axis);
   if constexpr (Config::kKind >= kFromMax) {
     return term_from_pool<Config>(extent, axis, at, index);
   } else if (Config::kKind == kNearest || Config::Strides::at(axis) == 1) {

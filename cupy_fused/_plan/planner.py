@@ -7,6 +7,7 @@ like the others.
 
 from collections import deque
 from collections.abc import Callable
+from itertools import takewhile
 from math import prod
 from typing import Any
 
@@ -59,6 +60,10 @@ def computed(builder: Builder, slots: Slots, problem: Problem) -> View:
 def is_step(section: Nodes) -> bool:
     """Whether it runs within any kernel, needing nothing but its own element."""
     return section[0].op.pointwise or type(section[0].op) is StoredNorm
+
+
+def _keeps_shape(section: Nodes) -> bool:
+    return not section[0].op.stands_alone and type(section[0].op) is not Convolution
 
 
 class _Planner:
@@ -149,14 +154,10 @@ class _Planner:
         given, shape = NormInputs(*inputs), self.value.shape
         first = len(shape) - op.axes
         affine = functions.affine(given)
-        later = (
-            self.slots.step(each, shape)
-            for each in (*affine, *self.sections)
-            if each[0].op.pointwise
-        )
-        cuts = two_pass.row_cuts(
-            first, [self.value, self.out, *operands_of([*self.pending, *later])]
-        )
+        near = list(takewhile(_keeps_shape, self.sections))
+        later = (self.slots.step(each, shape) for each in (*affine, *near) if each[0].op.pointwise)
+        ends = [self.value, self.out] if len(near) == len(self.sections) else [self.value]
+        cuts = two_pass.row_cuts(first, [*ends, *operands_of([*self.pending, *later])])
 
         x = self.builder.fold(self.value, cuts)
         row = one_pass.Row(cuts, 1 if cuts[1] == first else x.shape[1], op.centred, given.eps.slot)

@@ -76,7 +76,7 @@ def upsampling(
     aligns = scalars.flag(f"{name}'s align_corners", align_corners)
     if aligns and not linear:
         raise ValueError(f"{name}'s align_corners=True needs mode='linear'")
-    return Upsampling(factors, linear, aligns)
+    return Upsampling(factors, linear, aligns, ((0, 0),) * rank)
 
 
 def reduction(name: str, shape: Shape, kind: object, axis: object, keepdims: object) -> Reduction:

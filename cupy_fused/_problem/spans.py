@@ -23,9 +23,14 @@ class Span(NamedTuple):
     reads: tuple[Run, ...]
     """End to end, they are the piece's input."""
     padding: tuple[int, int] = (0, 0)
-    """Of the piece's own convolution."""
+    """Of the piece's own convolution or pool, or what its upsampling crops."""
     offset: int = 0
     """Of the piece's own filter: how its result lies against its input."""
+    inner: tuple["Span", ...] = ()
+    """If it leads through several operations with halos, the span of each."""
+
+    def through(self, level: int) -> "Span":
+        return self.inner[level] if self.inner else self
 
     @property
     def input_length(self) -> int:

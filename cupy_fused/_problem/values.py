@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from .layout import Shape
-from .spans import Span, Spans
+from .spans import Run, Span, Spans
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +80,10 @@ class Operation(ABC):
     def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans | None:
         """Its halo: what each piece reads if `edges` cut the value. None if only its own part."""
         return None
+
+    def span_for(self, shape: Shape, axis: int, result: Run, *arrays: Shape) -> Span | None:
+        """The same for any part of its result along one axis. None if no piece can compute that."""
+        return Span(result, (result,))
 
     def shortest_pieces(self, shape: Shape, halos: int, *arrays: Shape) -> dict[int, int]:
         """By axis, the length of a piece that is so many halos long."""

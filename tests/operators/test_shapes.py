@@ -96,6 +96,11 @@ def test_steps_around_a_convolution_see_the_new_shapes(public_path):
     check_gradients(*arguments, pre=pre, post=post, precision="float32")
 
 
+def test_bias_before_a_norm_of_rows_gets_its_gradient(path):
+    x, weight, bias = path.random(3, 2, 16), path.random(4, 2, 1), path.random(4)
+    check_gradients(cf.conv1d, x, weight, bias, post=cf.RMSNorm(2), only=[bias])
+
+
 def test_residual_around_a_change_of_shape(path):
     x = path.random(2, 3, 6, 8)
     check_gradients(cf.apply, x, [cf.AvgPool(2), cf.Upsample(2), cf.Add(x)])
@@ -159,6 +164,7 @@ def test_gradient_of_equal_maxima(path, step, expected):
         ([], [cf.Softmax(1), cf.Reduce("min", 1), cf.Mul(np.arange(13.0))]),
         ([cf.Reduce("mean", 2, keepdims=True)], [cf.GroupNorm(2), cf.Reduce("max", 0)]),
         ([cf.Upsample((1, 2))], [cf.MaxPool((1, 3)), cf.Reduce("sum", 2), cf.InstanceNorm()]),
+        ([cf.Upsample(2, mode="linear")], [cf.GroupNorm(2), cf.AvgPool(3, 2, 1, ceil_mode=True)]),
         ([cf.LayerNorm(1)], [cf.AvgPool(2), cf.Reduce("logsumexp", (0, 1, 2, 3))]),
     ],
     ids=repr,
@@ -177,6 +183,19 @@ def test_pieces_agree_with_the_whole(public_path, monkeypatch, pre, post):
         for limit in (name, f"LARGEST_{name}"):
             monkeypatch.setattr(cuts, limit, 8000 if "BYTES" in name else 1000)
     np.testing.assert_allclose(call(x), whole, rtol=1e-10, atol=1e-12)
+
+
+def test_pooled_chunks_stay_apart():
+    x, weight = da.zeros((1, 1, 64, 64), chunks=16), np.ones((2, 1, 3, 3))
+    y = cf.conv2d(x, weight, padding=1, pre=cf.Upsample(2), post=cf.MaxPool(3, 4, 1))
+    assert y.chunks == ((1,), (2,), (8,) * 4, (8,) * 4)
+
+
+def test_a_cropped_piece_is_upsampled_by_the_kernel(kernel_path):
+    x, steps = np.random.default_rng(0).normal(size=(1, 2, 8)), cf.Upsample(2, mode="linear")
+    lazy = cf.apply(da.from_array(x, chunks=(1, 2, 4)), steps).compute(scheduler="sync")
+    expected = torch.nn.functional.interpolate(torch.tensor(x), scale_factor=2, mode="linear")
+    np.testing.assert_allclose(lazy, expected, rtol=1e-12, atol=1e-12)
 
 
 @pytest.mark.parametrize(

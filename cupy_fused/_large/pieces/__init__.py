@@ -1,15 +1,14 @@
 """A call cut into pieces that are computed one by one. Whoever holds the data supplies them."""
 
 from .compute import blend, compute_piece, measure_piece
+from .levels import filter_shapes, whole_axes
 from .stages import (
     TABLE_ARRAYS,
     Measurement,
     Reads,
     Source,
     Stage,
-    filter_shapes,
     stages_of,
-    whole_axes,
 )
 
 __all__ = [

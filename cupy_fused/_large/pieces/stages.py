@@ -6,16 +6,16 @@ from `x`, and applies that norm as pointwise operations. So no intermediate valu
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 from ..._problem.functions import add, multiply
 from ..._problem.layout import Shape
 from ..._problem.operations import NormInputs
 from ..._problem.problem import Problem
-from ..._problem.spans import Run, Span, Spans, plain_spans
+from ..._problem.spans import Run, Span, Spans
 from ..._problem.values import ENTRY, Argument, Node, Nodes, Operation, Value, numbered
+from .levels import origins, spans_by_value
 
-Side = Literal["input", "result"]
 Reads = tuple[tuple[Run, ...], ...]
 
 # The functions by which a table's arrays apply a measured norm; see moments.coefficients.
@@ -29,11 +29,11 @@ class Source(NamedTuple):
     slot: int
     axes: tuple[int | None, ...]
     """For each of its axes, the value's along which it is cut. None for a filter's own."""
-    side: Side
-    """Whether it is cut as the convolution's input or as its result."""
+    level: int
+    """It is cut as the value that so many operations with halos have led to."""
 
     def runs(self, span: Span) -> tuple[Run, ...]:
-        return span.reads if self.side == "input" else (span.result,)
+        return (span.through(self.level - 1).result,) if self.level else span.reads
 
 
 class Measurement(NamedTuple):
@@ -54,6 +54,8 @@ class Stage:
     """For each axis of `x`. A piece is one span of each."""
     axes: Shape
     """Those that the result still has. Along the others its length counts as 1."""
+    levels: tuple[tuple[int, Shape], ...]
+    """The place of each node with a halo, and the axes of `x` that its value still has."""
     dtype: str
     wide: bool
     measurement: Measurement | None
@@ -84,7 +86,14 @@ class Stage:
     def problem(self, piece: Sequence[int]) -> Problem:
         spans = self.spans_of(piece)
         whole = tuple(_length(of_axis) for of_axis in self.spans)
-        nodes = tuple(Node(op.for_piece(whole, spans), inputs) for op, inputs in self.nodes)
+        own = {
+            place: [spans[axis].through(level) for axis in axes]
+            for level, (place, axes) in enumerate(self.levels)
+        }
+        nodes = tuple(
+            Node(op.for_piece(whole, own.get(place, spans)), inputs)
+            for place, (op, inputs) in enumerate(self.nodes)
+        )
         shape = tuple(span.input_length for span in spans)
         return Problem(shape, nodes, self.dtype, len(self.sources), self.wide)
 
@@ -99,24 +108,24 @@ def stages_of(
 ) -> Iterator[Stage]:
     """`shapes` are those of the call's slots, and `edges` cut each axis of `problem.shape`."""
     rank = len(problem.shape)
-    origins = _origins(problem)
-    spans, halos = _spans(problem, shapes, edges)
-    sources = [Source(0, tuple(range(rank - len(shapes[0]), rank)), "input")]
+    value_axes = origins(problem)
+    spans, halos = spans_by_value(problem, shapes, edges)
+    sources = [Source(0, tuple(range(rank - len(shapes[0]), rank)), 0)]
     ranks = [len(shape) for shape in shapes]
-    side: Side = "input"
+    levels: tuple[tuple[int, Shape], ...] = ()
     done: list[Node] = []
     names = {ENTRY: ENTRY}
 
-    axes, reshapes = origins[0], any(node.op.stands_alone for node in problem.nodes)
+    axes = value_axes[0]
 
     def used(op: Operation, input: Any) -> Any:
         if type(input) is not Argument:
             return names.get(input, input)
         own = range(ranks[input.slot])
         if input.first_axis is None:
-            source = Source(input.slot, tuple(map(op.paired_axes().get, own)), "result")
+            source = Source(input.slot, tuple(map(op.paired_axes().get, own)), len(levels) + 1)
         else:
-            source = Source(input.slot, tuple(axes[input.first_axis + i] for i in own), side)
+            source = Source(input.slot, tuple(axes[input.first_axis + i] for i in own), len(levels))
         if source not in sources:
             sources.append(source)
         return Argument(sources.index(source), input.first_axis)
@@ -125,7 +134,7 @@ def stages_of(
         own_spans = tuple(spans[axis] for axis in axes)
         if measurement := _spanning(Node(op, inputs), problem.shapes[value.index], own_spans):
             types = problem.real, problem.wide
-            yield Stage(tuple(done), tuple(sources), spans, axes, *types, measurement)
+            yield Stage(tuple(done), tuple(sources), spans, axes, levels, *types, measurement)
             table = [Argument(len(ranks) + index, 0) for index in range(TABLE_ARRAYS)]
             ranks += [rank] * TABLE_ARRAYS
             operands = *table, measurement.given.weight, measurement.given.bias
@@ -134,69 +143,10 @@ def stages_of(
                     done.append(Node(function, (Value(len(done)), used(function, operand))))
         else:
             done.append(Node(op, tuple(used(op, each) for each in inputs)))
-        names[value], axes = Value(len(done)), origins[value.index]
         if value in halos:
-            side, spans = "result", halos[value]
-        if reshapes:
-            sizes = dict(zip(axes, problem.shapes[value.index], strict=True))
-            spans = _resized(spans, problem.shape, sizes)
-    yield Stage(tuple(done), tuple(sources), spans, axes, problem.dtype, problem.wide, None)
-
-
-def whole_axes(problem: Problem) -> set[int]:
-    """Those of `x` that no piece may cut."""
-    whole: set[int] = set()
-    for (op, inputs), shape, axes in zip(
-        problem.nodes, problem.shapes, _origins(problem), strict=False
-    ):
-        whole.update(axes[axis] for axis in op.whole_axes(shape))
-        # Moments and tables have all axes of `x`, so after a Reduce each piece measures alone.
-        if len(axes) < len(problem.shape) and (measure := op.measure(shape)):
-            by_sample = axes[0] == 0 and 0 not in measure.axes and not NormInputs(*inputs).momentum
-            whole.update(axes[by_sample:])
-    return whole
-
-
-def _origins(problem: Problem) -> list[Shape]:
-    """For each value, the axes of `x` that its own come from."""
-    origins = [tuple(range(len(problem.shape)))]
-    for node, shape in zip(problem.nodes, problem.shapes, strict=False):
-        origins.append(tuple(origins[-1][axis] for axis in node.op.kept_axes(shape)))
-    return origins
-
-
-def _resized(spans: Spans, shape: Shape, sizes: dict[int, int]) -> Spans:
-    """Along an axis that is not cut, a piece leads from all of `x` to all of a later value."""
-    return tuple(
-        (only._replace(result=Run(0, sizes.get(axis, 1)), reads=(Run(0, shape[axis]),)),)
-        if not others
-        else (only, *others)
-        for axis, (only, *others) in enumerate(spans)
-    )
-
-
-def filter_shapes(node: Node, shapes: Sequence[Shape]) -> list[Shape]:
-    """Of the arrays that have axes of their own."""
-    arrays = (each for each in node.inputs if type(each) is Argument)
-    return [shapes[array.slot] for array in arrays if array.first_axis is None]
-
-
-def _spans(
-    problem: Problem, shapes: Sequence[Shape], edges: Sequence[Sequence[int]]
-) -> tuple[Spans, dict[Value, Spans]]:
-    """Those of `x`, and of the value that has a halo. What it leaves whole is whole in both."""
-    is_empty, whole = any(0 in shape for shape in problem.shapes), whole_axes(problem)
-    edges = [() if is_empty or axis in whole else cuts for axis, cuts in enumerate(edges)]
-    found = {
-        value: node.op.spans(problem.shapes[value.index - 1], edges, *filter_shapes(node, shapes))
-        for value, node in numbered(problem.nodes)
-    }
-    halos = {value: spans for value, spans in found.items() if spans}
-    plain = (
-        plain_spans(size, () if any(len(spans[axis]) == 1 for spans in halos.values()) else cuts)
-        for axis, (size, cuts) in enumerate(zip(problem.shape, edges, strict=True))
-    )
-    return tuple(plain), halos
+            levels, spans = (*levels, (len(done) - 1, axes)), halos[value]
+        names[value], axes = Value(len(done)), value_axes[value.index]
+    yield Stage(tuple(done), tuple(sources), spans, axes, levels, problem.dtype, problem.wide, None)
 
 
 def _spanning(node: Node, shape: Shape, spans: Spans) -> Measurement | None:

@@ -93,8 +93,14 @@ def _edges(problem: Problem, arrays: Sequence[Array], budget: _Budget) -> list[r
 def _shortest_lengths(problem: Problem, arrays: Sequence[Array]) -> dict[int, int]:
     shapes = [array.shape for array in arrays]
     shortest: dict[int, int] = {}
-    for node in problem.nodes:
-        shortest |= node.op.shortest_pieces(problem.shape, _HALOS, *filter_shapes(node, shapes))
+    for node, shape in zip(problem.nodes, problem.shapes, strict=False):
+        if len(shape) < len(problem.shape) or 0 in shape:
+            break
+        for axis, own in node.op.shortest_pieces(
+            shape, _HALOS, *filter_shapes(node, shapes)
+        ).items():
+            length = -(-own * problem.shape[axis] // shape[axis])
+            shortest[axis] = max(length, shortest.get(axis, 1))
     return shortest | {axis: problem.shape[axis] for axis in whole_axes(problem)}
 
 

@@ -29,12 +29,13 @@ class Sweeps(ABC):
         *measuring, last = stages
         # A new result has the slot after the arguments, which is a table's here.
         is_read = slot < len(self._arrays) and any(
-            source.slot == slot and source.side == "input" for source in last.sources
+            source.slot == slot and not source.level for source in last.sources
         )
         totals = [self._measure(stage) for stage in measuring]
-        steps = dict(zip(reversed(last.axes), reversed(out.strides), strict=False))
-        strides = tuple(steps.get(axis, 0) for axis in range(len(last.spans)))
-        out = replace(out, shape=tuple(map(sum, last.chunks())), strides=strides)
+        own = zip(out.shape[::-1], out.strides[::-1], strict=True)
+        kept = dict(zip(reversed(last.axes), own, strict=False))
+        shape, strides = zip(*(kept.get(i, (1, 0)) for i in range(len(last.spans))), strict=True)
+        out = replace(out, shape=shape, strides=strides)
         self._write(last, Destination(out, last.spans, is_read))
         for stage, total in zip(measuring, totals, strict=True):
             assert stage.measurement is not None

@@ -63,6 +63,8 @@ class Tape:
     def recall_term(self, array: Argument) -> None:
         """Of an array that is already added to `x`."""
         self._reduce(partial(_at, 0, 0), (self._target(array), None))
+        if self._target(array):
+            self._lone_norm = None  # Its one pass has no room for this sum.
 
     def go_back(self, upstream: View, target: View | None = None, last: Chain = ()) -> None:
         """Writes the gradients of the steps' arrays, and to `target` that of `x`, after `last`."""

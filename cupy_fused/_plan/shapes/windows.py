@@ -1,6 +1,7 @@
 """Pooling, upsampling and their gradients, on shapes/pool.cu and shapes/spread.cu."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from math import gcd, prod
 from operator import mul
@@ -46,7 +47,10 @@ class _Geometry(NamedTuple):
         if isinstance(op, Pool):
             windows = op.windows
         else:
-            windows = tuple(Window(factor, factor, 1, (0, 0), "zeros") for factor in op.factors)
+            windows = tuple(
+                Window(n, n, 1, sides, "zeros")
+                for n, sides in zip(op.factors, op.cropped, strict=True)
+            )
         sides = op.counted if isinstance(op, AveragePooling) else [(0, 0)] * len(windows)
         counted = [
             (-before, n + after) for n, (before, after) in zip(value[2:], sides, strict=True)
@@ -112,7 +116,7 @@ def pool_gradient(builder: Builder, op: Pool, x: View, upstream: View, target: V
 
 def upsampling_gradient(builder: Builder, op: Upsampling, upstream: View, target: View) -> None:
     """A linear one goes axis by axis, since the terms of all would multiply."""
-    axes = op.whole_axes(target.shape)
+    axes = op.axes
     if not op.linear or not axes:
         work = Pass(upstream, target)
         _pool(builder, "sum", _Geometry.of(op, work, target.shape), work)
@@ -129,7 +133,7 @@ def upsampling_gradient(builder: Builder, op: Upsampling, upstream: View, target
             (1,) * (axis - 2) + (n,) + (1,) * (len(shape) - axis - 1) for n in (factor, count)
         )
         work = Pass(upstream, out)
-        geometry = _Geometry.of(Upsampling(factors, True, op.align_corners), work, shape)
+        geometry = _Geometry.of(replace(op, factors=factors), work, shape)
         _spread(builder, "from linear", geometry, terms, work, op.align_corners)
         upstream = out
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..layout import Shape
 from ..spans import Run, Span, Spans, plain_spans, result_shape_of
 from ..values import Operation
-from .halos import convolved_spans
+from .halos import convolved_span, convolved_spans
 from .taps import Taps, Window
 
 
@@ -59,6 +59,13 @@ class Convolution(Operation):
         spatial = (convolved_spans(*facts, self.transposed) for facts in axes)
         return plain_spans(shape[0], edges[0]), (channels,), *spatial
 
+    def span_for(self, shape: Shape, axis: int, result: Run, *arrays: Shape) -> Span | None:
+        if axis < 2:
+            return Span(result, (result,))
+        return convolved_span(
+            self._windows(*arrays)[axis - 2], shape[axis], result, self.transposed
+        )
+
     def shortest_pieces(self, shape: Shape, halos: int, *arrays: Shape) -> dict[int, int]:
         shortest = {1: shape[1]}
         for axis, window in enumerate(self._windows(*arrays), 2):
@@ -68,10 +75,7 @@ class Convolution(Operation):
 
     def for_piece(self, whole: Shape, piece: Sequence[Span]) -> "Convolution":
         padding = tuple(span.padding for span in piece[2:])
-        # Later steps may have changed the length of an axis that is not cut.
-        axes = zip(self.result_shape, whole, result_shape_of(piece), strict=True)
-        shape = tuple(own if length == size else length for own, size, length in axes)
-        return replace(self, padding=padding, result_shape=shape)
+        return replace(self, padding=padding, result_shape=result_shape_of(piece))
 
     def _windows(self, filters: Shape) -> list[Window]:
         axes = zip(filters[2:], self.stride, self.dilation, self.padding, strict=True)

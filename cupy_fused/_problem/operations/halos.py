@@ -17,26 +17,40 @@ def convolved_spans(
         cuts = [cut for cut in cuts if stride - reach < cut * stride - before < size]
     if not cuts:
         return (Span(Run(0, result_size), (Run(0, size),), window.padding),)
+    find = _transposed if is_transposed else _forward
+    return tuple(find(window, size, span.result) for span in plain_spans(result_size, cuts))
 
-    def forward(result: Run) -> Span:
-        start = result.first * stride - before
-        stop = start + (result.length - 1) * stride + reach
-        if window.padding_mode not in ("zeros", "replicate"):
-            return _periodic(result, start, stop, size, window)
-        # This padding needs nothing from afar, so it is left to the piece.
-        first, end = max(start, 0), min(stop, size)
-        return Span(result, (Run(first, end - first),), (first - start, stop - end))
 
-    def transposed(result: Run) -> Span:
-        start = result.first + before
-        stop = start + result.length
-        first = min(max(0, -((reach - 1 - start) // stride)), start // stride, size - 1)
-        last = min((stop - 1) // stride, size - 1)
-        cropped = start - first * stride, max(0, last * stride + reach - stop)
-        return Span(result, (Run(first, last - first + 1),), cropped)
+def convolved_span(window: Window, size: int, result: Run, is_transposed: bool) -> Span | None:
+    """None if the piece would lie wholly in the padding."""
+    if is_transposed:
+        return _transposed(window, size, result)
+    start, stop = _covered(window, result)
+    return _forward(window, size, result) if start < size and stop > 0 else None
 
-    results = (span.result for span in plain_spans(result_size, cuts))
-    return tuple(map(transposed if is_transposed else forward, results))
+
+def _covered(window: Window, result: Run) -> tuple[int, int]:
+    start = result.first * window.stride - window.padding[0]
+    return start, start + (result.length - 1) * window.stride + window.reach
+
+
+def _forward(window: Window, size: int, result: Run) -> Span:
+    start, stop = _covered(window, result)
+    if window.padding_mode not in ("zeros", "replicate"):
+        return _periodic(result, start, stop, size, window)
+    # This padding needs nothing from afar, so it is left to the piece.
+    first, end = max(start, 0), min(stop, size)
+    return Span(result, (Run(first, end - first),), (first - start, stop - end))
+
+
+def _transposed(window: Window, size: int, result: Run) -> Span:
+    stride, reach = window.stride, window.reach
+    start = result.first + window.padding[0]
+    stop = start + result.length
+    first = min(max(0, -((reach - 1 - start) // stride)), start // stride, size - 1)
+    last = min((stop - 1) // stride, size - 1)
+    cropped = start - first * stride, max(0, last * stride + reach - stop)
+    return Span(result, (Run(first, last - first + 1),), cropped)
 
 
 def _periodic(result: Run, start: int, stop: int, size: int, window: Window) -> Span:

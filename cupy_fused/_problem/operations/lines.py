@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..layout import Shape
+from ..spans import Run, Span, Spans, plain_spans
 from ..values import Operation
 from .norms import RowNorm
 
@@ -20,6 +21,9 @@ class AlongAxes(Operation):
 
     def whole_axes(self, shape: Shape) -> Shape:
         return self.axes
+
+    def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
+        return tuple(map(plain_spans, shape, edges))
 
     def length(self, shape: Shape) -> int:
         return prod(shape[axis] for axis in self.axes)
@@ -41,6 +45,12 @@ class Reduction(AlongAxes):
     def shape(self, shape: Shape) -> Shape:
         sizes = self.one_for_each_line(shape)
         return tuple(sizes[axis] for axis in self.kept_axes(shape))
+
+    def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
+        return tuple(
+            (Span(Run(0, 1), (Run(0, size),)),) if axis in self.axes else plain_spans(size, cuts)
+            for axis, (size, cuts) in enumerate(zip(shape, edges, strict=True))
+        )
 
     def compute(self, *inputs: Any) -> np.ndarray:
         (x,) = inputs

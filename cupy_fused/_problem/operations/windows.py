@@ -1,15 +1,17 @@
 """Pooling and upsampling, over the axes after the channels."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from ..layout import Shape
+from ..spans import Run, Span, Spans, plain_spans
 from ..values import Operation
+from .halos import convolved_span, convolved_spans
 from .taps import Window
 
 Index = tuple[Any, ...]
@@ -17,7 +19,7 @@ Index = tuple[Any, ...]
 
 @dataclass(frozen=True, slots=True)
 class Pool(Operation):
-    """A window's padding includes whatever the last one needs beyond the padding that was asked."""
+    """Under `ceil_mode` the padding after the value is longer, so that the last window fits."""
 
     stands_alone: ClassVar[bool] = True
 
@@ -27,8 +29,23 @@ class Pool(Operation):
         axes = zip(shape[2:], self.windows, strict=True)
         return *shape[:2], *((n + sum(w.padding) - w.reach) // w.stride + 1 for n, w in axes)
 
-    def whole_axes(self, shape: Shape) -> Shape:
-        return tuple(i for i, w in enumerate(self.windows, 2) if (w.taps, w.stride) != (1, 1))
+    def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
+        axes = zip(self.windows, shape[2:], self.shape(shape)[2:], edges[2:], strict=True)
+        spatial = (convolved_spans(*facts, is_transposed=False) for facts in axes)
+        return *map(plain_spans, shape[:2], edges), *spatial
+
+    def span_for(self, shape: Shape, axis: int, result: Run, *arrays: Shape) -> Span | None:
+        if axis < 2:
+            return Span(result, (result,))
+        return convolved_span(self.windows[axis - 2], shape[axis], result, is_transposed=False)
+
+    def shortest_pieces(self, shape: Shape, halos: int, *arrays: Shape) -> dict[int, int]:
+        windows = enumerate(self.windows, 2)
+        return {axis: max(halos * (w.reach - w.stride), w.reach, w.stride) for axis, w in windows}
+
+    def for_piece(self, whole: Shape, piece: Sequence[Span]) -> Self:
+        axes = zip(self.windows, piece[2:], strict=True)
+        return replace(self, windows=tuple(w._replace(padding=span.padding) for w, span in axes))
 
     def _taps(self, shape: Shape) -> Iterator[tuple[Index, Index]]:
         """In order, for each tap: the results for which it meets the value, and what it meets."""
@@ -63,6 +80,11 @@ class AveragePooling(Pool):
     counted: tuple[tuple[int, int], ...]
     """How much of the padding on each side counts toward the divisor."""
 
+    def for_piece(self, whole: Shape, piece: Sequence[Span]) -> Self:
+        pairs = zip(self.counted, (span.padding for span in piece[2:]), strict=True)
+        counted = tuple((min(a[0], b[0]), min(a[1], b[1])) for a, b in pairs)
+        return replace(Pool.for_piece(self, whole, piece), counted=counted)
+
     def compute(self, *inputs: Any) -> np.ndarray:
         (x,) = inputs
         result = np.zeros(self.shape(x.shape))
@@ -93,23 +115,61 @@ class Upsampling(Operation):
     factors: Shape
     linear: bool
     align_corners: bool
+    cropped: tuple[tuple[int, int], ...]
+    """From each side of the result. Only pieces crop, and they have no gradients."""
+
+    @property
+    def axes(self) -> Shape:
+        """Those that grow."""
+        return tuple(axis for axis, factor in enumerate(self.factors, 2) if factor > 1)
 
     def shape(self, shape: Shape) -> Shape:
-        return *shape[:2], *(n * factor for n, factor in zip(shape[2:], self.factors, strict=True))
+        axes = zip(shape[2:], self.factors, self.cropped, strict=True)
+        return *shape[:2], *(size * factor - sum(sides) for size, factor, sides in axes)
 
     def whole_axes(self, shape: Shape) -> Shape:
-        return tuple(axis for axis, factor in enumerate(self.factors, 2) if factor > 1)
+        return self.axes if self.align_corners else ()
+
+    def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
+        found = [*map(plain_spans, shape, edges)]
+        for axis in self.axes:
+            factor, length = self.factors[axis - 2], self.shape(shape)[axis]
+            cuts = (edge * factor - self.cropped[axis - 2][0] for edge in edges[axis])
+            results = plain_spans(length, [cut for cut in cuts if 0 < cut < length])
+            found[axis] = tuple(self.span_for(shape, axis, span.result) for span in results)
+            if len(results) == 1:
+                found[axis] = (
+                    Span(Run(0, length), (Run(0, shape[axis]),), self.cropped[axis - 2]),
+                )
+        return tuple(found)
+
+    def span_for(self, shape: Shape, axis: int, result: Run, *arrays: Shape) -> Span:
+        if axis not in self.axes:
+            return Span(result, (result,))
+        factor, start = self.factors[axis - 2], result.first + self.cropped[axis - 2][0]
+        stop = start + result.length
+        first = max(0, start // factor - self.linear)
+        end = min(shape[axis], -(-stop // factor) + self.linear)
+        return Span(
+            result, (Run(first, end - first),), (start - first * factor, end * factor - stop)
+        )
+
+    def shortest_pieces(self, shape: Shape, halos: int, *arrays: Shape) -> dict[int, int]:
+        return dict.fromkeys(self.axes, 2 * halos) if self.linear else {}
+
+    def for_piece(self, whole: Shape, piece: Sequence[Span]) -> Self:
+        return replace(self, cropped=tuple(span.padding for span in piece[2:]))
 
     def compute(self, *inputs: Any) -> np.ndarray:
         (x,) = inputs
-        for axis in self.whole_axes(x.shape):
+        for axis in self.axes:
             terms = self._terms(x.shape, axis)
             x = reduce(np.add, (x.take(sources, axis) * weights for sources, weights in terms))
         return x
 
     def gradients(self, upstream: Any, wanted: Sequence[bool], *inputs: Any) -> Sequence[Any]:
         shape = inputs[0].shape
-        for axis in self.whole_axes(shape):
+        for axis in self.axes:
             total = np.zeros((*shape[: axis + 1], *upstream.shape[axis + 1 :]))
             for sources, weights in self._terms(shape, axis):
                 np.add.at(total.swapaxes(0, axis), sources, (upstream * weights).swapaxes(0, axis))
@@ -119,7 +179,8 @@ class Upsampling(Operation):
     def _terms(self, shape: Shape, axis: int) -> list[tuple[np.ndarray, Any]]:
         """For each position of the result along an axis: the elements it mixes, with weights."""
         size, factor = shape[axis], self.factors[axis - 2]
-        positions = np.arange(size * factor)
+        before, after = self.cropped[axis - 2]
+        positions = np.arange(before, size * factor - after)
         if not self.linear:
             return [(positions // factor, 1.0)]
         if self.align_corners:
