@@ -101,6 +101,15 @@ def test_bias_before_a_norm_of_rows_gets_its_gradient(path):
     check_gradients(cf.conv1d, x, weight, bias, post=cf.RMSNorm(2), only=[bias])
 
 
+def test_pooling_before_a_complex_weight(public_path):
+    x = public_path.random(2, 3, 16, dtype=torch.float64).requires_grad_()
+    weight = torch.randn(2, 3, 3, dtype=torch.complex128, device=x.device)
+    own = cf.conv1d(x, weight, pre=cf.MaxPool(2))
+    right = torch.conv1d(torch.max_pool1d(x, 2) + 0j, weight)
+    torch.testing.assert_close(own, right)
+    torch.testing.assert_close(*(torch.autograd.grad(y.abs().sum(), x) for y in (own, right)))
+
+
 def test_residual_around_a_change_of_shape(path):
     x = path.random(2, 3, 6, 8)
     check_gradients(cf.apply, x, [cf.AvgPool(2), cf.Upsample(2), cf.Add(x)])

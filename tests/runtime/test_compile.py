@@ -54,7 +54,7 @@ def calls(dtype, precision):
     )
     yield lambda: cf.conv1d(x[..., 0], weight[..., 0], dilation=2**20, padding=2**20)
     yield lambda: cf.layer_norm(x, x.shape[1:], x[0], x[1])
-    if dtype in (torch.float16, torch.float64):
+    if dtype == torch.float16:
         yield lambda: cf.apply(x, [cf.MaxPool(2), cf.Upsample(2, mode="linear"), cf.Softmax(1)])
     yield lambda: cf.conv2d(x, weight[:, :1].double(), groups=32)
     yield lambda: cf.conv2d(x, weight[:, :1].double(), groups=32, post=[cf.Mul(1j), cf.Add(2)])

@@ -66,7 +66,7 @@ class MaxPooling(Pool):
 
     def gradients(self, upstream: Any, wanted: Sequence[bool], *inputs: Any) -> Sequence[Any]:
         (x,) = inputs
-        largest, gradient = self.compute(x), np.zeros(x.shape)
+        largest, gradient = self.compute(x), np.zeros(x.shape, upstream.dtype)
         is_open = np.ones(largest.shape, bool)
         for results, met in self._taps(x.shape):
             wins = is_open[results] & ((x[met] == largest[results]) | np.isnan(x[met]))
@@ -94,7 +94,7 @@ class AveragePooling(Pool):
 
     def gradients(self, upstream: Any, wanted: Sequence[bool], *inputs: Any) -> Sequence[Any]:
         shape = inputs[0].shape
-        shares, gradient = upstream / self._divisors(shape), np.zeros(shape)
+        shares, gradient = upstream / self._divisors(shape), np.zeros(shape, upstream.dtype)
         for results, met in self._taps(shape):
             gradient[met] += shares[results]
         return (gradient,)
@@ -170,7 +170,7 @@ class Upsampling(Operation):
     def gradients(self, upstream: Any, wanted: Sequence[bool], *inputs: Any) -> Sequence[Any]:
         shape = inputs[0].shape
         for axis in self.axes:
-            total = np.zeros((*shape[: axis + 1], *upstream.shape[axis + 1 :]))
+            total = np.zeros((*shape[: axis + 1], *upstream.shape[axis + 1 :]), upstream.dtype)
             for sources, weights in self._terms(shape, axis):
                 np.add.at(total.swapaxes(0, axis), sources, (upstream * weights).swapaxes(0, axis))
             upstream = total
@@ -193,9 +193,10 @@ class Upsampling(Operation):
 
 
 def _meetings(window: Window, size: int, length: int) -> Iterator[tuple[slice, slice]]:
-    stride = window.stride
-    for tap in range(window.taps):
-        start = tap * window.dilation - window.padding[0]
+    taps, stride, dilation, (before, _), _ = window
+    first_tap = max(0, (before - (length - 1) * stride) // dilation)
+    for tap in range(first_tap, min(taps, (before + size) // dilation + 1)):
+        start = tap * dilation - before
         first, end = (min(max(0, -((start - at) // stride)), length) for at in (0, size))
         if end > first:
             yield slice(first, end), slice(start + first * stride, start + end * stride, stride)
