@@ -62,20 +62,6 @@ DEVICE unsigned shared_address(int offset) {
   return static_cast<unsigned>(__cvta_generic_to_shared(shared_memory())) + offset;
 }
 
-// A kernel may be started before the one that it follows has ended. This waits for that one's end,
-// and lets the next start. It returns true, but the compiler cannot know that, and so moves no
-// non-coherent load ahead of it.
-DEVICE bool take_turn() {
-#if __CUDA_ARCH__ >= 900
-  unsigned long long time;
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u64 %0, %%clock64;"
-               : "=l"(time)::"memory");
-  return time != ~0ull;
-#else
-  return true;
-#endif
-}
-
 // sm_90a only. Every thread of a warpgroup must make the same call.
 template <int kRegisters>
 DEVICE void shrink_registers() {

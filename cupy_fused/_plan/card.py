@@ -16,8 +16,6 @@ class Card:
     """The most that one block may use."""
     cores: tuple[str, ...]
     """What may convolve. "direct" also serves whatever the others cannot, listed or not."""
-    starts_early: bool = False
-    """Whether it and its driver can start a kernel before the one that it follows has ended."""
 
     @property
     def has_tensor_cores(self) -> bool:

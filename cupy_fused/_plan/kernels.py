@@ -96,8 +96,7 @@ class Kernel:
             f"{formulas}struct Config {{\n{members}}};\n{checks}"
             'extern "C" __global__ void '
             f"__launch_bounds__({self.threads}, {self.resident_blocks})\n"
-            f"{self.name}(const __grid_constant__ Args<Config> args) {{\n"
-            "  if (ptx::take_turn()) {\n    run(args);\n  }\n}\n"
+            f"{self.name}(const __grid_constant__ Args<Config> args) {{\n  run(args);\n}}\n"
         )
 
     def _codes(self) -> dict[str, Code]:

@@ -4,7 +4,7 @@ It is built node by node. Capturing a stream would make other threads' synchroni
 """
 
 import weakref
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import addressof, byref, c_size_t, c_ulonglong, c_void_p
 from struct import Struct
 from typing import Any
@@ -21,11 +21,8 @@ _KERNEL_NODE = Struct("P 3I 3I I P 3P")
 # A CUDA_MEMSET_NODE_PARAMS: address, pitch, value, size of an element, width and height.
 _FILL_NODE = Struct("P N I I N N")
 
-# A CUgraphEdgeData: from the programmatic port to the default one, of the programmatic type.
-_EARLY_EDGE = bytes((1, 0, 1, 0, 0, 0, 0, 0))
-
-Call = tuple[Plan, Sequence[float], Container[int], Sequence[int]]
-"""With its scalars, the stages that may start early, and its pointers."""
+Call = tuple[Plan, Sequence[float], Sequence[int]]
+"""With its scalars and its pointers."""
 
 
 class DriverGraph:
@@ -37,11 +34,10 @@ class DriverGraph:
         _check(driver.cuGraphCreate(byref(graph), 0))
         try:
             last = c_void_p()
-            for plan, scalars, early, pointers in calls:
-                for at, stage in enumerate(plan.stages):
+            for plan, scalars, pointers in calls:
+                for stage in plan.stages:
                     node = c_void_p()
-                    waits = bool(last) and at not in early
-                    place = byref(node), graph, byref(last) if waits else None, c_size_t(waits)
+                    place = byref(node), graph, byref(last), c_size_t(bool(last))
                     if isinstance(stage, Fill):
                         _add_fill(place, stage, pointers)
                     else:
@@ -50,9 +46,6 @@ class DriverGraph:
                         if stage.kernel.cooperative:
                             kind, value = COOPERATIVE[0], byref(COOPERATIVE, 8)
                             _check(driver.cuGraphKernelNodeSetAttribute(node, kind, value))
-                    if at in early:
-                        edge = byref(last), byref(node), _EARLY_EDGE, c_size_t(1)
-                        _check(driver.cuGraphAddDependencies_v2(graph, *edge))
                     last = node
             _check(driver.cuGraphInstantiateWithFlags(byref(self._ready), graph, c_ulonglong(0)))
         finally:

@@ -1,7 +1,7 @@
 """A plan with its kernels compiled and its scalars filled in, ready to be queued many times."""
 
 from array import array
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from ctypes import addressof, c_size_t, c_uint, c_void_p
 from functools import lru_cache
 from struct import Struct
@@ -31,9 +31,6 @@ _EXTRA = Struct("5P")
 # A CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_COOPERATIVE, padding, and 64 bytes that hold its value.
 COOPERATIVE = (c_uint * 18)(2, 0, 1)
 
-# Likewise CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION; see `take_turn` of ptx/thread.cuh.
-_EARLY = (c_uint * 18)(6, 0, 1)
-
 
 class Launches(NamedTuple):
     stages: list[Queue]
@@ -42,19 +39,14 @@ class Launches(NamedTuple):
     """The most that wait for each other, and so need a multiprocessor each."""
 
 
-def launches_of(
-    plan: Plan, scalars: Sequence[float], device: int, card: Card, early: Container[int] = ()
-) -> Launches:
-    """Whatever can fail does so before the first launch. `device` must be current.
-
-    The `early` stages may start before the kernel that they follow has ended.
-    """
+def launches_of(plan: Plan, scalars: Sequence[float], device: int, card: Card) -> Launches:
+    """Whatever can fail does so before the first launch. `device` must be current."""
     constants = _uploaded(plan.constants) if plan.constants else None
     stages: list[Queue] = []
-    for at, stage in enumerate(plan.stages):
+    for stage in plan.stages:
         if isinstance(stage, Launch):
             function = function_of(stage.kernel, device, card)
-            stages.append(_launch(stage, scalars, function, constants, at in early))
+            stages.append(_launch(stage, scalars, function, constants))
         else:
             stages.append(_fill(stage) if isinstance(stage, Fill) else _transform(stage, device))
     waiting = (a.blocks for a in plan.stages if isinstance(a, Launch) and a.kernel.cooperative)
@@ -87,9 +79,7 @@ def _transform(transform: Transform, device: int) -> Queue:
     return queue
 
 
-def _launch(
-    launch: Launch, scalars: Sequence[float], kernel: Any, constants: Any, early: bool = False
-) -> Queue:
+def _launch(launch: Launch, scalars: Sequence[float], kernel: Any, constants: Any) -> Queue:
     """Straight through the driver, since CuPy would inspect the argument at every launch.
 
     Each launch packs bytes of its own, so threads share nothing that changes.
@@ -104,8 +94,7 @@ def _launch(
 
     @lru_cache(maxsize=16)
     def config_for(stream: int) -> bytes:
-        attribute = addressof(_EARLY if early else COOPERATIVE)
-        return _CONFIG.pack(*geometry, stream, attribute, early or launch.kernel.cooperative)
+        return _CONFIG.pack(*geometry, stream, addressof(COOPERATIVE), launch.kernel.cooperative)
 
     def queue(pointers: Sequence[int], stream: int) -> None:
         words = pack(pointers)

@@ -5,7 +5,7 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
-from .._plan import Launch, Plan
+from .._plan import Plan
 from .._plan.launch import round_up
 from .._problem.layout import ITEM_SIZES
 from .contexts import enter_context, multiprocessors_of
@@ -53,7 +53,6 @@ class Series:
         offsets, self.block_bytes = _packed(stays)
         block = given + len(leaving)
         places = [(index, 0) for index in range(given)]
-        early = _early_stages(plans) if card.starts_early else [[] for _ in plans]
         self._calls = []
         for at, (member, plan) in enumerate(zip(members, plans, strict=True)):
             stays_within = at not in leaving
@@ -61,11 +60,11 @@ class Series:
                 (block, offsets[2 * at]) if stays_within else (given + leaving.index(at), 0)
             )
             slots = member.prepared.pick([places[index] for index in member.inputs])
-            launches = launches_of(plan, member.prepared.scalars, device, card, early[at])
+            launches = launches_of(plan, member.prepared.scalars, device, card)
             self._calls.append((launches, [*slots, places[-1], (block, offsets[2 * at + 1])]))
-        self._plans = list(
-            zip(plans, (each.prepared.scalars for each in members), early, strict=True)
-        )
+        self._plans = [
+            (plan, each.prepared.scalars) for plan, each in zip(plans, members, strict=True)
+        ]
         self._prepared = [member.prepared for member in members]
         self._device, self._multiprocessors = device, card.multiprocessors
         self._makes_graphs = sum(len(plan.stages) for plan in plans) >= _LEAST_GRAPH_STAGES
@@ -110,18 +109,6 @@ class _Runs:
 @lru_cache(maxsize=256)
 def _runs_at(*_key: Any) -> _Runs:
     return _Runs()
-
-
-def _early_stages(plans: Sequence[Plan]) -> list[list[int]]:
-    """Of each plan, the ordinary launches that follow one. They save about half a microsecond."""
-    early: list[list[int]] = [[] for _ in plans]
-    follows = False
-    for plan, own in zip(plans, early, strict=True):
-        for at, stage in enumerate(plan.stages):
-            ordinary = isinstance(stage, Launch) and not stage.kernel.cooperative
-            own += [at] * (ordinary and follows)
-            follows = ordinary
-    return early
 
 
 def _stays(

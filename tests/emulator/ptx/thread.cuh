@@ -45,10 +45,6 @@ DEVICE unsigned shared_address(int offset) {
   return offset;
 }
 
-DEVICE bool take_turn() {
-  return true;
-}
-
 template <int>
 DEVICE void shrink_registers() {}
 
