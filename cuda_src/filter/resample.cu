@@ -65,6 +65,14 @@ class Row {
     }
   }
 
+  // Of a place inside. The compiler can then step through memory, with no test at each tap.
+  DEVICE Value held(Index column) const {
+    const Place start =
+        frame.in_value(stack, frame.depth().first + plane, frame.rows().first + row, 0);
+    return args.x.read({start.offset + column * frame.columns().x_stride,
+                        {start.site.sample, start.site.channel, column}});
+  }
+
  private:
   DEVICE Value element(Index column) const {
     return args.x.read(
@@ -112,23 +120,34 @@ DEVICE auto weight_of(const Args<Config>& args, const Phase& phase, Index i) {
 // Sums are taken in rounds of so many terms, which keeps their rounding error small.
 constexpr int kRound = 256;
 
-template <class Config>
-DEVICE Sum<Config> sum_of(const Args<Config>& args, const Row<Config>& row, Index column) {
-  const Axis& axis = args.frame.columns();
-  const Phase phase = phase_of(args, column);
-  const bool clips = axis.fills && args.x.fills_with_zero();
-  const Index end = clips ? lesser(phase.taps, phase.latest + 1) : phase.taps;
+template <bool kInside, class Config>
+DEVICE Sum<Config> sum_between(const Args<Config>& args, const Row<Config>& row, const Phase& phase,
+                               Index start, Index end) {
   Sum<Config> sum = {};
-  for (Index first = clips ? greater<Index>(phase.latest + 1 - axis.size, 0) : 0; first < end;
-       first += kRound) {
+#pragma unroll 1
+  for (Index first = start; first < end; first += kRound) {
+    constexpr int kUnrolled = kInside ? 8 : 1;
     Sum<Config> recent = {};
-#pragma unroll 2
+#pragma unroll kUnrolled
     for (Index i = first; i < lesser(first + kRound, end); ++i) {
-      multiply_add(row.at(phase.latest - i), weight_of(args, phase, i), recent);
+      const auto value = kInside ? row.held(phase.latest - i) : row.at(phase.latest - i);
+      multiply_add(value, weight_of(args, phase, i), recent);
     }
     multiply_add(recent, Number<1>{{1}}, sum);
   }
   return sum;
+}
+
+template <class Config>
+DEVICE Sum<Config> sum_of(const Args<Config>& args, const Row<Config>& row, Index column) {
+  const Axis& axis = args.frame.columns();
+  const Phase phase = phase_of(args, column);
+  const Index start = greater<Index>(phase.latest + 1 - axis.size, 0);
+  const Index end = lesser(phase.taps, phase.latest + 1);
+  if (end - start == phase.taps || (axis.fills && args.x.fills_with_zero())) {
+    return sum_between<true>(args, row, phase, start, end);
+  }
+  return sum_between<false>(args, row, phase, 0, phase.taps);
 }
 
 template <class Config>

@@ -226,6 +226,22 @@ def test_types_under_autocast(public_path):
     assert sum("+" in call for call in made(ours)) == 4 + (public_path.device == "cpu")
 
 
+@torch.no_grad()
+def test_what_follows_an_upsampling_under_autocast_has_eagers_type(gpu_path):
+    def function(self, x):
+        y = self.conv(x)
+        large = F.interpolate(y, scale_factor=2)
+        merged = self.other(F.interpolate(y, scale_factor=2).relu()) + large
+        return merged, self.other(merged).relu()
+
+    models = twins(Net(function))
+    ours, plain = (each.to("cuda", torch.float32) for each in models)
+    x = data(*IMAGES).to("cuda", torch.float32)
+    with torch.autocast("cuda", torch.bfloat16):
+        assert_same(ours(x), plain(x), 2 * BOUNDS["bfloat16"])
+    assert fusion_report(ours).startswith("convolutions: 3 fused")
+
+
 def test_an_exported_region_has_second_derivatives():
     chosen = [JOINED[place][0] for place in (1, 4, 8, 11, 14, 15, 17, 18)]
     chosen.append(lambda y: y.softmax(1).logsumexp(2))

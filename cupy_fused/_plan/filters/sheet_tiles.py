@@ -27,6 +27,9 @@ _LOADING_REGISTERS = 32
 # Instructions of a thread: to find its place and each strip's, for each load, and for each run.
 _START_SLOTS, _STRIP_SLOTS, _LOAD_SLOTS, _RUN_SLOTS = 200, 40, 6, 40
 
+# Each row that a tile loads begins and ends within a line of the cache, at about this cost.
+_ROW_SLOTS = 128
+
 
 class _Work(NamedTuple):
     """All that the choice depends on."""
@@ -186,4 +189,6 @@ def _slots(work: _Work, tile: _Tile) -> float:
     tiles = ceil_div(work.rows, tile.tile_rows) * ceil_div(work.columns, tile.tile_columns)
     # A block that is alone on its multiprocessor leaves it idle at each barrier.
     alone = work.depth_window > 1 and 2 * _registers(work, tile) * tile.threads > _REGISTERS
-    return tiles * tile.threads * thread * (1.2 if alone else 1)
+    return (
+        tiles * (tile.threads * thread + _ROW_SLOTS * tile.groups * loads) * (1.2 if alone else 1)
+    )

@@ -102,6 +102,8 @@ class _Lowering:
         self.switched: dict[fx.Node, Any] = {}
         self.unrecorded: set[fx.Node] = set()
         """ATen calls that run with gradients switched off."""
+        self.widened: set[fx.Node] = set()
+        """Those whose type may be wider than their fake tensor's. They stay as they are written."""
         # Dynamo keeps only the last shape of such a tensor, for all its nodes.
         reshaped = [value_of(node.args[0]) for node in graph.nodes if _reshapes_in_place(node)]
         self.reshaped = storages_in(reshaped)
@@ -115,8 +117,23 @@ class _Lowering:
                 self.switched[node] = _run(node, *fx.map_arg((node.args, {}), self.switched.get))
         elif not _is_plain(node) or not self.reshaped.isdisjoint(storages_in(inputs)):
             self._leave_to_python(node, name)
+        elif self._may_be_wider(node, name):
+            self.widened.add(node)
+            self._observe(node, name)
         elif tensors_in((inputs, value_of(node))) and not self._replace(node):
             self._observe(node, name)
+
+    def _may_be_wider(self, node: fx.Node, name: str) -> bool:
+        """CUDA's autocast upsamples in float32, which fake tensors do not show.
+
+        So a half type that follows from such a result is only sure again after a convolution.
+        """
+        is_half = any(each.is_cuda and each.itemsize == 2 for each in tensors_in(value_of(node)))
+        upsamples = "interpolate" in name or "upsample" in name
+        if upsamples and torch.is_autocast_enabled("cuda"):
+            return is_half
+        follows = not self.widened.isdisjoint(node.all_input_nodes)
+        return is_half and follows and not name.startswith("conv")
 
     def _leave_to_python(self, node: fx.Node, name: str) -> None:
         self.effects.barriers.add(node)
@@ -290,9 +307,6 @@ def _is_known(op: Any, args: Any, kwargs: Any) -> bool:
         result, given = op(*args, **kwargs), args[0]
         alike = result.dtype == given.dtype and result.untyped_storage() is given.untyped_storage()
         return alike and are_equal(result.shape, given.shape)
-    is_half = "upsample" in name and args[0].is_cuda and args[0].itemsize == 2
-    if is_half and torch.is_autocast_enabled("cuda"):
-        return False  # Autocast widens it, which its fake result does not show.
     if name in shaping.NAMES:  # Their overloads with `out=` call it by various names.
         return not private.written_names(op)
     known = name in (*layers.NAMES, *pointwise.CASTS, "pad") or pointwise.is_known(name)
