@@ -58,6 +58,17 @@ def test_separable_filters(kernel_path, name, form, settings, options):
     check(kernel_path, f"ndimage.{name}", *arrays(form), *settings, **options)
 
 
+def test_wrapped_64_bit_integers_are_filtered_in_scipys_order(kernel_path):
+    x = np.array([[9, 1, 4, 30], [2, 8, 8, 0], [7, 7, 1, 12]], "uint64")
+    check(kernel_path, "ndimage.prewitt", x)
+
+
+def test_smoothing_in_float32_keeps_the_total(kernel_path):
+    x = np.random.default_rng(0).uniform(1, 2, (100, 100)).astype("float32")
+    result = fetched(cf.ndimage.gaussian_filter(put(kernel_path, x), 1))
+    assert abs(result.sum(dtype=float) / x.sum(dtype=float) - 1) < 1e-8
+
+
 def test_a_pass_that_is_too_long_for_a_sheet(kernel_path):
     (x,) = arrays(((4, 5), "float32"))
     assert files_of(cf.ndimage.gaussian_filter, x, (150, 0.5)) == ["dense.cu", "separable.cu"]

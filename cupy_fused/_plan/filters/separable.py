@@ -94,5 +94,6 @@ class _Planner:
             return False
         # Whole numbers wrap alike in any order. SciPy's sums of equal taps are exact.
         whole = all(float(tap).is_integer() for taps in every for tap in taps)
+        whole &= self.rounding != "uint64"  # Float64 does not hold its wrapped negative numbers.
         smooths = averages and all(0 <= min(taps) < max(taps) for taps in every)
         return whole or (smooths and job.x.dtype == self.rounding)

@@ -16,6 +16,7 @@ from ..views import View, element_of, optional_arguments, optional_tensor
 from . import kernels, rates
 from .frames import Frame, Job, Line, lines_of, parts_of
 from .sheet_tiles import planes_of_a_block, shared_bytes, with_tile
+from .weights import in_float32
 
 # Each element of a sheet is read again for every lane.
 _MOST_LANES = 8
@@ -74,7 +75,11 @@ def sheets_of(builder: Builder, job: Job, group: Group) -> Callable[[], None] | 
     frame, lanes = found
     roles = (frame.rows, frame.columns, frame.depth)
     axes = [next((axis for axis in line.axes if axis in windows), -1) for line in roles]
-    printer = _Printer(group.combining, [(axis, windows.get(axis, _Window())) for axis in axes])
+    printer = _Printer(
+        group.combining,
+        [(axis, windows.get(axis, _Window())) for axis in axes],
+        builder.real == "float",
+    )
     terms = ", ".join([printer.term(term) for term in group.terms])
     kernel = kernels.Separable(
         sheets=f"List<{', '.join(printer.sheets)}>",
@@ -167,7 +172,10 @@ def _stores_runs(builder: Builder, frame: Frame) -> bool:
 class _Printer:
     """Collects the sheets and the taps of the terms that it prints; see filter/terms.cuh."""
 
-    def __init__(self, combining: Combining, roles: list[tuple[int, _Window]]) -> None:
+    def __init__(
+        self, combining: Combining, roles: list[tuple[int, _Window]], narrows: bool
+    ) -> None:
+        self._narrows = narrows
         self._combining, self._roles = combining, roles
         self.rounded = element_of(combining.rounding) if combining.rounding else "Real"
         self.sheets: dict[str, int] = {}
@@ -190,7 +198,7 @@ class _Printer:
         kept = taps[:1] if equal else taps
         if kept not in self._starts:
             self._starts[kept] = len(self.taps) if kept else 0
-            self.taps += map(float, kept)
+            self.taps += in_float32(kept) if self._narrows else map(float, kept)
         rounds &= self._combining.rounding is not None
         fields = window.before - before, len(taps), self._starts[kept], equal, rounds
         return f"PassOf<{', '.join(str(each).lower() for each in fields)}>"

@@ -39,6 +39,16 @@ class Weights(NamedTuple):
         return {"frame": frame, "x": source, "weights": self.arguments()}
 
 
+def in_float32(taps: Taps) -> list[float]:
+    """Rounded so as to keep their sum, and with it a smoothed image's. Each moves by few places."""
+    rounded, owed = list(taps), 0.0
+    for at in sorted(range(len(taps)), key=lambda at: -abs(taps[at])):
+        most = abs(taps[at]) * 2.0**-22
+        rounded[at] = float(np.float32(taps[at] + min(max(owed, -most), most)))
+        owed += taps[at] - rounded[at]
+    return rounded
+
+
 def flipped(view: View, axes: list[int]) -> View:
     strides = tuple(-step if axis in axes else step for axis, step in enumerate(view.strides))
     skipped = sum((view.shape[axis] - 1) * view.strides[axis] for axis in axes) * view.item_size
