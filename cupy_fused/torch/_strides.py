@@ -147,6 +147,12 @@ def shaped_strides(shape: Shape, strides: Shape, result: Shape, format: str) -> 
     return dense_strides(result, axis_order(len(result), channels_last))
 
 
+def pointwise_strides(shape: Shape, strides: Shape) -> Shape:
+    """Of a function of this tensor alone."""
+    value = _Value(shape, strides, "")
+    return _elementwise(value, [value]).strides
+
+
 def _is_per_channel(input: Any, array: Any, value: _Value) -> bool:
     is_vector = type(input) is Argument and len(array.shape) == 1
     return is_vector and input.first_axis < len(value.shape) - 1

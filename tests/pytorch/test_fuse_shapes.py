@@ -126,6 +126,22 @@ def test_channels_last_and_nan(public_path):
 
 
 @torch.no_grad()
+def test_writes_in_place_keep_the_strides_that_decide_a_later_layout():
+    def spread(self, x):
+        y = F.adaptive_avg_pool2d(self.bn(x), 1).relu_()
+        return F.interpolate(y, size=x.shape[2:], mode="bilinear"), y
+
+    def gated(self, x):
+        y = self.bn(x)
+        return y * self.other(self.other(F.adaptive_avg_pool2d(y, 1)).relu_()).sigmoid()
+
+    ours, plain = twins(Each(Net(each) for each in (spread, gated)).eval())
+    x = data(*IMAGES).to(memory_format=torch.channels_last)
+    assert_alike(ours([x], [x]), plain([x], [x]))
+    assert "conv2d + relu" in made(ours)
+
+
+@torch.no_grad()
 def test_other_ranks_and_no_batch_or_no_elements(public_path):
     def pools(rank):
         names = "Conv", "MaxPool", "AvgPool", "AdaptiveAvgPool"

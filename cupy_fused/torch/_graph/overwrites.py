@@ -6,9 +6,10 @@ from collections.abc import Container
 import torch
 from torch import fx
 
+from .._strides import pointwise_strides
 from . import pointwise, private
 from .effects import Effects
-from .values import Storage, is_dense, name_of, storages_in, value_of
+from .values import Storage, hint, is_dense, name_of, storages_in, tensors_in, value_of
 
 
 def spare_overwrites(effects: Effects, unrecorded: Container[fx.Node]) -> None:
@@ -16,7 +17,7 @@ def spare_overwrites(effects: Effects, unrecorded: Container[fx.Node]) -> None:
     places = effects.places
     holders: dict[Storage, list[fx.Node]] = defaultdict(list)
     for node in effects.order:
-        if _has_pure_twin(node):
+        if _has_pure_twin(node) and not _shows_other_strides(node, effects):
             target = node.all_input_nodes[0]
             value = value_of(target)
             hides_from_autograd = node in unrecorded and value.requires_grad
@@ -32,7 +33,7 @@ def spare_overwrites(effects: Effects, unrecorded: Container[fx.Node]) -> None:
 
 
 def _has_pure_twin(node: fx.Node) -> bool:
-    """An operator that overwrites nothing, and gives the same type and strides."""
+    """An operator that overwrites nothing, and gives the same type and order in memory."""
     if not name_of(node).endswith("_") or not pointwise.is_known(name_of(node)):
         return False
     value, op = value_of(node.args[0]), private.without_writing(node.target)
@@ -41,6 +42,36 @@ def _has_pure_twin(node: fx.Node) -> bool:
     args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
     with torch.autocast(value.device.type, enabled=False), private.below_autograd():
         return bool(op(*args, **kwargs).dtype == value.dtype)
+
+
+def _shows_other_strides(writer: fx.Node, effects: Effects) -> bool:
+    """The twin gives axes of size one strides of its own, by which later layers pick a layout.
+
+    That is harmless in a value that ends up flattened or broadcast, as a head or a gate does.
+    """
+    target = writer.all_input_nodes[0]
+    shape, strides = _shape(target), tuple(map(hint, value_of(target).stride()))
+    if pointwise_strides(shape, strides) == strides:
+        return False
+    later = [each for each in target.users if effects.places[each] > effects.places[writer]]
+    waiting, seen = [*writer.users, *later], set[fx.Node]()
+    while waiting:
+        user = waiting.pop()
+        if user.op == "output":
+            return True
+        if user in seen or all(each.ndim < 3 for each in tensors_in(value_of(user))):
+            continue
+        seen.add(user)
+        sizes = _shape(user)
+        if not sizes or sizes[1] == 1 or set(sizes[2:]) == {1}:
+            waiting += user.users
+        elif not pointwise.is_known(name_of(user)):
+            return True
+    return False
+
+
+def _shape(node: fx.Node) -> tuple[int, ...]:
+    return tuple(map(hint, getattr(value_of(node), "shape", ())))
 
 
 def _is_unseen(writer: fx.Node, holders: list[fx.Node], effects: Effects) -> bool:
