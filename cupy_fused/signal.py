@@ -14,6 +14,7 @@ from ._call.filters import resampling, signals
 from ._call.filters.backgrounds import background_of
 from ._call.filters.entry import as_weights, filtered
 from ._runtime import is_array
+from ._runtime.rehearsal import present_rehearsal
 from .steps import Steps
 
 __all__ = [
@@ -188,7 +189,9 @@ def _any_rank(
 
 
 def _is_finite(result: np.ndarray) -> bool:
-    """Without a second array of its size."""
+    """Without a second array of its size. The result of a rehearsal holds no values."""
+    if present_rehearsal():
+        return True
     with np.errstate(all="ignore"):
         return bool(np.isfinite(result.sum(dtype=np.promote_types(result.dtype, "float32"))))
 

@@ -2,7 +2,9 @@
 
 import copy
 import logging
+import random
 import threading
+import warnings
 from functools import partial
 
 import numpy as np
@@ -161,6 +163,28 @@ def test_a_fused_model_keeps_its_state_and_finds_its_kernels(
             model(torch.ones(size, 3, 20, 20), scale=torch.ones(size, 1, 1, 1))
     assert driver.started and driver.launched() <= driver.compiled
     assert fusion_report(model).startswith("convolutions: 2 fused, 0 left")
+
+
+def test_python_that_sets_parameters_or_draws_numbers_leaves_no_trace(monkeypatch):
+    @torch.compiler.disable
+    def calibrate(layer, x):
+        layer.bias.data.fill_(x.std() + random.random() + np.random.rand())
+
+    monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")
+    model = fuse(Net(lambda self, x: calibrate(self.own, x) or self.own(x), own=nn.Conv1d(3, 3, 1)))
+    bias, states = model.own.bias.clone(), (random.getstate(), np.random.get_state())
+    cf.precompile(model, torch.ones(2, 3, 4))
+    assert torch.equal(model.own.bias, bias)
+    np.testing.assert_equal((random.getstate(), np.random.get_state()), states)
+
+
+def test_a_result_that_is_not_computed_gives_no_warning(monkeypatch):
+    monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")
+    blank = rehearsal.Rehearsal(blank=lambda result: result.fill(np.nan))
+    with rehearsal.rehearsing(blank), warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        cf.signal.convolve(np.ones(9), np.ones(3), method="fft")
+    assert blank.calls and not heard
 
 
 X = np.ones((2, 3, 8), "float32")

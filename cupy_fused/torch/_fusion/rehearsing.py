@@ -4,10 +4,14 @@ Python between two graphs does run, so a twin of the model is called. A model th
 one graph is safe to call itself, and so keeps what Dynamo captures.
 """
 
-from collections.abc import Callable, Sequence
-from copy import copy
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy, deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -46,12 +50,23 @@ def calls_of(
     # A graph for all sizes fuses what pays at the one that it is captured at, so start large.
     order: Sequence[int | None] = sorted(sizes, reverse=True) if sizes else (None,)
     cards = {each.device for each in (*tensors, *model.parameters()) if each.is_cuda}
-    with torch.random.fork_rng(cards):
+    with torch.random.fork_rng(cards), _other_generators_kept():
         is_safe = is_one_graph(twin, twin, order[0]) and not model._forward_pre_hooks
         for size in order if is_safe else order[1:]:
             if not (is_safe and is_one_graph(model, model.forward, size)):
                 is_one_graph(twin, twin, size)
     return calls
+
+
+@contextmanager
+def _other_generators_kept() -> Iterator[None]:
+    """Dynamo draws Python's random numbers before a graph, so even a whole one takes some."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
 
 
 def _check(model: nn.Module) -> None:
@@ -86,17 +101,21 @@ def _stand_ins(given: Any, tensors: Sequence[Any], size: int | None) -> Any:
 
 
 def _twin_of(model: nn.Module) -> nn.Module:
-    """It shares the parameters, and has its own of all else that a forward is likely to change."""
+    """It has its own of all that a forward is likely to change. Some set parameters from data."""
     pairs, clones = copy_tree(model), dict[int, Tensor]()
 
     def own(value: Any) -> Any:
+        if type(value) is nn.Parameter:
+            with torch.inference_mode(value.is_inference()):
+                return clones.setdefault(id(value), deepcopy(value))
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
             return clones.setdefault(id(value), _cloned(value))
-        return copy(value) if isinstance(value, list | dict | set) else value
+        return copy(value) if isinstance(value, list | dict | set | deque) else value
 
     for original, twin in pairs:
         vars(twin).update({name: own(value) for name, value in vars(twin).items()})
-        twin._buffers.update({name: own(value) for name, value in twin._buffers.items()})
+        for tensors in (twin._parameters, twin._buffers):
+            tensors.update({name: own(value) for name, value in tensors.items()})
         if isinstance(vars(original).get("forward"), Forward):
             vars(twin)["forward"] = Forward(twin)
     return pairs[0][1]
