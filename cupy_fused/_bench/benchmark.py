@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -59,16 +60,13 @@ def benchmark(
         raise TypeError(
             f"reference must be a function of the same arguments, got a {type(reference).__name__}"
         )
-    other = expected = error = None
-    if reference is not None:
-        other = _Subject(reference, *_copied((args, kwargs), {}))
-        expected = [each.copy() for each in other.first_results()]
-    own = _Subject(function, args, kwargs)
-    if expected is None:
+    own, other, error = _Subject(function, args, kwargs), None, None
+    if reference is None:
         own.first_call()
     else:
-        error = relative_error(own.first_results(), expected)
-    del expected
+        other = _Subject(reference, *_copied((args, kwargs), {}))
+        # The function goes first, or memory that it fails to write may hold the reference's result.
+        error = relative_error([each.copy() for each in own.first_results()], other.first_results())
     times, kernels, floor = own.measure()
     name = function.name if isinstance(function, Kernel) else type(function).__name__
     name = getattr(function, "__name__", name)
@@ -165,8 +163,10 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
     """With a copy of each array, also in tuples, lists and dicts. Anything else is shared."""
     if type(value) in (tuple, list):
         return type(value)(_copied(each, copies) for each in value)
-    if type(value) is dict:
-        return {name: _copied(each, copies) for name, each in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(_copied(each, copies) for each in value)
+    if type(value) in (dict, OrderedDict):
+        return type(value)((name, _copied(each, copies)) for name, each in value.items())
     if id(value) not in copies:
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             copies[id(value)] = value.detach().clone().requires_grad_(value.requires_grad)

@@ -15,9 +15,11 @@ _PIECE = 1 << 24
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """What tuples, lists and dictionaries hold, at any depth."""
-    if isinstance(value, Mapping | tuple | list):
-        for each in value.values() if isinstance(value, Mapping) else value:
+    """What tuples, lists and dictionaries hold, at any depth. The last go by their keys."""
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=str)]
+    if isinstance(value, tuple | list):
+        for each in value:
             yield from leaves(each)
     elif value is not None:
         yield value

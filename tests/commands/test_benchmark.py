@@ -1,7 +1,7 @@
 """`cf.benchmark`. Without a card, its streams are played on clocks that only launches advance."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, namedtuple
 from functools import partial
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -98,6 +98,16 @@ def test_neither_function_profits_from_the_others_writes():
     shared = np.zeros(1)
     fill = partial(np.add, 0, out=shared)
     assert cf.benchmark(lambda: fill(3), reference=lambda: fill(2)).error == 0.5
+
+
+def test_what_the_function_skips_is_not_filled_in_by_the_reference():
+    def double(arrays):
+        arrays.y[...] = 2 * arrays.x
+
+    shared, arrays = np.zeros(1), namedtuple("Arrays", "x y")(X, np.zeros_like(X))
+    assert cf.benchmark(lambda: shared, reference=lambda: np.add(0, 2, out=shared)).error == 1
+    assert cf.benchmark(lambda arrays: None, arrays, reference=double).error == 1
+    assert error_of({"a": X, "b": -X}, {"b": -X, "a": X}) == 0
 
 
 def test_errors():
