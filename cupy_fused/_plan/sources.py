@@ -11,6 +11,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = next(path for path in (_PACKAGE / "cuda_src", _PACKAGE.parent / "cuda_src") if path.is_dir())
 
 _INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]\s*(//.*|/\*.*\*/\s*)?')
+_COMMENT_OR_STRING = re.compile(r'//.*|"(?:\\.|[^"\\\n])*"|(?s:/\*.*?\*/)')
 
 
 def read(file: str) -> str:
@@ -29,8 +30,9 @@ def inlined(name: str, text: str, folder: Path | None = None) -> str:
 
     def expand(name: str, text: str, folder: Path | None) -> Iterator[str]:
         yield f'#line 1 "{name}"'
+        commented = _lines_in_comments(text)
         for number, line in enumerate(text.removesuffix("\n").split("\n"), 1):
-            included = _INCLUDE.fullmatch(line)
+            included = None if number in commented else _INCLUDE.fullmatch(line)
             path = _found(included[1], folder) if included else None
             if included and path and path not in seen:
                 seen.add(path)
@@ -44,6 +46,16 @@ def inlined(name: str, text: str, folder: Path | None = None) -> str:
                 yield "" if path or line.strip() == "#pragma once" else line
 
     return "\n".join([*expand(name, text, folder), ""])
+
+
+def _lines_in_comments(text: str) -> set[int]:
+    """The numbers of those that start within a block comment."""
+    numbers: set[int] = set()
+    for found in _COMMENT_OR_STRING.finditer(text):
+        if more := found[0].count("\n"):
+            first = text.count("\n", 0, found.start()) + 2
+            numbers.update(range(first, first + more))
+    return numbers
 
 
 def _found(header: str, folder: Path | None) -> Path | None:

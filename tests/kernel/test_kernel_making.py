@@ -149,3 +149,9 @@ def test_a_launch_without_a_card_says_why(scale, monkeypatch):
     monkeypatch.setattr(gpu, "why_no_gpu", lambda: "there is none")
     with pytest.raises(RuntimeError, match="needs a GPU, but there is none"):
         scale(X, X.copy(), 4, 2.0, threads=4)
+
+
+def test_an_include_within_a_comment_is_none():
+    line = '#include "common/element.cuh"\n'
+    source = f"// a/*\n/* off\n{line}*/\n{line}__global__ void clear(Half* x) {{}}"
+    assert repr(cf.Kernel(source, "clear")) == "<Kernel clear: x (Half*)>"
