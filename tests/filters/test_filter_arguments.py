@@ -252,6 +252,13 @@ def test_a_background_is_that_of_pre_in_any_library(padtype):
             assert_close(np.asarray(result), expected)
 
 
+@pytest.mark.parametrize("chunks", [((5, 0, 7), (5,)), ((12,), (2, 0, 3))])
+def test_a_background_of_empty_chunks(chunks):
+    da, x = pytest.importorskip("dask.array"), np.random.default_rng(0).standard_normal((12, 5))
+    result = cf.signal.resample_poly(da.from_array(x, chunks), 3, 2, padtype="minimum")
+    assert_close(result.compute(), signal.resample_poly(x, 3, 2, padtype="minimum"))
+
+
 def test_dask_arrays_stay_lazy():
     da = pytest.importorskip("dask.array")
     reads = []

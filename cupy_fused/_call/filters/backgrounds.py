@@ -28,6 +28,9 @@ def background_of(x: Any, axis: Any, padtype: str, pre: Steps) -> Any:
     has_integers = is_integer_type(type_of(x, "x"))
     if listed(pre) or not hasattr(x, "mean") or (is_tensor and has_integers):
         x = filtered(separable.copy, x, None, (), pre, (), "float64" if has_integers else None)
+    if hasattr(x, "rechunk") and any(0 in sizes for sizes in x.chunks):
+        # Dask cannot join the extremes of empty chunks with the others.
+        x = x.rechunk(tuple(tuple(filter(None, sizes)) or (0,) for sizes in x.chunks))
     if not is_tensor:
         return getattr(np, _NUMPY_NAMES[padtype])(x, axis=axis, keepdims=True)
     if padtype == "median":  # PyTorch's is the lower of two middles.
