@@ -168,6 +168,7 @@ def calls(monkeypatch):
         return compute(problem, *others)
 
     monkeypatch.setattr(_host, "compute", spy)
+    monkeypatch.setattr(cuts, "NUMPY_PIECE_ELEMENTS", 1 << 62)  # Each call comes whole.
     return made
 
 
