@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..._problem.filters import Filter, Separable
 from ..._problem.layout import COMPLEX_TYPES, WIDE_TYPES, Shape, dense_strides, is_integer_type
 from ..._problem.precision import is_beyond_float32
@@ -59,7 +61,10 @@ def lower(
             checker.nodes[place] = checker.nodes[place]._replace(op=replace(op, rounding=None))
     checker.result_type = dtype
     checker.wide |= dtype in WIDE_TYPES or (is_integer_type(dtype) and not float32_is_enough)
-    checker.wide |= any(map(is_beyond_float32, (fill.real, fill.imag, *taps)))
+    sizes = abs(np.fromiter(taps, float))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    extremes = float(sizes.min(initial=1)), float(sizes.max(initial=1))
+    checker.wide |= any(map(is_beyond_float32, (fill.real, fill.imag, *extremes)))
     return dense_strides(op.result_shape) if checker.x.shape else ()
 
 
