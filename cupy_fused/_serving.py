@@ -4,12 +4,12 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from . import blocks, conv, grad, ndimage, norm, pointwise, signal
+from ._problem.scalars import is_integer
 from ._runtime import Prepared
 from ._runtime.ahead import compile_ahead
 from ._runtime.placement import device_for_host_arrays
@@ -70,7 +70,7 @@ def _checked(batch_sizes: object) -> list[int] | None:
     if batch_sizes is None:
         return None
     sizes = list(batch_sizes) if isinstance(batch_sizes, Iterable) else None
-    if sizes is None or not all(isinstance(a, Integral) and type(a) is not bool for a in sizes):
+    if sizes is None or not all(map(is_integer, sizes)):
         raise TypeError(f"batch_sizes must hold integers, as range(1, 65), got {batch_sizes!r:.80}")
     if min(sizes, default=0) < 1:
         raise ValueError(f"batch_sizes must hold one or more positive sizes, got {sizes!r:.80}")

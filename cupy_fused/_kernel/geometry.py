@@ -1,11 +1,11 @@
 """The grid and block of a user's launch."""
 
 from math import prod
-from numbers import Integral
 from typing import Any, NamedTuple
 
 from .._plan.launch import ceil_div, power_of_two_from
 from .._problem.layout import Shape
+from .._problem.scalars import is_integer
 
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = (1024, 1024, 64)
@@ -25,7 +25,7 @@ class Request(NamedTuple):
     def checked(cls, threads: Any, grid: Any, block: Any, shared_bytes: Any) -> "Request":
         if (threads is None) == (grid is None) or (grid is not None and block is None):
             raise TypeError("a launch needs either threads=, or grid= and block=")
-        if not _is_integer(shared_bytes):
+        if not is_integer(shared_bytes):
             raise TypeError(f"shared_bytes must be an integer, got {shared_bytes!r}")
         if shared_bytes < 0:
             raise ValueError(f"shared_bytes must not be negative, got {shared_bytes}")
@@ -63,15 +63,11 @@ def _axes(name: str, given: Any, least: int) -> Shape | None:
     if given is None:
         return None
     sizes = given if isinstance(given, tuple | list) else (given,)
-    if not all(map(_is_integer, sizes)):
+    if not all(map(is_integer, sizes)):
         raise TypeError(f"{name} must be an integer or a tuple of them, got {given!r:.80}")
     if not 1 <= len(sizes) <= 3 or min(sizes) < least:
         raise ValueError(f"{name} must have 1 to 3 sizes of at least {least}, got {given!r:.80}")
     return (*map(int, sizes), 1, 1)[:3]
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def _is_within(sizes: Shape, limits: Shape) -> bool:

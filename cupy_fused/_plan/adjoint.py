@@ -8,7 +8,6 @@ from .._problem.operations import Convolution
 from .._problem.operations.adjoint import Adjoint
 from . import kernels
 from .arguments import Arguments
-from .batches import LARGEST_INT_OFFSET
 from .builder import Builder
 from .conv.dispatch import Convolver
 from .conv.narrowing import narrowed
@@ -52,8 +51,7 @@ def input_gradient(
         padding=((0, 0),) * apart + transposed.padding[apart:],
         result_shape=(target.shape[0], target.shape[1] * prod(taps), *sources),
     )
-    if prod(transposed.result_shape) > LARGEST_INT_OFFSET:
-        builder.index = "long long"  # From here on.
+    builder.widen_index(prod(transposed.result_shape))
     if apart:
         dense = builder.dense(weight.shape, weight.dtype)
         builder.copy(weight, dense)

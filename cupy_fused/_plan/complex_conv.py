@@ -18,7 +18,7 @@ from . import complex_steps
 from .adjoint import spread
 from .builder import Builder
 from .chains import Chain, Step, operands_of
-from .complex_parts import Parts, every_other, moved, with_parts
+from .complex_parts import Parts, every_other, with_parts
 from .complex_steps import Arithmetic
 from .conv.dispatch import Convolver
 from .conv.narrowing import narrowed
@@ -118,7 +118,7 @@ class RealConvolution:
         if not self.has_complex_input:
             return [Parts(corner, down, conjugates)]
         corner = every_other(corner, 1 - self._out_axis)
-        opposite = moved(corner, down + right)
+        opposite = corner.moved(down + right)
         return [Parts(corner, down, conjugates), Parts(opposite, -down, not conjugates)]
 
     def result(self, like: View) -> Parts:

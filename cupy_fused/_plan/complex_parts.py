@@ -1,10 +1,8 @@
 """Complex arrays as real views, which is all that kernels index."""
 
-from math import gcd
 from typing import NamedTuple
 
-from .._problem.layout import COMPLEX_TYPES, Shape, part_type
-from .arguments import Address
+from .._problem.layout import COMPLEX_TYPES, Shape, part_type, resized
 from .views import CHANNEL, View
 
 
@@ -39,7 +37,7 @@ class Parts(NamedTuple):
         return self.offset == 1 and even and real.alignment >= 2 * real.item_size
 
     def views(self) -> list[View]:
-        return [self.real] if self.offset is None else [self.real, moved(self.real, self.offset)]
+        return [self.real] if self.offset is None else [self.real, self.real.moved(self.offset)]
 
     def conjugate(self) -> "Parts":
         return self._replace(conjugated=not self.conjugated)
@@ -50,24 +48,14 @@ class Parts(NamedTuple):
         if offset is None or (real.shape[CHANNEL] > 1 and real.strides[CHANNEL] != 2 * offset):
             return None
         return real._replace(
-            shape=with_parts(real.shape), strides=_with(real.strides, CHANNEL, offset)
+            shape=with_parts(real.shape), strides=resized(real.strides, CHANNEL, offset)
         )
 
 
 def with_parts(shape: Shape, axis: int = CHANNEL) -> Shape:
-    return _with(shape, axis, 2 * shape[axis])
+    return resized(shape, axis, 2 * shape[axis])
 
 
 def every_other(view: View, axis: int) -> View:
-    shape = _with(view.shape, axis, view.shape[axis] // 2)
-    return view._replace(shape=shape, strides=_with(view.strides, axis, 2 * view.strides[axis]))
-
-
-def moved(view: View, elements: int) -> View:
-    (slot, offset), skipped = view.address, elements * view.item_size
-    address = Address(slot, offset + skipped)
-    return view._replace(address=address, alignment=gcd(view.alignment, skipped))
-
-
-def _with(values: Shape, axis: int, value: int) -> Shape:
-    return (*values[:axis], value, *values[axis + 1 :])
+    shape = resized(view.shape, axis, view.shape[axis] // 2)
+    return view._replace(shape=shape, strides=resized(view.strides, axis, 2 * view.strides[axis]))

@@ -92,7 +92,10 @@ class View(NamedTuple):
         return self._replace(shape=shape, strides=dense_strides(shape))
 
     def from_sample(self, sample: int) -> "View":
-        skipped = sample * self.strides[0] * self.item_size
+        return self.moved(sample * self.strides[0])
+
+    def moved(self, elements: int) -> "View":
+        skipped = elements * self.item_size
         address = Address(self.address.slot, self.address.offset + skipped)
         return self._replace(address=address, alignment=gcd(self.alignment, skipped))
 

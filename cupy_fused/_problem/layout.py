@@ -45,6 +45,11 @@ def in_bytes(strides: Shape, dtype: str) -> Shape:
     return tuple(stride * ITEM_SIZES[dtype] for stride in strides)
 
 
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    """With another entry for this axis. It serves strides too."""
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def refuse_dtype(name: str, dtype: str) -> NoReturn:
     known = ", ".join((*FLOAT_TYPES, *COMPLEX_TYPES))
     raise TypeError(f"{name} has type {dtype}; expected {known}, an integer type or bool")

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._problem import scalars
 from ..._problem.filters import Resampling
-from ..._problem.layout import Shape, is_integer_type
+from ..._problem.layout import Shape, is_integer_type, resized
 from ...steps import Add, Mul, Steps
 from ..checks import Checker
 from ..tracing import listed
@@ -47,7 +47,7 @@ def upfirdn(checker: Checker, pre: Steps, post: Steps, _: None, h: Any, *setting
     if size < 0 or (size and not x.shape[axis] and mode.lower() != "constant"):
         raise ValueError(f"x is empty along axis {axis}, so it cannot be extended")
     dtype = promoted(x.dtype, weights.dtype, "float32")
-    op = Resampling(_resized(x.shape, axis, size), axis, up, down, 0, _MODES[mode.lower()])
+    op = Resampling(resized(x.shape, axis, size), axis, up, down, 0, _MODES[mode.lower()])
     return lower(checker, pre, post, op, dtype, _fill(op, cval, dtype), weights)
 
 
@@ -78,7 +78,7 @@ def polyphase(
         post = (Mul(up), *listed(post)) if up > 1 else post
     averaged = padtype in ("mean", "median") and is_integer_type(x.dtype)
     dtype = promoted(x.dtype, dtype, "float64" if averaged else "float32")
-    shape = _resized(x.shape, axis, -(-x.shape[axis] * up // down))
+    shape = resized(x.shape, axis, -(-x.shape[axis] * up // down))
     op = Resampling(shape, axis, up, down, (length - 1) // 2, _MODES.get(padtype, "constant"), taps)
     fill = _fill(op, 0.0 if cval is None else cval, dtype)
     return lower(checker, pre, post, op, dtype, fill, weights, taps or ())
@@ -111,10 +111,6 @@ def _designed(up: int, down: int, window: Any) -> tuple[float, ...]:
     rate = max(up, down)
     window = tuple(window) if isinstance(window, list) else window
     return tuple((firwin(2 * _PERIODS * rate + 1, 1 / rate, window=window) * up).tolist())
-
-
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def _fill(op: Resampling, cval: object, dtype: str) -> complex:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ..._problem.filters import Correlation
 from ..._problem.layout import is_integer_type
-from ..arguments import Address
 from ..builder import Builder
 from ..launch import ceil_div
 from ..views import View
@@ -86,14 +85,13 @@ def _within_reach(
 ) -> tuple[dict[int, Line], Weights]:
     """Without the taps that meet only the zeros outside. A short axis leaves few others."""
     lines, view = dict(given), weights.view
-    slot, offset = view.address
     for axis, line in given.items():
         start = max(0, 1 - job.out.shape[axis] - line.first)
         stop = min(line.taps, job.x.shape[axis] - line.first)
         if line.mode == "constant" and start < stop:
             lines[axis] = line._replace(first=line.first + start, taps=stop - start)
-            offset += start * line.tap_stride * view.item_size
-    return lines, weights._replace(view=view._replace(address=Address(slot, offset)))
+            view = view.moved(start * line.tap_stride)
+    return lines, weights._replace(view=view)
 
 
 def _gains_by_trading(job: Job, op: Correlation, weights: View, sliding: list[int]) -> bool:

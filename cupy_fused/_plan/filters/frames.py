@@ -5,6 +5,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ..._problem.layout import COMPLEX_TYPES, Shape, dense_strides
+from ..._problem.operations.taps import PERIODIC_MODES, period_of
 from ..arguments import Address, Arguments, Scalar, Struct
 from ..builder import Builder
 from ..chains import Chain, chain_arguments, chain_code
@@ -78,8 +79,7 @@ class Line(NamedTuple):
         return inner._replace(axes=self.axes + inner.axes, size=size, length=length, first=first)
 
     def arguments(self, parts: int, part_step: int) -> Arguments:
-        periods = {"symmetric": 2 * self.size, "reflect": 2 * self.size - 2, "circular": self.size}
-        period = max(1, periods.get(self.mode, 1))
+        period = period_of(self.size, self.mode) if self.mode in PERIODIC_MODES else 1
         return Struct(
             "Axis",
             size=self.size,

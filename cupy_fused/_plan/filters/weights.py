@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._problem.filters import Taps
 from ..._problem.filters.correlation import LEAST_WEIGHT
-from ..arguments import Address, Arguments
+from ..arguments import Arguments
 from ..builder import Builder
 from ..views import View
 from .frames import Ends, parts_of
@@ -51,6 +51,5 @@ def in_float32(taps: Taps) -> list[float]:
 
 def flipped(view: View, axes: list[int]) -> View:
     strides = tuple(-step if axis in axes else step for axis, step in enumerate(view.strides))
-    skipped = sum((view.shape[axis] - 1) * view.strides[axis] for axis in axes) * view.item_size
-    address = Address(view.address.slot, view.address.offset + skipped)
-    return view._replace(address=address, strides=strides, alignment=view.item_size)
+    last = view.moved(sum((view.shape[axis] - 1) * view.strides[axis] for axis in axes))
+    return last._replace(strides=strides, alignment=view.item_size)

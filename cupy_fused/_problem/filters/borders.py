@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..operations.taps import Window, repeated_at
+from ..layout import resized
+from ..operations.taps import repeated_at
 from ..spans import Run, plain_spans
-from .sums.views import along, part, resized
+from .sums.views import along, part
 
 _MIRRORS = ("symmetric", "reflect", "antisymmetric", "antireflect")
 
@@ -62,7 +63,7 @@ def _beyond(
     size = x.shape[axis]
 
     def taken(mode: str, positions: Any = at) -> np.ndarray:
-        inside = repeated_at(np.asarray(positions), size, Window(1, 1, 1, (0, 0), mode))
+        inside = repeated_at(np.asarray(positions), size, mode)
         return x[along(axis, inside)].astype(dtype, copy=False)
 
     if mode not in ("smooth", "line", "antisymmetric", "antireflect"):

@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..layout import Shape
+from ..layout import Shape, resized
 from ..spans import Run, Span, Spans, result_shape_of
 from .borders import extended, reads_for, result_runs
 from .filter import Filter
 from .sums.choice import float_sums, integer_sums
 from .sums.frame import Frame
-from .sums.views import resized, wide_type, working_order
+from .sums.views import wide_type, working_order
 
 LEAST_WEIGHT = 2.0**-52
 """`scipy.ndimage.correlate` skips those that are no larger."""

@@ -9,14 +9,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..integers import truncated
-from ..layout import Shape
+from ..layout import Shape, resized
 from ..spans import Run, Span, Spans, result_shape_of
 from .borders import extended, reads_for, result_runs
 from .filter import Filter, Taps
 from .sums.banded import banded_sums
 from .sums.boxcar import boxcar_sums
 from .sums.nonfinite import contained, is_finite
-from .sums.views import dense, part, resized, strips, wide_type, working_order
+from .sums.views import dense, part, strips, wide_type, working_order
 
 
 class Pass(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..spans import Run, Span, plain_spans
-from .taps import Window
+from .taps import Window, period_of
 
 
 def convolved_spans(
@@ -55,7 +55,7 @@ def _transposed(window: Window, size: int, result: Run) -> Span:
 
 def _periodic(result: Run, start: int, stop: int, size: int, window: Window) -> Span:
     """Reads these coordinates of an axis that is padded without end. They overlap the axis."""
-    period = window.period(size)
+    period = period_of(size, window.padding_mode)
     for shift in (0, period, -period):
         # A piece that needs the whole axis reads it once and pads it, however often it repeats.
         if start + shift <= 0 and stop + shift >= size:

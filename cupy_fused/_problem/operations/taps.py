@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..layout import Shape
+from ..layout import Shape, resized
+
+PERIODIC_MODES = ("circular", "symmetric", "reflect")
 
 
 class Window(NamedTuple):
@@ -20,11 +22,6 @@ class Window(NamedTuple):
     @property
     def reach(self) -> int:
         return self.dilation * (self.taps - 1) + 1
-
-    def period(self, size: int) -> int:
-        """Of an axis that is mirrored or wrapped without end."""
-        periods = {"circular": size, "symmetric": 2 * size, "reflect": 2 * size - 2}
-        return max(1, periods[self.padding_mode])
 
 
 class Reach(NamedTuple):
@@ -45,7 +42,7 @@ class Reach(NamedTuple):
         part = padded[self._at(self.met)]
         if part.shape[self.axis] == self.length:
             return part
-        dense = np.zeros(_resized(padded.shape, self.axis, self.length), padded.dtype)
+        dense = np.zeros(resized(padded.shape, self.axis, self.length), padded.dtype)
         dense[self._at(self.inside)] = part
         dense[self._at(self.outside)] = padded[self._at(self.repeated)]
         return dense
@@ -88,7 +85,7 @@ class Taps:
                 part = along(axes[1:], tap | {axes[0]: index})
                 if total is None:
                     total = np.zeros(
-                        _resized(part.shape, axes[0], self._padded[axes[0]]), part.dtype
+                        resized(part.shape, axes[0], self._padded[axes[0]]), part.dtype
                     )
                 reach.spread(part, total)
             assert total is not None
@@ -106,7 +103,7 @@ class Taps:
             outside = repeated = np.arange(0)
             if window.padding_mode != "zeros":
                 outside = np.r_[:first, end:length]
-                repeated = repeated_at(start + outside * stride, size, window)
+                repeated = repeated_at(start + outside * stride, size, window.padding_mode)
             inside = slice(first, end)
             yield (
                 tap,
@@ -114,17 +111,18 @@ class Taps:
             )
 
 
-def repeated_at(positions: np.ndarray, size: int, window: Window) -> np.ndarray:
+def period_of(size: int, mode: str) -> int:
+    """Of an axis that is mirrored or wrapped without end."""
+    return max(1, {"circular": size, "symmetric": 2 * size, "reflect": 2 * size - 2}[mode])
+
+
+def repeated_at(positions: np.ndarray, size: int, mode: str) -> np.ndarray:
     """The elements that stand at these positions of an axis that is padded without end."""
-    if window.padding_mode == "replicate":
+    if mode == "replicate":
         return positions.clip(0, size - 1)
-    period = window.period(size)
+    period = period_of(size, mode)
     at = positions % period
-    return np.where(at < size, at, period - at - (window.padding_mode == "symmetric"))
-
-
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+    return np.where(at < size, at, period - at - (mode == "symmetric"))
 
 
 def _in_order(tap: dict[int, int]) -> Shape:

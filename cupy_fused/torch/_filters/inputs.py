@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._problem.filters import Correlation, Pass, Resampling, Separable, Sweep
-from ..._problem.layout import Shape
+from ..._problem.layout import Shape, resized
 from .borders import folded
 from .running import Fill, Runner
 
@@ -92,10 +92,6 @@ def reach_of(op: Resampling, size: int, taps: int) -> tuple[int, int]:
     """How many elements it reads before the axis, and after."""
     last = (op.first + (op.result_shape[op.axis] - 1) * op.down) // op.up
     return (taps - 1 - op.first) // op.up, max(last + 1 - size, 0)
-
-
-def resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def _of_term(runner: Runner, op: Separable, term: tuple[Pass, ...], upstream: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ... import grad
 from ..._problem.filters import Correlation, Resampling, Sweep
-from .inputs import reach_of, resized
+from ..._problem.layout import resized
+from .inputs import reach_of
 from .running import Fill, Runner
 
 _BY_RANK = (grad.conv1d_weight, grad.conv2d_weight, grad.conv3d_weight)

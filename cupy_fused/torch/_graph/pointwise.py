@@ -11,11 +11,19 @@ from ..._call.tracing.placeholder import Placeholder
 from ..._call.tracing.recording import Recording
 from ..._problem.steps import check_function_size
 from ...steps import Traced
-from .values import are_equal, inputs_values, is_ordinary, layout_of, name_of, tensors_in, value_of
+from .values import (
+    HALF_TYPES,
+    are_equal,
+    inputs_values,
+    is_ordinary,
+    layout_of,
+    name_of,
+    tensors_in,
+    value_of,
+)
 
 CASTS = ("to", "type_as")
 
-_HALF_TYPES = (torch.float16, torch.bfloat16)
 
 # An exponent is an argument of the launch, and the general power takes much code.
 _POWERS: dict[float, Callable[[Any], Any]] = {
@@ -92,7 +100,7 @@ def function_of(entry: fx.Node, nodes: Sequence[fx.Node]) -> list[Traced] | None
     The kernel rounds no value on the way, so one that is rounded more than `entry` is refused.
     """
     start, recording = value_of(entry), Recording()
-    types = (torch.bool, start.dtype, torch.float32 if start.dtype in _HALF_TYPES else None)
+    types = (torch.bool, start.dtype, torch.float32 if start.dtype in HALF_TYPES else None)
     terms: dict[fx.Node, Any] = {entry: Placeholder(recording, 0)}
     for node in nodes:
         value = value_of(node)

@@ -14,9 +14,8 @@ from .._strides import shaped_strides
 from . import layers, patterns, pointwise
 from .effects import Effects
 from .patterns import Match
-from .values import added, hint, is_ordinary, name_of, value_of
+from .values import HALF_TYPES, added, hint, is_ordinary, name_of, value_of
 
-_HALF_TYPES = (torch.float16, torch.bfloat16)
 _JOINS = (torch.cat, torch.concat, torch.concatenate)
 
 Takes = Callable[[fx.Node], bool]
@@ -67,7 +66,7 @@ def _matches(effects: Effects, taken: set[fx.Node], is_ours: Takes) -> Iterator[
 
 def _fits(match: Match) -> bool:
     x, result = value_of(match.inputs[0]), value_of(match.result)
-    widened = torch.float32 if x.dtype in _HALF_TYPES else x.dtype
+    widened = torch.float32 if x.dtype in HALF_TYPES else x.dtype
     if not x.is_floating_point() or result.dtype not in (x.dtype, widened) or result.requires_grad:
         return False
     # Layouts are chosen by the fake tensors, whose strides for some operators are not ATen's.

@@ -12,6 +12,8 @@ from ..._problem.layout import ITEM_SIZES, axis_order, dense_strides
 from .._library import type_name
 from . import private
 
+HALF_TYPES = (torch.float16, torch.bfloat16)
+
 Storage = torch.UntypedStorage
 
 

@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from .views import resized
+from ...layout import resized
 
 # Up to here, adding one by one is quicker.
 _PLAIN_WIDTH = 5

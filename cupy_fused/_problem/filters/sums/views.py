@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ...layout import Shape
+from ...layout import Shape, resized
 
 # Along fewer elements, NumPy's inner loops and BLAS spend most of their time starting.
 SHORT = 16
@@ -22,10 +22,6 @@ def along(axis: int, index: Any) -> tuple[Any, ...]:
 
 def part(x: np.ndarray, axis: int, start: int, length: int) -> np.ndarray:
     return x[along(axis, slice(start, start + length))]
-
-
-def resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def wide_type(*values: Any) -> Any:
