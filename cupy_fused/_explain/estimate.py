@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._plan import Card, Fill, Launch, Plan, kernels
 from .._plan.arguments import Address, leaves
-from .._plan.conv.cost import overlapped
+from .._plan.conv.rates import overlapped
 from .._plan.filters.rates import moving_seconds
 from .._plan.launch import CONSTANTS, SCRATCH
 from .._problem.layout import ITEM_SIZES, Layout

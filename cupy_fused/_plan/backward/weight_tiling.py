@@ -11,8 +11,8 @@ import numpy as np
 from ..._problem.layout import Shape
 from ..card import Card
 from ..conv import tables
-from ..conv.cost import instructions_of, overlapped
 from ..conv.passes import Axis
+from ..conv.rates import instructions_of, overlapped
 from ..conv.tables import Column
 from ..conv.tile_shapes import CACHE_STEP_BYTES, OPERANDS
 from ..launch import ceil_div, round_up

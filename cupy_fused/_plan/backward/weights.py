@@ -8,7 +8,7 @@ from .. import kernels
 from ..arguments import Arguments
 from ..builder import Builder
 from ..chains import Chain, operands_of
-from ..conv.cost import instructions_of
+from ..conv.rates import instructions_of
 from ..conv.tile_shapes import OPERANDS
 from ..launch import ceil_div, divisor, round_up
 from ..norm import two_pass

@@ -1,0 +1,174 @@
+"""The clock cycles of a pass on the tiled kernel; see cost.py."""
+
+import numpy as np
+
+from ..card import Card
+from ..chains import operands_of
+from ..launch import ceil_div
+from ..views import INNER
+from .passes import Pass
+from .rates import (
+    L2_RATE,
+    LAUNCH,
+    SHARED_RATE,
+    UNROLLED_CALL,
+    instructions_of,
+    memory_cycles,
+    overlapped,
+    second_pass_cycles,
+)
+from .tables import Column
+from .tile_shapes import OPERANDS, Tiling, reads_channels_last
+
+# Cycles of a staging warp, which has its scheduler's latencies to itself.
+_WINDOW = 160
+_LOCATE = 16
+_BATCH_LATENCY = 320
+_CHANNELS_LAST_LATENCY = 900
+_UNBROKEN_LOAD = 29
+_SCATTERED_LOAD = 42
+_STRIP_ROW = 16  # Each row of a strip starts new cache lines, at the cost of this many loads.
+_CROWDED = 1.3  # So many offsets leave too few registers for the addresses of loads in flight.
+_SPILLING = 2
+_EVICTED = 0.35  # More for each load of lines that left L2 since the previous phase read them.
+_STAGE_INSTRUCTION = 1.7
+_FILL_SLAB = 310
+
+# Cycles of a multiplying warp.
+_TAKE_SLAB = 41
+_TILE = 800
+_UNBROKEN_STORE = 49
+_SCATTERED_STORE = 75
+_STORE_INSTRUCTION = 3.7
+_OPERAND_LATENCY = 1400
+_EXCHANGE = 11_000
+_MERGE_CHANNEL = 1400
+_MERGE_GROUP = 440  # For each further 8 channels of a group.
+_STARVED_SLAB = 330
+
+# Sectors that two warps share cost as much as this many more elements at each edge.
+_TILE_EDGE = 23
+_STRIP_EDGE = 32
+
+# A residual that is also the input is read again a tile later. At this many bytes in each tile,
+# all of it has left L2 by then.
+_L2_TILE_BYTES = 130_000
+
+# The time to store when no products compete for the multiprocessor, as a share of the usual.
+_STORING_TOGETHER = 0.78
+
+# One crew stores in bursts, between which memory has less to do than it could.
+_BURSTS = 1.06
+
+
+def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> Column:
+    multiply, stage, store = _multiply(one, tiling), _stage(one, tiling), _store(one, tiling)
+    slabs, crews = tiling.cutting.windows * tiling.staging.slabs, tiling.seating.crews
+    # Two crews that wait for one sample work in step, as one crew does.
+    in_step = tiling.normalizes & (tiling.tiles > one.samples * tiling.blocks)
+    # While both warpgroups store, staging only runs as far ahead as the ring is long.
+    pause = store * _STORING_TOGETHER / crews
+    ahead = np.minimum(pause, stage * np.minimum(1, (tiling.slots + 0.5) / slabs / crews))
+    compute = np.where(
+        (crews == 1) | in_step,
+        np.maximum(multiply, stage - ahead) + pause,
+        np.maximum(multiply, (multiply + store) / 2),
+    )
+    compute += (tiling.slots == 2) * np.minimum(stage, slabs * _STARVED_SLAB)
+
+    waves = ceil_div(tiling.tiles, tiling.blocks)
+    on_chip = waves * overlapped(compute, stage, *_traffic(one, tiling))
+    start = stage / slabs + tiling.resident_bytes / L2_RATE + store / 2
+    launches = np.where(tiling.pack_rounds, LAUNCH, 2 * LAUNCH)
+    second_pass = np.where(tiling.normalizes, 0, second_pass_cycles(one, card))
+    return overlapped(on_chip, _tiled_memory(one, tiling, card)) + start + launches + second_pass
+
+
+def _steps(one: Pass, tiling: Tiling) -> Column:
+    """Matrix products of one warpgroup for one tile."""
+    staging = tiling.staging
+    odd_taps = tiling.cutting.windows * (staging.slab_chunks == 1)
+    return (
+        OPERANDS[one.op.precision].limbs
+        * (one.taps + odd_taps)
+        * staging.slabs
+        * staging.slab_chunks
+        / 2
+    )
+
+
+def _multiply(one: Pass, tiling: Tiling) -> Column:
+    width = tiling.seating.width
+    step = width / 2 if tiling.core == "wgmma" else width + 16
+    slabs = tiling.cutting.windows * tiling.staging.slabs
+    return 2 // tiling.seating.crews * _steps(one, tiling) * step + slabs * _TAKE_SLAB
+
+
+def _stage(one: Pass, tiling: Tiling) -> Column:
+    cutting, staging, operands = tiling.cutting, tiling.staging, OPERANDS[one.op.precision]
+    turns = staging.slabs * staging.slab_chunks // staging.ways
+    batches = ceil_div(turns, staging.batch)
+    turn_values = staging.positions * operands.channels
+    loads: Column = batches * staging.batch * turn_values / staging.run
+    loads *= 1 + (cutting.strips > 1) * _STRIP_ROW / cutting.row_pitch
+    loads *= np.where(staging.unbroken | (staging.positions <= 12), 1, _CROWDED)
+    phases = cutting.columns.phases
+    window_bytes = phases * float(one.in_channels * one.x.item_size) * tiling.seating.positions
+    evicted = np.minimum(1, np.maximum(0, window_bytes / _L2_TILE_BYTES - 1))
+    loads *= 1 + (phases > 1) * _EVICTED * evicted
+    instructions: float = 1 + instructions_of(one.pre, UNROLLED_CALL) + 7 * (operands.limbs - 1)
+    latency = _BATCH_LATENCY
+    if reads_channels_last(one):
+        # Nothing is prefetched, and a chunk's operands are all in registers at once.
+        latency = _CHANNELS_LAST_LATENCY
+        loads += turns * operands.channels * len(operands_of(one.pre))
+        instructions *= _SPILLING if operands_of(one.pre) else 1
+    return cutting.windows * (
+        _WINDOW
+        + staging.positions * _LOCATE * (len(one.x.shape) - 2 + cutting.spans_samples)
+        + batches * latency
+        + loads * np.where(staging.unbroken, _UNBROKEN_LOAD, _SCATTERED_LOAD)
+        + turns * turn_values * instructions * _STAGE_INSTRUCTION
+        + staging.slabs * _FILL_SLAB
+    )
+
+
+def _store(one: Pass, tiling: Tiling) -> Column:
+    """From the last product to the last store."""
+    steps = (instructions_of(one.post) + 6 * one.measures) * _STORE_INSTRUCTION
+    per_value = np.where(tiling.cutting.unbroken, _UNBROKEN_STORE, _SCATTERED_STORE) + steps
+    cycles = _TILE + tiling.seating.width / 2 * per_value
+    cycles += _OPERAND_LATENCY * any(step.varies_along(INNER) for step in one.post)
+    exchange = _EXCHANGE + _MERGE_CHANNEL * (ceil_div(16, tiling.panel_parts) - 1)
+    exchange += _MERGE_GROUP * (ceil_div(one.group_channels, 8) - 1)
+    return cycles + tiling.normalizes * exchange
+
+
+def _traffic(one: Pass, tiling: Tiling) -> tuple[Column, Column]:
+    """One tile's time on the way from L2, and in shared memory."""
+    cutting, seating = tiling.cutting, tiling.seating
+    steps = _steps(one, tiling)
+    streamed = (tiling.resident_bytes == 0) * steps * seating.channel_blocks * 2048
+    staged = (seating.positions + cutting.halo) * cutting.windows * one.in_channels
+    fetched = staged * one.x.item_size * min(one.axes[2].stride, 8) + streamed
+    operands = steps * (2048 + 32 * seating.width)
+    written = 2 * staged * 16 / OPERANDS[one.op.precision].channels + streamed
+    shared = 2 // seating.crews * (operands + 1024 * seating.width) + written
+    return fetched / L2_RATE, shared / SHARED_RATE
+
+
+def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> Column:
+    cutting, seating = tiling.cutting, tiling.seating
+    no_junk_columns = (cutting.plane_rows <= 1) | (cutting.row_pitch <= cutting.strip_width)
+    whole_sectors = cutting.unbroken & no_junk_columns & (one.positions % 8 == 0)
+    results = np.where(whole_sectors, 1, 1 + _TILE_EDGE / seating.width)
+    results += (cutting.strips > 1) * _STRIP_EDGE / cutting.strip_width
+    for operand in (view for view in operands_of(one.post) if view.strides[INNER]):
+        again = operand.address == one.x.address
+        tile_bytes = (
+            np.minimum(one.out_channels, 64 * seating.channel_blocks)
+            * seating.positions
+            * one.out.item_size
+        )
+        results += np.minimum(1, tile_bytes / _L2_TILE_BYTES) if again else 1
+    return memory_cycles(one, card, results) * np.where(seating.crews == 1, _BURSTS, 1)
