@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._problem.layout import Shape
 from .._runtime.gpu import cupy
-from . import measuring
+from . import distance, measuring
 from .report import Row
 
 _BOUNDS = {"float32": 1e-5, "float64": 1e-12}
@@ -105,7 +105,7 @@ def measure(name: str, row: Filtering, bytes_per_second: float, with_peer: bool)
     doubled = {key: a.astype(cupy.result_type(a, "float64")) for key, a in arrays.items()}
     options = {key: value for key, value in row.call.options.items() if key != "output"}
     result, expected = ours(), row.call._replace(options=options).bound("cupyx.scipy", doubled)()
-    error = float(cupy.sqrt((abs(result - expected) ** 2).sum() / (abs(expected) ** 2).sum()))
+    error = distance.relative_error([result], [expected])
     floor_ms = 1000 * (arrays[X].nbytes + result.nbytes) / bytes_per_second
     timed = Row(name, error, _BOUNDS[result.real.dtype.name], floor_ms)
     del doubled, result, expected

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from .._problem.filters import Correlation, Filter
+from .._problem.filters import Filter
 from .._problem.gradients import Gradients
 from .._problem.problem import Problem
 from .._problem.terms import backpropagate
 from .._problem.values import ENTRY, Argument, Node, Value, numbered
-from .memory import Memory, widened
+from .long_filters import LongFilter, is_long
+from .memory import Memory, for_filter, widened
 
 
 def compute(
@@ -25,12 +26,17 @@ def compute(
     with np.errstate(all="ignore"):
         if isinstance(task, Gradients):
             _differentiate(task, memory)
+        elif is_long(problem, arrays, dtypes):
+            LongFilter(problem, memory).run(arrays[problem.out])
         else:
             _run(problem, memory)
     memory.commit()
 
 
 def _run(problem: Problem, memory: Memory) -> None:
+    if len(problem.nodes) == 1 and isinstance(problem.nodes[0].op, Filter):  # No value is kept.
+        memory.write_last(problem.out, _result_of(problem.nodes[0], memory, problem.wide))
+        return
     last_uses = {each: value for value, node in numbered(problem.nodes) for each in node.inputs}
     for value, node in numbered(problem.nodes):
         memory.expect(node, problem.shapes[value.index])
@@ -44,10 +50,8 @@ def _run(problem: Problem, memory: Memory) -> None:
 
 
 def _result_of(node: Node, memory: Memory, wide: bool) -> np.ndarray:
-    if isinstance(node.op, Filter):  # It converts its arrays bit by bit, but for an FFT.
-        inputs = [memory.unconverted(each) for each in node.inputs]
-        if wide and isinstance(node.op, Correlation) and node.op.method != "direct":
-            inputs = [widened(a) if _is_single(a) else a for a in inputs]
+    if isinstance(node.op, Filter):
+        inputs = for_filter(node.op, [memory.unconverted(each) for each in node.inputs], wide)
     else:
         inputs = [memory[each] for each in node.inputs]
     result = node.op.compute(*inputs)
@@ -55,10 +59,6 @@ def _result_of(node: Node, memory: Memory, wide: bool) -> np.ndarray:
         if node.inputs[place] is not None:
             memory.write(node.inputs[place].slot, inputs[place])
     return np.asarray(result)
-
-
-def _is_single(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.char in "efF"
 
 
 def _differentiate(task: Gradients, memory: Memory) -> None:

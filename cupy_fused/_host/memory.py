@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from .._problem.filters import Correlation, Filter
 from .._problem.integers import truncated
 from .._problem.layout import COMPLEX_TYPES, Shape, is_integer_type
-from .._problem.values import ENTRY, Argument, Node, Number, leaves
+from .._problem.values import ENTRY, Argument, Node, Number, Value, leaves
 
 
 class Memory(dict[Any, Any]):
@@ -27,6 +28,8 @@ class Memory(dict[Any, Any]):
         self._shape = shape
 
     def __missing__(self, leaf: Any) -> Any:
+        if type(leaf) is Value and leaf != ENTRY:
+            raise KeyError(leaf)
         found = self.unconverted(leaf)
         if leaf == ENTRY:
             self[leaf] = widened(found, copy=True)
@@ -39,13 +42,12 @@ class Memory(dict[Any, Any]):
 
     def unconverted(self, leaf: Any) -> Any:
         """An array keeps its type, and must not be changed."""
-        if leaf in self:
-            return self[leaf]
-        if leaf == ENTRY:
-            return self.read(0).reshape(self._shape)
-        if isinstance(leaf, Number):
+        kind = type(leaf)
+        if kind is Value:
+            return self[leaf] if leaf.index or leaf in self else self.read(0).reshape(self._shape)
+        if kind is Number:
             return np.float64(self._scalars[leaf.slot])
-        if not isinstance(leaf, Argument):
+        if kind is not Argument:
             return leaf
         array = self.read(leaf.slot)
         after = 0 if leaf.first_axis is None else self._ranks[leaf] - leaf.first_axis - array.ndim
@@ -63,7 +65,7 @@ class Memory(dict[Any, Any]):
     def write(self, slot: int, value: np.ndarray) -> None:
         target = self._arrays[slot]
         value = value.reshape(target.shape)
-        self._written[slot] = _converted(value, self._dtypes[slot])
+        self._written[slot] = converted(value, self._dtypes[slot])
 
     def write_last(self, slot: int, value: np.ndarray) -> None:
         """Nothing reads it back, so floats are rounded on their way to the array."""
@@ -82,7 +84,21 @@ def widened(array: Any, copy: bool | None = None) -> np.ndarray:
     return np.array(array, np.complex128 if np.iscomplexobj(array) else np.float64, copy=copy)
 
 
-def _converted(value: np.ndarray, dtype: str) -> np.ndarray:
+def for_filter(op: Filter, inputs: list[Any], wide: bool) -> list[Any]:
+    """A filter converts its arrays bit by bit, but an FFT of two single ones would stay so."""
+    if wide and isinstance(op, Correlation) and op.method != "direct":
+        x, *fill, weights = inputs
+        if _is_single(x) and _is_single(weights):
+            is_larger = x.size > weights.size
+            return [x, *fill, widened(weights)] if is_larger else [widened(x), *fill, weights]
+    return inputs
+
+
+def _is_single(array: np.ndarray) -> bool:
+    return array.dtype.char in "efF"
+
+
+def converted(value: np.ndarray, dtype: str) -> np.ndarray:
     if dtype not in COMPLEX_TYPES:
         value = value.real  # As the gradient of a real array is.
     if dtype == "bfloat16":

@@ -1,5 +1,7 @@
 """Seeded calls of every filter, and their comparison with SciPy in float64."""
 
+from functools import partial
+
 import numpy as np
 from oracle import BOUNDS
 from scipy import ndimage, signal
@@ -37,12 +39,31 @@ def widened(value):
     return value.astype(np.promote_types(value.dtype, "float64")) if is_float else value
 
 
-def assert_close(result, expected, scale=0.0):
-    """`scale` is the size of the terms, for sums that cancel."""
+def random(*shape, dtype=float):
+    real, imaginary = np.random.default_rng(shape).standard_normal((2, *shape))
+    kinds = {"c": real + 1j * imaginary, "i": 100 * real}
+    return kinds.get(np.dtype(dtype).kind, real).astype(dtype)
+
+
+def assert_close(result, expected, scale=0.0, strict=False):
+    """`scale` is the size of the terms, for sums that cancel. A NaN or an infinity must match.
+
+    With `strict` the types must too, and each element is also held to a bound of its own.
+    """
     result = fetched(result)
     assert result.shape == expected.shape
-    bound = BOUNDS[result.real.dtype.name] * max(scale, abs(expected).max(initial=0))
+    finite = np.isfinite(expected)
+    if strict:
+        assert result.dtype == expected.dtype
+        for part in np.real, np.imag:
+            np.testing.assert_allclose(part(result), part(expected), rtol=1e-11, atol=1e-11)
+        result, expected, finite = result[finite], expected[finite], ...
+    largest = max(scale, abs(expected[finite]).max(initial=0))
+    bound = 0 if result.dtype.kind in "biu" else BOUNDS[result.real.dtype.name] * largest
     np.testing.assert_allclose(result, expected, rtol=0, atol=bound)
+
+
+assert_same = partial(assert_close, strict=True)
 
 
 def check(path, name, *args, **options):

@@ -5,27 +5,22 @@ import tracemalloc
 import numpy as np
 import pytest
 import scipy
+import torch
+from filter_calls import EXTENSIONS, assert_close, assert_same, random, widened
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cupy_fused as cf
+from cupy_fused._call.filters import medians
+from cupy_fused._host import long_filters
 from cupy_fused._large.streaming import cuts
+from cupy_fused._problem.filters import correlation, passes
 from cupy_fused._problem.filters.sums import choice, views
-
-UPFIRDN_MODES = [
-    *("constant", "edge", "wrap", "symmetric", "reflect"),
-    *("smooth", "line", "antisymmetric", "antireflect"),
-]
 
 
 @pytest.fixture(autouse=True)
 def _on_numpy(monkeypatch):
     monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")
-
-
-def random(*shape, dtype=float):
-    real, imaginary = np.random.default_rng(shape).standard_normal((2, *shape))
-    return real + 1j * imaginary if dtype is complex else real
 
 
 def spoilt(x):
@@ -35,16 +30,11 @@ def spoilt(x):
     return x
 
 
-def assert_close(found, wanted):
-    assert found.dtype == wanted.dtype
-    for part in (np.real, np.imag):
-        np.testing.assert_allclose(part(found), part(wanted), rtol=1e-11, atol=1e-11)
-
-
 @pytest.fixture(params=["direct", "fourier"])
 def way(request, monkeypatch):
     cost = 0 if request.param == "fourier" else np.inf
     monkeypatch.setattr(choice, "fourier_nanoseconds", lambda frame: cost)
+    monkeypatch.setattr(correlation, "_stencil", lambda *shapes: None)
 
 
 SHAPES = {
@@ -65,13 +55,13 @@ SHAPES = {
 def test_each_way(way, shapes, types):
     x, w = (random(*shape, dtype=dtype) for shape, dtype in zip(shapes, types, strict=True))
     for mode in ("full", "same", "valid"):
-        assert_close(cf.signal.correlate(x, w, mode), scipy.signal.correlate(x, w, mode, "fft"))
+        assert_same(cf.signal.correlate(x, w, mode), scipy.signal.correlate(x, w, mode, "fft"))
 
 
 @pytest.mark.parametrize("shapes", [[(4, 3000), (4, 20)], [(1, 50), (3, 3)], [(20, 50), (20, 1)]])
 def test_paired_axes(way, shapes):
     x, w = random(*shapes[0]), random(*shapes[1], dtype=complex)
-    assert_close(cf.signal.oaconvolve(x, w, axes=1), scipy.signal.fftconvolve(x, w, axes=1))
+    assert_same(cf.signal.oaconvolve(x, w, axes=1), scipy.signal.fftconvolve(x, w, axes=1))
 
 
 @pytest.mark.parametrize("spoils_weights", [False, True])
@@ -80,8 +70,8 @@ def test_nan_and_infinity_reach_what_their_products_do(way, spoils_weights):
     w[7] = 0
     if spoils_weights:
         w[30] = -np.inf
-    assert_close(cf.signal.convolve(x, w), np.convolve(x, w))
-    assert_close(cf.signal.convolve(w, x), np.convolve(x, w))
+    assert_same(cf.signal.convolve(x, w), np.convolve(x, w))
+    assert_same(cf.signal.convolve(w, x), np.convolve(x, w))
 
 
 @pytest.mark.parametrize("dtype", [float, complex])
@@ -89,9 +79,9 @@ def test_nan_and_infinity_in_ndimage(dtype):
     x, w = spoilt(random(50, 60, dtype=dtype)), random(5, 7, dtype=dtype)
     w[1], w[2, 3], w.real[0, 0] = 0, 0, 1e-20
     with np.errstate(invalid="ignore"):
-        assert_close(cf.ndimage.correlate(x, w), scipy.ndimage.correlate(x, w))
-        assert_close(cf.ndimage.gaussian_filter(x, 1), scipy.ndimage.gaussian_filter(x, 1))
-    assert_close(cf.ndimage.sobel(x.real), scipy.ndimage.sobel(x.real))
+        assert_same(cf.ndimage.correlate(x, w), scipy.ndimage.correlate(x, w))
+        assert_same(cf.ndimage.gaussian_filter(x, 1), scipy.ndimage.gaussian_filter(x, 1))
+    assert_same(cf.ndimage.sobel(x.real), scipy.ndimage.sobel(x.real))
 
 
 @pytest.mark.parametrize("dtype", ["f4", "c8"])
@@ -109,12 +99,12 @@ def test_a_large_factor_keeps_the_transforms_wide(way):
 
 def test_equal_taps_near_the_largest_float():
     x = np.full(50, 1.5e308)
-    assert_close(cf.ndimage.uniform_filter1d(x, 9), x)
+    assert_same(cf.ndimage.uniform_filter1d(x, 9), x)
 
 
 def test_a_spectrum_that_overflows_spreads_nothing(way):
     x, w = np.full(3000, 1e307), np.full(100, 1e-3)
-    assert_close(cf.signal.convolve(x, w), np.convolve(x, w))
+    assert_same(cf.signal.convolve(x, w), np.convolve(x, w))
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 6, 7, 12, 33, 200])
@@ -122,9 +112,9 @@ def test_equal_taps(monkeypatch, size):
     monkeypatch.setattr(views, "_STRIP_ELEMENTS", 500)
     x, taps = spoilt(random(70, 90)), np.full(size, 1 / size)
     wanted = scipy.ndimage.correlate1d(scipy.ndimage.correlate1d(x, taps, 0), taps, 1)
-    assert_close(cf.ndimage.uniform_filter(x, size), wanted)
+    assert_same(cf.ndimage.uniform_filter(x, size), wanted)
     z = random(71, 3, dtype=complex)
-    assert_close(cf.ndimage.uniform_filter(z, size), scipy.ndimage.uniform_filter(z, size))
+    assert_same(cf.ndimage.uniform_filter(z, size), scipy.ndimage.uniform_filter(z, size))
     whole = (10000 * random(70, 90)).astype("i4")
     sums = scipy.ndimage.correlate1d(whole, np.ones(size))
     np.testing.assert_array_equal(cf.ndimage.uniform_filter1d(whole, size), np.trunc(sums / size))
@@ -143,7 +133,7 @@ def test_any_resampling(data):
     up, down = (data.draw(st.sampled_from([1, 2, 3, 7, 40, 147])) for _ in range(2))
     shape = data.draw(st.sampled_from([(700,), (2, 5), (20, 300), (300, 2), (3, 200, 17)]))
     x = random(*shape, dtype=data.draw(st.sampled_from([float, complex])))
-    h, mode = random(data.draw(st.integers(1, 200))), data.draw(st.sampled_from(UPFIRDN_MODES))
+    h, mode = random(data.draw(st.integers(1, 200))), data.draw(st.sampled_from(EXTENSIONS))
     axis = data.draw(st.sampled_from([axis for axis, size in enumerate(shape) if size > 2]))
     arguments = h, x, min(up, 40000 // x.size), down, axis, mode, data.draw(st.integers(0, 1))
     found, wanted = cf.signal.upfirdn(*arguments), scipy.signal.upfirdn(*arguments)
@@ -156,7 +146,162 @@ def test_resampling_keeps_a_nan_within_reach():
     with np.errstate(invalid="ignore"):
         for at, value in enumerate(x):
             wanted[3 * at : 3 * at + 31] += value * h
-    assert_close(cf.signal.upfirdn(h, x, 3, 2), wanted[::2])
+    assert_same(cf.signal.upfirdn(h, x, 3, 2), wanted[::2])
+
+
+@pytest.mark.parametrize("mode", EXTENSIONS)
+@pytest.mark.parametrize(("up", "down", "taps"), [(1, 50, 3), (3, 100, 41), (37, 1000, 9)])
+def test_resampling_that_skips_values(monkeypatch, mode, up, down, taps):
+    monkeypatch.setattr(cuts, "NUMPY_PIECE_ELEMENTS", 1 << 16)
+    x, h = random(100_001, 2), random(taps)
+    arguments = h, x, up, down, 0, mode, 2
+    assert_same(cf.signal.upfirdn(*arguments), scipy.signal.upfirdn(*arguments))
+
+
+@pytest.mark.parametrize(("size", "up", "down"), [(90, 3, 2), (90_000, 2, 3), (90_000, 1, 9)])
+@pytest.mark.parametrize("tap", [0, 1, np.inf])
+def test_resampling_counts_every_product(size, up, down, tap):
+    x, h, spaced = random(size), np.array([1, tap, -2, 3]), np.zeros((size - 1) * up + 4)
+    x[18:30], x[50] = np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        for at, weight in enumerate(h):
+            spaced[at : at + size * up - up + 1 : up] += weight * x
+    assert_same(cf.signal.upfirdn(h, x, up, down), spaced[::down])
+
+
+@pytest.fixture(params=["stencil", "matrix", "merged taps", "strips"])
+def pass_way(request, monkeypatch):
+    """The first that applies, from this one on."""
+    monkeypatch.setattr(passes, "_START", 0 if request.param == "strips" else 1e12)
+    if request.param != "matrix":
+        monkeypatch.setattr(passes, "_MOST_ENTRIES", 0)
+    if request.param in ("merged taps", "strips"):
+        monkeypatch.setattr(passes, "stencil_of", lambda *shapes: None)
+        monkeypatch.setattr(views, "_STRIP_ELEMENTS", 50)
+        by_taps = 1 if request.param == "merged taps" else 0
+        monkeypatch.setattr(passes.HostPass, "_nanoseconds", lambda _, taps, *__: by_taps * taps)
+    passes.host_pass.cache_clear()
+    yield
+    passes.host_pass.cache_clear()
+
+
+@pytest.mark.parametrize("mode", ["reflect", "constant", "nearest", "mirror", "wrap"])
+@pytest.mark.parametrize("shape", [(1, 2), (7, 40), (35, 3, 4)])
+def test_each_way_of_a_pass(pass_way, mode, shape):
+    def both(name, *arguments, **options):
+        filters = (getattr(package.ndimage, name) for package in (cf, scipy))
+        return (each(*arguments, mode=mode, **options) for each in filters)
+
+    x, z = random(*shape), random(*shape, dtype=complex)
+    assert_same(*both("gaussian_filter", z, 30, cval=2 - 1j))
+    assert_same(*both("gaussian_filter", x, 0.7, order=1, cval=np.nan), scale=1)
+    assert_same(*both("gaussian_filter", spoilt(x), 3, order=2))
+    assert_same(*both("sobel", random(*shape, dtype="i2"), cval=3))
+    for origin in -50, 0, 49:
+        assert_same(*both("uniform_filter", x, 100, cval=2, origin=origin))
+    whole = (10000 * x).astype("i4")
+    sums = scipy.ndimage.correlate1d(whole, np.ones(9), 0, mode=mode)
+    found = cf.ndimage.uniform_filter1d(whole, 9, 0, mode=mode)
+    np.testing.assert_array_equal(found, np.trunc(sums / 9))
+    assert_same(cf.ndimage.uniform_filter(0 * x + 1e308, 100, None, mode, 1e308), 0 * x + 1e308)
+
+
+@pytest.fixture
+def foldings(monkeypatch):
+    """Makes small filters long ones, and lists whether each folding succeeded."""
+    monkeypatch.setattr(long_filters, "LARGEST_BOX_ELEMENTS", 1 << 10)
+    monkeypatch.setattr(views, "_STRIP_ELEMENTS", 500)
+    outcomes, fold = [], long_filters.folded_sums
+    monkeypatch.setattr(
+        long_filters, "folded_sums", lambda *of: outcomes.append(fold(*of)) or outcomes[-1]
+    )
+    return outcomes
+
+
+LONG_SHAPES = [[(3001,), (1500,)], [(1700,), (4000,)], [(61, 70), (33, 30)], [(2, 2500), (2, 999)]]
+
+
+@pytest.mark.parametrize("shapes", LONG_SHAPES)
+@pytest.mark.parametrize("types", [("f8", "f8"), ("f4", "f4"), ("f8", "c16"), ("c8", "c8")])
+def test_long_filters_are_folded(foldings, shapes, types):
+    x, w = (random(*shape, dtype=dtype) for shape, dtype in zip(shapes, types, strict=True))
+    for mode in "full", "same", "valid":
+        for name in "convolve", "correlate":
+            wanted = getattr(scipy.signal, name)(widened(x), widened(w), mode)
+            assert_close(getattr(cf.signal, name)(x, w, mode), wanted)
+    assert len(foldings) >= 2
+    assert all(foldings)
+
+
+@pytest.mark.parametrize("shapes", LONG_SHAPES)
+@pytest.mark.parametrize("dtype", ["i2", "i8", "u8"])
+@pytest.mark.parametrize("factor", [1, 3**30])
+def test_long_filters_of_integers_are_exact(foldings, shapes, dtype, factor):
+    x, w = (abs(random(*shape, dtype="i8")) for shape in shapes)
+    wanted = scipy.signal.convolve(x, w) * factor
+    assert_same(
+        cf.signal.convolve((x * factor).astype(dtype), w.astype(dtype)), wanted.astype(dtype)
+    )
+    assert bool(foldings) == (dtype != "i2" and factor == 1)
+
+
+def test_long_filters_with_steps_and_paired_axes(foldings):
+    x, w, gain = random(2, 1, 2000), random(1, 3, 1500), random(2000)
+    plain = scipy.signal.fftconvolve(x, w, axes=2)
+    found = cf.signal.fftconvolve(x, w, axes=2, post=[cf.Add(plain), "relu"])
+    assert_same(found, 2 * plain.clip(0))
+    assert foldings
+    assert_same(cf.signal.fftconvolve(x, w, axes=2, post=cf.Mul(1j)), 1j * plain)
+    found = cf.signal.fftconvolve(x, w, axes=2, pre=lambda y: y * y * gain)
+    assert_same(found, scipy.signal.fftconvolve(x * x * gain, w, axes=2))
+
+
+def test_long_filters_keep_a_nan_within_reach(foldings):
+    x, w = spoilt(random(5000)), random(900)
+    for method in "auto", "direct":
+        assert_same(cf.signal.convolve(x, w, method=method), np.convolve(x, w))
+    assert foldings == [False]
+
+
+def test_long_filters_in_place(foldings):
+    x, w = random(40, 50), random(21, 30)
+    wanted = scipy.ndimage.convolve(x, w, mode="constant", origin=3)
+    assert_same(cf.ndimage.convolve(x, w, mode="constant", origin=3), wanted)
+    assert_same(cf.ndimage.convolve(x, w, x, "constant", origin=3), wanted)
+
+
+@pytest.mark.parametrize("shape", [(3000,), (3001, 2), (3, 2000), (40, 50, 3)])
+@pytest.mark.parametrize("dtype", ["f4", ">f8", "c16", "i1", "i8", "?"])
+def test_medians_in_pieces(monkeypatch, shape, dtype):
+    monkeypatch.setattr(medians, "_ELEMENTS", 100)
+    x, axis = random(*shape, dtype=dtype), int(np.argmax(shape))
+    variants = [x, np.sort(x, axis), np.where(random(*shape) > 0, x, x.flat[0])]
+    if x.dtype.kind == "f":
+        variants += [spoilt(x), np.where(x > -0.1, np.inf, x)]
+    for each in variants:
+        wanted = np.median(each, axis, keepdims=True)
+        np.testing.assert_array_equal(medians.medians(each, axis), wanted, strict=True)
+
+
+def test_gradients_in_pieces(monkeypatch):
+    x, w, h = (torch.tensor(random(*of), requires_grad=True) for of in [(40, 90), (3, 4), (300,)])
+
+    def gradients():
+        results = [
+            cf.ndimage.gaussian_gradient_magnitude(x, 1, mode="nearest", pre=np.square),
+            cf.ndimage.convolve(x, w, mode="wrap", origin=1),
+            cf.signal.correlate(w, x),
+            cf.signal.fftconvolve(x, h[None], "same", axes=1),
+            cf.signal.upfirdn(h[:9], x, 3, 2, mode="line"),
+            cf.signal.upfirdn(h[:3], x, 1, 7, 0, "reflect"),
+        ]
+        return torch.autograd.grad(sum(each.sin().sum() for each in results), (x, w, h))
+
+    whole = gradients()
+    monkeypatch.setattr(cuts, "NUMPY_PIECE_ELEMENTS", 1000)
+    monkeypatch.setattr(long_filters, "LARGEST_BOX_ELEMENTS", 1 << 13)
+    for found, wanted in zip(gradients(), whole, strict=True):
+        assert_close(found.numpy(), wanted.numpy())
 
 
 W = random(4, 4, 3, 3).astype("f4")
@@ -166,6 +311,10 @@ CALLS = {
     "fft": lambda x: cf.signal.fftconvolve(x, np.ones((9, 9), "f4")),
     "weights first": lambda x: cf.signal.correlate(np.ones((9, 9), "f4"), x),
     "line": lambda x: cf.signal.resample_poly(x.ravel(), 3, 2, padtype="line"),
+    "median": lambda x: cf.signal.resample_poly(x.ravel(), 1, 2, padtype="median"),
+    "two signals": lambda x: cf.signal.correlate(x.ravel(), x.ravel()),
+    "two images": lambda x: cf.signal.fftconvolve(x, x, "same"),
+    "few results": lambda x: cf.signal.correlate2d(x, x[2:, 1:], "valid"),
     "convolution": lambda x: cf.conv2d(x.reshape(4, -1, 64), W, post=[cf.GroupNorm(2), "silu"]),
     "batch norm": lambda x: cf.batch_norm(x, None, None, training=True),
     "layer norm": lambda x: cf.layer_norm(x, x.shape),
@@ -177,6 +326,8 @@ CALLS = {
 def test_memory_beyond_the_result_does_not_grow(monkeypatch, name):
     monkeypatch.setattr(cuts, "NUMPY_PIECE_ELEMENTS", 1 << 15)
     monkeypatch.setattr(cuts, "LARGEST_NUMPY_PIECE_ELEMENTS", 1 << 15)
+    monkeypatch.setattr(long_filters, "LARGEST_BOX_ELEMENTS", 1 << 16)
+    monkeypatch.setattr(medians, "_ELEMENTS", 1 << 15)
 
     def extra_bytes(rows):
         x = random(rows, 256).astype("f4")

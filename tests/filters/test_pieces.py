@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import scipy
 from fake_card import FakeCard
+from filter_calls import EXTENSIONS, assert_same, random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,10 +20,6 @@ from cupy_fused._large.streaming import cuts, local, pipeline
 from cupy_fused._runtime import bus, progress
 
 MODES = ["constant", "nearest", "reflect", "mirror", "wrap"]
-UPFIRDN_MODES = [
-    *("constant", "edge", "wrap", "symmetric", "reflect"),
-    *("smooth", "line", "antisymmetric", "antireflect"),
-]
 
 
 @pytest.fixture
@@ -60,16 +57,6 @@ def any_place(request, pieces, monkeypatch):
     _enter(request.param, monkeypatch)
 
 
-def random(*shape, dtype="f8"):
-    real, imaginary = np.random.default_rng(shape).standard_normal((2, *shape))
-    return {"c16": real + 1j * imaginary, "i2": 100 * real}.get(dtype, real).astype(dtype)
-
-
-def assert_close(found, wanted):
-    assert found.dtype == wanted.dtype
-    np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-12 * max(abs(wanted).max(), 1))
-
-
 def any_filter(data, shape):
     """An array, and a function of it and of either package. Integer sums are exact in SciPy."""
 
@@ -81,7 +68,7 @@ def any_filter(data, shape):
     modes, cval = [one_of(*MODES) for _ in shape], one_of(0, 2)
     origin = [data.draw(st.integers(-(n // 2), (n - 1) // 2)) for n in w.shape]
     rates, axis = (one_of(1, 2, 5), one_of(1, 3, 11)), one_of(*range(rank))
-    size, padding, h = one_of("full", "same", "valid"), one_of(*UPFIRDN_MODES), random(w.size)
+    size, padding, h = one_of("full", "same", "valid"), one_of(*EXTENSIONS), random(w.size)
     if x.dtype.kind == "i":
         w = w // 50
     calls = {
@@ -102,7 +89,7 @@ def any_filter(data, shape):
 def test_any_filter_on_host_arrays(place, pieces, data):
     x, call = any_filter(data, data.draw(st.sampled_from([(2300,), (60, 45)])))
     pieces.clear()
-    assert_close(call(x, cf), call(x, scipy))
+    assert_same(call(x, cf), call(x, scipy))
     assert len(pieces) > 1
 
 
@@ -114,7 +101,7 @@ def test_any_filter_on_chunks_that_may_be_shorter_than_its_reach(monkeypatch, da
     edges = (sorted(data.draw(st.sets(st.integers(1, n - 1), max_size=3))) for n in x.shape)
     chunks = [tuple(np.diff([0, *each, n])) for each, n in zip(edges, x.shape, strict=True)]
     found = call(da.from_array(x, chunks), cf)
-    assert_close(found.compute(scheduler="sync"), call(x, scipy))
+    assert_same(found.compute(scheduler="sync"), call(x, scipy))
 
 
 def test_wrap_reaches_the_other_end(monkeypatch):
@@ -135,14 +122,14 @@ def test_a_part_of_a_lazy_result_reads_only_its_neighbours(monkeypatch):
     lazy = da.from_array(x, 10).map_blocks(noted, meta=x[:0])
     found = cf.signal.upfirdn([1.0, 2, 3], lazy, mode="line")
     assert not read
-    assert_close(found[:5].compute(), scipy.signal.upfirdn([1.0, 2, 3], x, mode="line")[:5])
+    assert_same(found[:5].compute(), scipy.signal.upfirdn([1.0, 2, 3], x, mode="line")[:5])
     assert read == {0, 1, 9}
 
 
 def test_a_large_chunk_is_cut_again(pieces):
     x, modes = random(80, 70), ["wrap", "mirror"]
     found = cf.ndimage.gaussian_laplace(da.from_array(x, 40), 0.5, mode=modes)
-    assert_close(found.compute(), scipy.ndimage.gaussian_laplace(x, 0.5, mode=modes))
+    assert_same(found.compute(), scipy.ndimage.gaussian_laplace(x, 0.5, mode=modes))
     assert len(pieces) > 4
 
 
@@ -151,11 +138,11 @@ def test_in_place(any_place, pieces, mode):
     x, w = random(50, 60), random(4, 3)
     wanted = scipy.ndimage.gaussian_filter(x, 0.5, mode=mode)
     assert cf.ndimage.gaussian_filter(x, 0.5, output=x, mode=mode) is x
-    assert_close(x, wanted)
+    assert_same(x, wanted)
     assert all(height < 50 and width < 60 for height, width in pieces)
     wanted = scipy.ndimage.correlate(x, w, mode=mode, origin=(1, -1)) + x
     cf.ndimage.correlate(x, w, x, mode, origin=(1, -1), post=cf.Add(x))
-    assert_close(x, wanted)
+    assert_same(x, wanted)
     assert len(pieces) > 20
 
 
@@ -163,17 +150,17 @@ def test_in_place(any_place, pieces, mode):
 def test_resampling_with_what_lies_at_the_far_end(any_place, pieces, mode):
     x, h = random(1500), random(25)
     found = cf.signal.upfirdn(h, x, 3, 2, mode=mode)
-    assert_close(found, scipy.signal.upfirdn(h, x, 3, 2, mode=mode))
+    assert_same(found, scipy.signal.upfirdn(h, x, 3, 2, mode=mode))
     assert len(pieces) > 2
 
 
 def test_paired_weights_are_cut_with_the_value(any_place, pieces):
     x, w, gain = random(30, 100), random(30, 9), random(30, 108)
     wanted = scipy.signal.fftconvolve(x, w, axes=1) * gain
-    assert_close(cf.signal.fftconvolve(x, w, axes=1, post=cf.Mul(gain)), wanted)
+    assert_same(cf.signal.fftconvolve(x, w, axes=1, post=cf.Mul(gain)), wanted)
     assert all(rows < 30 for rows, _ in pieces)
     lazy = cf.signal.fftconvolve(da.from_array(x, (16, 50)), da.from_array(w, 7), axes=1)
-    assert_close(lazy.compute(scheduler="sync") * gain, wanted)
+    assert_same(lazy.compute(scheduler="sync") * gain, wanted)
 
 
 @pytest.mark.parametrize("name", ["convolve", "correlate"])
@@ -182,7 +169,7 @@ def test_weights_that_are_larger_than_the_value_are_cut(place, pieces, name, mod
     x, w = random(4, 3), random(50, 60)
     wanted = getattr(scipy.signal, name)(x, w, mode)
     found = getattr(cf.signal, name)(x, w, mode, post=cf.Add(wanted))
-    assert_close(found, 2 * wanted)
+    assert_same(found, 2 * wanted)
     assert len(pieces) > 4
 
 
@@ -190,7 +177,7 @@ def test_steps_and_unusual_arrays(place, pieces):
     x, gain = random(40, 50, dtype="i2"), random(50)
     out = np.full((50, 40), np.nan, ">f8").T
     cf.ndimage.gaussian_filter(x.astype(">i2")[::-1], 1, output=out, pre=cf.Mul(gain), post="relu")
-    assert_close(out.astype("f8"), scipy.ndimage.gaussian_filter(x[::-1] * gain, 1).clip(0))
+    assert_same(out.astype("f8"), scipy.ndimage.gaussian_filter(x[::-1] * gain, 1).clip(0))
     assert len(pieces) > 2
 
 

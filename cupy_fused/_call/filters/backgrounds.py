@@ -11,6 +11,7 @@ from ..entry import Diversion
 from ..tracing import listed
 from . import separable
 from .entry import as_array, filtered, shape_of, type_of
+from .medians import medians
 from .settings import axis_index
 
 _NUMPY_NAMES = {"mean": "mean", "median": "median", "minimum": "min", "maximum": "max"}
@@ -31,6 +32,8 @@ def background_of(x: Any, axis: Any, padtype: str, pre: Steps) -> Any:
     if hasattr(x, "rechunk") and any(0 in sizes for sizes in x.chunks):
         # Dask cannot join the extremes of empty chunks with the others.
         x = x.rechunk(tuple(tuple(filter(None, sizes)) or (0,) for sizes in x.chunks))
+    if padtype == "median" and isinstance(x, np.ndarray):
+        return medians(x, axis)
     if not is_tensor:
         return getattr(np, _NUMPY_NAMES[padtype])(x, axis=axis, keepdims=True)
     if padtype == "median":  # PyTorch's is the lower of two middles.

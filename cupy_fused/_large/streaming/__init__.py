@@ -9,7 +9,7 @@ from ..._runtime import Given, Prepared
 from ..._runtime.bus import Bus
 from ..._runtime.placement import device_for_host_arrays
 from ..._runtime.progress import progress_bar
-from .cuts import stages_for
+from .cuts import is_small, stages_for
 from .local import Local
 from .pipeline import Pipeline
 from .roles import with_larger_value
@@ -17,6 +17,8 @@ from .roles import with_larger_value
 
 def compute(prepared: Prepared, given: Given, shows_progress: bool = True) -> Any:
     """As `_runtime.compute`, which gets the calls that are not worth cutting."""
+    if is_small(prepared):
+        return _runtime.compute(prepared, given)
     problem, arrays = prepared.problem, [given.array(index) for index in prepared.slots]
     assert isinstance(problem, Problem)
     device = device_for_host_arrays() if prepared.device is None else prepared.device

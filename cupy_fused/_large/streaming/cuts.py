@@ -1,13 +1,15 @@
 """Where to cut a call on host arrays. Free memory plays no part, so the bits never depend on it."""
 
 from collections.abc import Sequence
-from math import prod
+from math import ceil, prod
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+from ..._problem.filters import Resampling
 from ..._problem.layout import ITEM_SIZES, Shape, axis_order, is_channels_last
 from ..._problem.problem import Problem
 from ..._problem.values import Argument
-from ..._runtime import Array
+from ..._runtime import Array, Prepared
 from ..pieces import Stage, filter_shapes, stages_of, whole_axes
 
 # Of a piece's arguments and result: enough bands to keep every thread of the bus busy.
@@ -23,14 +25,32 @@ LARGEST_NUMPY_PIECE_ELEMENTS = 1 << 20
 # A piece is at least this many times as long as its halo, which travels twice.
 _HALOS = 4
 
+_WIDEST = max(ITEM_SIZES.values())
+_elements: WeakKeyDictionary[Prepared, int] = WeakKeyDictionary()
+
 
 class _Budget(NamedTuple):
     piece: int
     largest: int
     counts_bytes: bool
+    share_read: float = 1
+    """Of `x`."""
 
     def load(self, shape: Shape, dtype: str) -> int:
         return prod(shape) * (ITEM_SIZES[dtype] if self.counts_bytes else 1)
+
+    def load_of(self, arrays: Sequence[Array], slot: int) -> int:
+        load = self.load(arrays[slot].shape, arrays[slot].dtype)
+        return load if slot else ceil(load * self.share_read)
+
+
+def is_small(prepared: Prepared) -> bool:
+    """Whether it runs whole wherever it is computed. Asking takes far less than `stages_for`."""
+    if (elements := _elements.get(prepared)) is None:
+        assert isinstance(prepared.problem, Problem)
+        shapes = _largest_value(prepared.problem), *(form.shape for form in prepared.forms)
+        elements = _elements[prepared] = sum(map(prod, shapes))
+    return elements <= min(NUMPY_PIECE_ELEMENTS, PIECE_BYTES // _WIDEST)
 
 
 def stages_for(problem: Problem, arrays: Sequence[Array], with_numpy: bool) -> list[Stage]:
@@ -40,11 +60,12 @@ def stages_for(problem: Problem, arrays: Sequence[Array], with_numpy: bool) -> l
         return []
     budget = _Budget(PIECE_BYTES, LARGEST_PIECE_BYTES, True)
     if with_numpy:
-        budget = _Budget(NUMPY_PIECE_ELEMENTS, LARGEST_NUMPY_PIECE_ELEMENTS, False)
+        share = _share_read(problem, arrays)
+        budget = _Budget(NUMPY_PIECE_ELEMENTS, LARGEST_NUMPY_PIECE_ELEMENTS, False, share)
     result = budget.load(_largest_value(problem), problem.dtype)
     if (
         0 in problem.result_shape
-        or result + sum(budget.load(a.shape, a.dtype) for a in arrays) <= budget.piece
+        or result + sum(budget.load_of(arrays, slot) for slot in range(len(arrays))) <= budget.piece
     ):
         return []
     if 0 in problem.shape or _shares_updated_statistics(problem):
@@ -60,9 +81,9 @@ def _edges(problem: Problem, arrays: Sequence[Array], budget: _Budget) -> list[r
     (whole,) = stages_of(problem, [array.shape for array in arrays], [()] * rank)
     shortest = _shortest_lengths(problem, arrays)
     loads = [(float(budget.load(_largest_value(problem), problem.dtype)), set(range(rank)))]
-    piece, largest, _ = budget
+    piece, largest = budget.piece, budget.largest
     for slot, own in {(source.slot, source.axes) for source in whole.sources}:
-        array, load = arrays[slot], budget.load(arrays[slot].shape, arrays[slot].dtype)
+        array, load = arrays[slot], budget.load_of(arrays, slot)
         axes = {i for i, size in zip(own, array.shape, strict=True) if i is not None and size > 1}
         if array.device is not None:  # What is on the card already is used as it is.
             shortest.update((axis, shape[axis]) for axis in axes)
@@ -88,6 +109,15 @@ def _edges(problem: Problem, arrays: Sequence[Array], budget: _Budget) -> list[r
             break
         loads = [(n * length / shape[axis] if axis in axes else n, axes) for n, axes in loads]
     return edges
+
+
+def _share_read(problem: Problem, arrays: Sequence[Array]) -> float:
+    """A piece that reads both ends of an axis is a copy, and NumPy converts all of a bfloat16."""
+    op = problem.nodes[0].op if problem.nodes else None
+    if type(op) is not Resampling or op.mode in ("circular", "line"):
+        return 1
+    shapes = filter_shapes(problem.nodes[0], [array.shape for array in arrays])
+    return 1 if arrays[0].dtype == "bfloat16" else op.share_read(op.tap_count(*shapes))
 
 
 def _shortest_lengths(problem: Problem, arrays: Sequence[Array]) -> dict[int, int]:

@@ -6,11 +6,16 @@ from typing import Any
 import numpy as np
 
 from ..layout import resized
+from ..operations.halos import periodic_runs
 from ..operations.taps import repeated_at
 from ..spans import Run, plain_spans
 from .sums.views import along, part
 
 _MIRRORS = ("symmetric", "reflect", "antisymmetric", "antireflect")
+_REPEATS = ("symmetric", "reflect", "circular")
+
+# Up to so many slices are quicker than indices.
+_MOST_RUNS = 16
 
 
 def extended(
@@ -35,25 +40,16 @@ def extended(
             margin = part(result, axis, low, high - low)
             if mode == "constant" or not size:
                 margin[...] = fill
-            elif (copied := _copied(start + low, high - low, size, mode)) is not None:
-                margin[...] = x[along(axis, copied.as_slice)]
+            elif mode == "replicate":
+                margin[...] = part(x, axis, 0 if start + low < 0 else size - 1, 1)
+            elif mode in _REPEATS and high - low <= _MOST_RUNS * size:
+                for run in periodic_runs(start + low, start + high, size, mode):
+                    part(result, axis, low, run.length)[...] = x[along(axis, run.as_slice)]
+                    low += run.length
             else:
                 at = np.arange(start + low, start + high)
                 margin[...] = _beyond(x, axis, at, mode, dtype, line_length or size)
     return result
-
-
-def _copied(start: int, length: int, size: int, mode: str) -> Run | None:
-    """What a stretch beyond an end repeats, if that is one run. It is quicker than any indices."""
-    if mode == "replicate":
-        return Run(0 if start < 0 else size - 1, 1)
-    if mode == "circular":
-        return Run(start % size, length) if start % size + length <= size else None
-    if mode not in ("symmetric", "reflect"):
-        return None
-    gap = mode == "reflect"
-    first = -start - 1 + gap if start < 0 else 2 * size - 1 - gap - start
-    return Run(first, length, -1) if length - 1 <= first < size else None
 
 
 def _beyond(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,16 @@ from ..spans import Run, Span, Spans, plain_spans, result_shape_of
 from .borders import extended, reads_for, result_runs
 from .filter import MODES, Filter, Taps
 from .sums.banded import banded_sums, block_rows
-from .sums.nonfinite import contained, is_finite
-from .sums.views import dense, wide_type, working_order
+from .sums.nonfinite import contained, contained_in_few, is_finite
+from .sums.phases import phase_count, phase_sums
+from .sums.views import dense, part, wide_type, working_order
 
 # So many results of each phase in a piece repay making its bands.
 _CYCLES = 64
+
+# Going phase by phase costs so many products' time for each. Up to _SMALL, that beats the bands.
+_PHASE, _SMALL = 10_000, 80_000
+_MOST_PHASES = 32
 
 RESAMPLING_MODES = (*MODES, "smooth", "line", "antisymmetric", "antireflect")
 """The last four mean what they do in `scipy.signal.upfirdn`."""
@@ -40,30 +45,39 @@ class Resampling(Filter):
 
     def filtered(self, x: np.ndarray, fill: complex, weights: Any) -> np.ndarray:
         taps = np.asarray(self.taps if weights is None else weights, wide_type(weights))
-        order = working_order(x)
+        order, back = working_order(x)
         x, axis = x.transpose(order), order.index(self.axis)
         shape = tuple(self.result_shape[each] for each in order)
-        start, stop = self._stretch(Run(0, shape[axis]), len(taps))
-        first = self.first - (len(taps) - 1) - start * self.up
-        if self.mode != "constant" or fill:
-            border = self.mode, fill, wide_type(x, fill), self.line_length
-            x, start, stop = extended(x, axis, start, stop - start, *border), 0, stop - start
+        products = prod(shape) * len(taps) // self.up
+        is_small = phase_count(self.up, self.down) * _PHASE + products + x.size <= _SMALL
+        if (is_small or self.share_read(len(taps)) < 1) and is_finite(taps):
+            out = np.empty(shape, wide_type(x, taps, fill))
+            for run in [Run(0, shape[axis])] if is_small else self._by_border(x.shape[axis], taps):
+                start, stop = self._stretch(run, len(taps))
+                met = extended(x, axis, start, stop - start, *self._border(x, fill))
+                rates = self._rates(run, start, taps)
+                phase_sums(met, axis, taps[::-1], part(out, axis, run.first, run.length), *rates)
+            return out.transpose(back)
 
-        # A band of one row has no zeros, and here reads so little that converting all would show.
-        is_real = wide_type(x, taps) is np.float64
-        skips = is_real and len(taps) <= self.down and is_finite(taps)
-        skips = skips and block_rows(len(taps), self.up, self.down) == 1
+        start, stop = self._stretch(run := Run(0, shape[axis]), len(taps))
+        rates = self._rates(run, start, taps)
+        if self.mode != "constant" or fill:
+            x = extended(x, axis, start, stop - start, *self._border(x, fill))
+            start, stop = 0, stop - start
 
         def sums(x: np.ndarray, taps: np.ndarray) -> np.ndarray:
-            dtype, rates = wide_type(x, taps), (self.up, self.down, first)
-            x = extended(x, axis, start, stop - start, "constant", 0, dtype)
-            return banded_sums(
-                x if skips else dense(x, dtype), axis, taps, np.empty(shape, dtype), *rates
-            )
+            dtype = wide_type(x, taps)
+            x = dense(extended(x, axis, start, stop - start, "constant", 0, dtype), dtype)
+            return banded_sums(x, axis, taps, np.empty(shape, dtype), *rates)
 
-        return (sums if skips else partial(contained, sums))(x, taps[::-1]).transpose(
-            np.argsort(order)
-        )
+        way = contained_in_few if self.down > self.up and is_finite(taps) else contained
+        return way(sums, x, taps[::-1]).transpose(back)
+
+    def share_read(self, taps: int) -> float:
+        """Of its value, by NumPy. Under 1 if it has so few taps that it skips the rest."""
+        phases, rows = phase_count(self.up, self.down), block_rows(taps, self.up, self.down)
+        skips = 2 * taps <= self.down and (phases <= _MOST_PHASES or rows == 1)
+        return taps / self.down if skips else 1
 
     def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
         size, result_size = shape[self.axis], self.result_shape[self.axis]
@@ -71,7 +85,9 @@ class Resampling(Filter):
         def span(run: Run) -> Span:
             if run.length == result_size:
                 return Span(run, (Run(0, size),), offset=self.first)
-            reads, origin = reads_for(*self._stretch(run, self._length(*arrays)), size, [self.mode])
+            reads, origin = reads_for(
+                *self._stretch(run, self.tap_count(*arrays)), size, [self.mode]
+            )
             return Span(run, reads, offset=self.first + run.first * self.down - origin * self.up)
 
         spans = list(map(plain_spans, shape, edges))
@@ -79,7 +95,7 @@ class Resampling(Filter):
         return tuple(spans)
 
     def shortest_pieces(self, shape: Shape, halos: int, *arrays: Shape) -> dict[int, int]:
-        taps = self._length(*arrays)
+        taps = self.tap_count(*arrays)
         return {
             self.axis: max(halos * (taps // self.up), min(_CYCLES * self.down, halos * taps), 1)
         }
@@ -95,7 +111,22 @@ class Resampling(Filter):
             line_length=self.line_length or (last if self.mode == "line" else None),
         )
 
-    def _length(self, *arrays: Shape) -> int:
+    def _border(self, x: np.ndarray, fill: complex) -> tuple[str, complex, Any, int | None]:
+        return self.mode, fill, wide_type(x, fill), self.line_length
+
+    def _rates(self, results: Run, start: int, taps: np.ndarray) -> tuple[int, int, int]:
+        """As `banded_sums` takes them, for these results and the values from `start` on."""
+        at = self.first + results.first * self.down
+        return self.up, self.down, at - (len(taps) - 1) - start * self.up
+
+    def _by_border(self, size: int, taps: np.ndarray) -> list[Run]:
+        """Sets apart the results that read beyond an end, so that the others need no copy."""
+        count = self.result_shape[self.axis]
+        ends = (-((self.first - at) // self.down) for at in (len(taps) - 1, size * self.up))
+        edges = sorted({end for end in ends if 0 < end < count})
+        return [span.result for span in plain_spans(count, edges)]
+
+    def tap_count(self, *arrays: Shape) -> int:
         return arrays[0][0] if self.taps is None else len(self.taps)
 
     def _stretch(self, results: Run, taps: int) -> tuple[int, int]:

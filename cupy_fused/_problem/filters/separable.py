@@ -4,19 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import islice
+from math import prod
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ..integers import truncated
-from ..layout import Shape, resized
+from ..layout import Shape
 from ..spans import Run, Span, Spans, result_shape_of
-from .borders import extended, reads_for, result_runs
+from .borders import reads_for, result_runs
 from .filter import Filter, Taps
-from .sums.banded import banded_sums
-from .sums.boxcar import boxcar_sums
-from .sums.nonfinite import contained, is_finite
-from .sums.views import dense, part, strips, wide_type, working_order
+from .passes import host_pass
+from .sums.views import part, wide_type, working_order
 
 
 class Pass(NamedTuple):
@@ -45,9 +44,9 @@ class Separable(Filter):
     """On each axis, the index in the value of the result's first element. Zeros, but in a piece."""
 
     def filtered(self, x: np.ndarray, fill: complex, weights: Any) -> np.ndarray:
-        order = working_order(x)
+        order, back = working_order(x)
         terms = (self._term(x.transpose(order), order, fill, each) for each in self.terms)
-        return self._combined(terms).transpose(np.argsort(order))
+        return self._combined(terms).transpose(back)
 
     def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
         def along(axis: int) -> Iterator[Span]:
@@ -88,49 +87,22 @@ class Separable(Filter):
         return truncated(values, self.rounding) if self.rounding else values
 
     def _term(
-        self, x: np.ndarray, order: list[int], fill: complex, passes: tuple[Pass, ...]
+        self, x: np.ndarray, order: Shape, fill: complex, passes: tuple[Pass, ...]
     ) -> np.ndarray:
         """`x` has its axes in this order."""
-        for place, axis in enumerate(order):
-            if all(each.axis != axis for each in passes):
-                x = part(x, place, self.first[axis], self.result_shape[axis])
-        for index, each in enumerate(passes, 1):
-            axis, length = order.index(each.axis), self.result_shape[each.axis]
-            dtype = self.rounding if self.rounding and index < len(passes) else wide_type(x)
-            if index > 1 and x.dtype == dtype:
-                result = part(x, axis, 0, length)
-            else:
-                result = np.empty(resized(x.shape, axis, length), dtype)
-            _run(
-                each._replace(axis=axis, before=each.before - self.first[each.axis]),
-                x,
-                fill,
-                result,
+        if wide_type(x) is np.complex128:
+            real = self._term(x.real, order, fill.real, passes)
+            result = np.empty(real.shape, complex)
+            result.real, result.imag = real, self._term(x.imag, order, fill.imag, passes)
+            return result
+        if x.size != prod(self.result_shape):
+            for place, axis in enumerate(order):
+                if all(each.axis != axis for each in passes):
+                    x = part(x, place, self.first[axis], self.result_shape[axis])
+        for index, (axis, taps, before, mode) in enumerate(passes, 1):
+            sizes = x.shape, order.index(axis), self.result_shape[axis]
+            step = host_pass(taps, before - self.first[axis], mode, *sizes)
+            x = step.run(
+                x, fill.real, self.rounding if index < len(passes) else None, owns=index > 1
             )
-            x = result
-        return x if passes else x.astype(wide_type(x))
-
-
-def _run(step: Pass, x: np.ndarray, fill: complex, result: np.ndarray) -> None:
-    """`result` may be the start of `x`."""
-    axis, taps, dtype = step.axis, np.array(step.taps, float), wide_type(x)
-    length, rounds = result.shape[axis] + len(taps) - 1, result.dtype != dtype
-    is_even = np.isfinite(taps[0]) and (taps == taps[0]).all()
-
-    def sums(x: np.ndarray, taps: np.ndarray) -> np.ndarray:
-        out = np.empty(resized(x.shape, axis, result.shape[axis]), x.dtype)
-        return banded_sums(dense(x, x.dtype), axis, taps, out)
-
-    for box in strips(resized(x.shape, axis, length), axis):
-        strip = dense(extended(x[box], axis, -step.before, length, step.mode, fill, dtype), dtype)
-        if np.may_share_memory(strip, result):
-            strip = strip.copy()
-        out = np.empty(result[box].shape) if rounds else result[box]
-        if is_even:
-            boxcar_sums(strip, axis, len(taps), taps[0], out)
-        elif is_finite(strip) and is_finite(taps):
-            banded_sums(strip, axis, taps, out)
-        else:
-            out[...] = contained(sums, strip, taps)
-        if rounds:
-            result[box] = truncated(out, result.dtype.name)
+        return x if passes else x.astype(float, copy=False)

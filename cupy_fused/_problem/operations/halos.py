@@ -60,11 +60,19 @@ def _periodic(result: Run, start: int, stop: int, size: int, window: Window) -> 
         # A piece that needs the whole axis reads it once and pads it, however often it repeats.
         if start + shift <= 0 and stop + shift >= size:
             return Span(result, (Run(0, size),), (-start - shift, stop + shift - size))
-    runs = []
+    return Span(result, periodic_runs(start, stop, size, window.padding_mode))
+
+
+def periodic_runs(start: int, stop: int, size: int, mode: str) -> tuple[Run, ...]:
+    """What stands at these coordinates of an axis that is mirrored or wrapped without end."""
+    period, runs = period_of(size, mode), []
     while start < stop:
         at = start % period
-        mirrored = Run(period - at - (window.padding_mode == "symmetric"), period - at, -1)
-        run = Run(at, size - at) if at < size else mirrored
-        runs.append(run._replace(length=min(run.length, stop - start)))
-        start += run.length
-    return Span(result, tuple(runs))
+        if at < size:
+            runs.append(Run(at, min(size - at, stop - start)))
+        else:
+            runs.append(
+                Run(period - at - (mode == "symmetric"), min(period - at, stop - start), -1)
+            )
+        start += runs[-1].length
+    return tuple(runs)

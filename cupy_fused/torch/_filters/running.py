@@ -9,11 +9,13 @@ from torch import Tensor
 from ... import _runtime
 from ..._call import entry
 from ..._call.signature import Signature
+from ..._large import streaming
 from ..._problem.filters import Filter
 from ..._problem.gradients import Gradients
 from ..._problem.layout import COMPLEX_TYPES
 from ..._problem.problem import Problem
 from ..._problem.values import ENTRY, Argument, Node, Nodes, Number
+from ..._runtime.placement import device_for_host_arrays
 
 Fill = tuple[Number | float, Number | float]
 """The real and the imaginary part of what stands outside."""
@@ -57,4 +59,7 @@ class Runner(NamedTuple):
             forms = [*map(signature.array, slots)]
             read = {*slots} - written
             known.append(_runtime.Prepared(task, self.scalars, slots, forms, read, written, None))
-        _runtime.compute(known[0], signature)
+        in_pieces = known[0].device is None and device_for_host_arrays() is None
+        (streaming if in_pieces and type(task) is Problem else _runtime).compute(
+            known[0], signature
+        )

@@ -8,11 +8,9 @@
 The zeros would spread a NaN, so the data must be finite.
 """
 
-from functools import lru_cache
-
 import numpy as np
 
-from .views import SHORT, part, windows
+from .views import SHORT, windows
 
 # A block of results moves on by so many inputs. Fewer starve BLAS, and more multiply zeros.
 _LEAST_ADVANCE, _MOST_ADVANCE = 16, 64
@@ -23,6 +21,11 @@ def block_rows(taps: int, up: int = 1, down: int = 1) -> int:
     reach = -(-taps // up)
     advance = min(max(reach // 2 // 8 * 8, _LEAST_ADVANCE), _MOST_ADVANCE)
     return max(min(advance * up // down, _MOST_ROWS, _MOST_ENTRIES // (reach + advance)), 1)
+
+
+def banded_nanoseconds(taps: int) -> float:
+    """For each result, on one core of a 2.6 GHz Xeon."""
+    return 0.8 + 0.04 * (taps + block_rows(taps))
 
 
 def banded_sums(
@@ -47,21 +50,25 @@ def banded_sums(
     spaced = np.zeros(len(taps) + 2 * margin, out.dtype)
     spaced[margin : margin + len(taps)] = taps
 
-    @lru_cache(maxsize=1)
+    bands: dict[tuple[int, int, int], np.ndarray] = {}
+
     def band(phase: int, results: int, inputs: int) -> np.ndarray:
-        size = spaced.itemsize
-        place = (margin + phase) * size, (up * size, -down * size)
-        return np.ndarray((inputs, results), spaced.dtype, spaced, *place).copy()
+        if (key := (phase, results, inputs)) not in bands:
+            bands.clear()
+            size = spaced.itemsize
+            place = (margin + phase) * size, (up * size, -down * size)
+            bands[key] = np.ndarray((inputs, results), spaced.dtype, spaced, *place).copy()
+        return bands[key]
 
     def multiply(start: int, results: int, blocks: int) -> None:
         at = first + start * down
         oldest = -(-at // up)
         inputs = (at + (results - 1) * down + len(taps) - 1) // up - oldest + 1
-        target = windows(part(out, axis, start, count), axis, blocks, period, results)
+        target = windows(out, axis, blocks, period, results, start)
         if inputs <= 0:
             target[...] = 0
             return
-        source = windows(part(x, axis, oldest, x.shape[axis]), axis, blocks, step, inputs)
+        source = windows(x, axis, blocks, step, inputs, oldest)
         matrix = band(oldest * up - at, results, inputs)
         np.matmul(source.swapaxes(across, -2), matrix, out=target.swapaxes(across, -2))
 

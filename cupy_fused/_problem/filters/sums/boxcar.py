@@ -10,11 +10,13 @@ from ...layout import resized
 _PLAIN_WIDTH = 5
 
 
+def boxcar_nanoseconds(width: int) -> float:
+    """For each element, on one core of a 2.6 GHz Xeon."""
+    return min(0.5 * width, 4.5)
+
+
 def boxcar_sums(x: np.ndarray, axis: int, width: int, tap: float, out: np.ndarray) -> np.ndarray:
-    """Of `width` equal taps over a dense array. It adds first, so that integers stay exact."""
-    if np.iscomplexobj(x):  # A complex product would mix a NaN into both parts.
-        boxcar_sums(x[..., None].view(float), axis, width, tap, out[..., None].view(float))
-        return out
+    """Of `width` equal taps over dense reals. It adds first, so that integers stay exact."""
     try:
         with np.errstate(over="raise"):
             sums = _sums(x, axis, width)
@@ -25,9 +27,13 @@ def boxcar_sums(x: np.ndarray, axis: int, width: int, tap: float, out: np.ndarra
 
 def _sums(x: np.ndarray, axis: int, width: int) -> np.ndarray:
     """The loops are longest with all lines end to end. Sums that straddle two go unused."""
+    count = x.shape[axis] - width + 1
+    if width > 2 * count:  # What all the sums share counts as one element.
+        head, shared, tail = np.split(x, [count - 1, width], axis)
+        x, width = np.concatenate([head, shared.sum(axis, keepdims=True), tail], axis), count
+        x = np.ascontiguousarray(x)
     sums = _of_rows(x.reshape(prod(x.shape[: axis + 1]), -1), width)
-    shape = resized(x.shape, axis, x.shape[axis] - width + 1)
-    return np.ndarray(shape, x.dtype, sums, strides=x.strides)
+    return np.ndarray(resized(x.shape, axis, count), x.dtype, sums, strides=x.strides)
 
 
 def _of_rows(x: np.ndarray, width: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from .nonfinite import contained, is_finite
 from .views import wide_type
 
 # Up to this product of the two arrays' norms, even an FFT's sums round to the right integers.
-_EXACT_NORMS = 2.0**46
+EXACT_NORMS = 2.0**46
 
 # Up to so many weights, a loop over int64 beats several sums in float64.
 _FEW_WEIGHTS = 256
@@ -27,7 +27,7 @@ def float_sums(frame: Frame, method: str, skips_zeros: bool) -> np.ndarray:
 def integer_sums(frame: Frame) -> np.ndarray:
     """Of int64 arrays, modulo 2**64."""
     x, weights = frame.x.astype(float), frame.weights.astype(float)
-    if np.linalg.norm(x) * np.linalg.norm(weights) <= _EXACT_NORMS:
+    if np.linalg.norm(x) * np.linalg.norm(weights) <= EXACT_NORMS:
         return np.rint(_sums(frame._replace(x=x, weights=weights), "fft")).astype(np.int64)
     if min(map(frame.summed_size, (x, weights))) <= _FEW_WEIGHTS:
         return _sums(frame, "direct")

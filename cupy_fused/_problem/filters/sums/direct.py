@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from .banded import banded_sums, block_rows
+from .banded import banded_nanoseconds, banded_sums
 from .frame import Frame
 from .views import along, part, windows
 
 # In nanoseconds for each result, on one core of a 2.6 GHz Xeon.
-_SHIFT = 1.2
-_BAND, _BAND_COLUMN = 1.5, 0.05
+_SHIFT, _ADDITION = 1.2, 0.7
 _DOT, _DOT_TAP = 10, 0.25
 # For each call of NumPy.
 _CALL = 3000
+# For looking at a row of the weights, and for making its band.
+_ROW, _BAND = 25_000, 40_000
 
 # `np.correlate` has a loop of its own for so few, which is twice as fast as the band.
 _UNROLLED_TAPS = 8
@@ -28,7 +29,8 @@ _BAND_RESULTS = 6
 def direct_nanoseconds(frame: Frame) -> float:
     """For each result."""
     taps = frame.weights.shape[_row_axis(frame)]
-    return frame.summed_size(frame.weights) / taps * min(_costs(frame, taps, taps).values())
+    row = min(_costs(frame, taps, taps).values()) + _ADDITION + _ROW / prod(frame.shape)
+    return frame.summed_size(frame.weights) / taps * row
 
 
 def direct_sums(frame: Frame, dtype: Any) -> np.ndarray:
@@ -85,5 +87,5 @@ def _costs(frame: Frame, taps: int, used: int) -> dict[str, float]:
     costs = {"shifts": used * (_SHIFT + _CALL / results), "dots": _DOT + taps * _DOT_TAP}
     is_paired = frame.weights.size > frame.summed_size(frame.weights)
     if results >= _BAND_RESULTS * taps and not is_paired and not frame.is_integral:
-        costs["band"] = _BAND + (taps + block_rows(taps)) * _BAND_COLUMN
+        costs["band"] = banded_nanoseconds(taps) + _BAND / results
     return costs

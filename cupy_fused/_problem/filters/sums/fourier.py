@@ -12,8 +12,13 @@ from .views import part, windows
 # A block is at least so many filters long, of which one is overlap.
 _BLOCK_FILTERS, _SHORTEST_BLOCK = 6, 512
 
+# So few take no longer in double precision.
+_FEW_ELEMENTS = 1 << 10
+
 # In nanoseconds for each element of the transforms, on one core of a 2.6 GHz Xeon.
 _ELEMENT, _BUTTERFLY = 6, 1.0
+# For each axis.
+_START = 60_000
 
 
 class _Blocks(NamedTuple):
@@ -32,12 +37,14 @@ def fourier_nanoseconds(frame: Frame) -> float:
     """For each result."""
     cuts = _blocks(frame)
     excess = prod(cut.number * cut.length / frame.shape[axis] for axis, cut in cuts.items())
-    return excess * (_ELEMENT + _BUTTERFLY * log2(prod(cut.length for cut in cuts.values())))
+    each = _ELEMENT + _BUTTERFLY * log2(prod(cut.length for cut in cuts.values()))
+    return excess * each + len(cuts) * _START / prod(frame.shape)
 
 
 def fourier_sums(frame: Frame, dtype: Any) -> np.ndarray:
     """Floats of single precision stay so, as on a card: twice the width takes twice the time."""
-    if frame.x.dtype.kind in "fc" and frame.weights.dtype.kind in "fc":
+    are_floats = frame.x.dtype.kind in "fc" and frame.weights.dtype.kind in "fc"
+    if are_floats and frame.x.size > _FEW_ELEMENTS:
         dtype = np.result_type(frame.x, frame.weights, np.float32)
     cuts, rank = _blocks(frame), len(frame.shape)
     reads = {i: (c.start, (c.number - 1) * c.results + c.length) for i, c in cuts.items()}
@@ -81,13 +88,13 @@ def _blocks(frame: Frame) -> dict[int, _Blocks]:
         else:
             # One stretch of zeros serves both ends, since the transform wraps around.
             spoilt, start = max(taps - 1 - before, 0), min(taps - 1 - before, 0)
-            length = _quick_length(max(spoilt + count, size + before, size - start, taps))
+            length = quick_length(max(spoilt + count, size + before, size - start, taps))
             cuts[axis] = _Blocks(start, 1, length, spoilt, count)
     return cuts
 
 
 @lru_cache(maxsize=256)
-def _quick_length(least: int) -> int:
+def quick_length(least: int) -> int:
     """The first with no prime factor above 5."""
     odd = (3**i * 5**j for i in range(6) for j in range(4))
     return min(factor << (-(-least // factor) - 1).bit_length() for factor in odd)

@@ -1,6 +1,7 @@
 """Views and copies that suit NumPy's loops and BLAS."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -16,45 +17,69 @@ SHORT = 16
 _STRIP_ELEMENTS = 1 << 16
 
 
+_ALL = (slice(None),)
+
+Box = tuple[slice, ...]
+
+
 def along(axis: int, index: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, index)
+    return (*_ALL * axis, index)
 
 
 def part(x: np.ndarray, axis: int, start: int, length: int) -> np.ndarray:
-    return x[along(axis, slice(start, start + length))]
+    return x[(*_ALL * axis, slice(start, start + length))]
 
 
 def wide_type(*values: Any) -> Any:
-    return np.complex128 if any(map(np.iscomplexobj, values)) else np.float64
+    """For arrays, numbers and None."""
+    for value in values:
+        if value.dtype.kind == "c" if isinstance(value, np.ndarray) else isinstance(value, complex):
+            return np.complex128
+    return np.float64
 
 
 def dense(x: np.ndarray, dtype: Any) -> np.ndarray:
     """As BLAS needs it. It may be `x` itself."""
-    return np.require(x, dtype, ["C", "A"])
+    x = np.asarray(x, dtype, "C")
+    return x if x.flags.aligned else x.copy()
 
 
-def working_order(x: np.ndarray) -> list[int]:
-    """The axes as they lie in memory, but with short ones, such as colours, first."""
-    return sorted(range(x.ndim), key=lambda i: (min(x.shape[i], SHORT), -abs(x.strides[i])))
+def working_order(x: np.ndarray) -> tuple[Shape, Shape]:
+    """The axes as in memory, but with short ones, such as colours, first; and the way back."""
+    return _orders(x.shape, x.strides)
 
 
-def windows(x: np.ndarray, axis: int, count: int, step: int, length: int) -> np.ndarray:
+@lru_cache(maxsize=256)
+def _orders(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    order = sorted(range(len(shape)), key=lambda i: (min(shape[i], SHORT), -abs(strides[i])))
+    return tuple(order), tuple(map(order.index, range(len(shape))))
+
+
+def windows(
+    x: np.ndarray, axis: int, count: int, step: int, length: int, start: int = 0
+) -> np.ndarray:
     """`axis` counts the windows, and a new last axis runs along each."""
-    assert (count - 1) * step + length <= x.shape[axis]
+    assert 0 <= start <= x.shape[axis] - (count - 1) * step - length
     stride = x.strides[axis]
-    strides = resized(x.strides, axis, step * stride)
-    return as_strided(x, (*resized(x.shape, axis, count), length), (*strides, stride))
+    shape = (*resized(x.shape, axis, count), length)
+    strides = (*resized(x.strides, axis, step * stride if count > 1 else stride), stride)
+    if x.flags.c_contiguous and x.size:  # In a fifth of the time.
+        return np.ndarray(shape, x.dtype, x, start * stride, strides)
+    return as_strided(x[along(axis, slice(start, None))], shape, strides)
 
 
-def strips(shape: Shape, axis: int) -> Iterator[tuple[slice, ...]]:
+def strips(shape: Shape, axis: int) -> Iterator[Box]:
     """Boxes that stay in the cache, if that leaves them whole along the axis."""
     lanes = max(_STRIP_ELEMENTS // max(shape[axis], 1), SHORT)
+    for box in boxes(resized(shape, axis, 1), lanes):
+        yield box[:axis] + _ALL + box[axis + 1 :]
+
+
+def boxes(shape: Shape, elements: int) -> Iterator[Box]:
+    """They cover the shape in C order. Each has under twice so many elements, or just one."""
     sides = []
-    for other, size in reversed(list(enumerate(shape))):
-        if other == axis:
-            sides.append([slice(None)])
-            continue
-        count = max(size // max(lanes, 1), 1)
+    for size in reversed(shape):
+        count = max(size // max(elements, 1), 1)
         sides.append([slice(size * i // count, size * (i + 1) // count) for i in range(count)])
-        lanes //= size
+        elements //= size
     return product(*reversed(sides))
