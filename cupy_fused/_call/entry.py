@@ -113,10 +113,12 @@ def compute_gradients(kind: object, check: Callable[[Checker], Prepared], *given
     return known[0].library.finish(given[0], _runtime.compute(known[0], signature))
 
 
-def prepare(describe: Describe, signature: Signature, arguments: Sequence[Any]) -> Prepared:
+def prepare(
+    describe: Describe, signature: Signature, arguments: Sequence[Any], out: Any = None
+) -> Prepared:
     """For a caller that keeps it. `x` is the signature's first array, and each has its own slot."""
     checker = Checker(signature, signature.sources[0], merges_views=False)
-    return _check(describe, None, arguments, checker)
+    return _check(describe, out, arguments, checker)
 
 
 def _check(describe: Describe, out: Any, arguments: Sequence[Any], checker: Checker) -> Prepared:

@@ -2,12 +2,9 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
 from typing import Any, NamedTuple
 
-from .._plan import Plan
 from .._plan.launch import round_up
-from .._problem.layout import ITEM_SIZES
 from .contexts import enter_context, multiprocessors_of
 from .driver_graphs import DriverGraph
 from .execute import plan_of
@@ -23,10 +20,17 @@ _RUNS_BEFORE_A_GRAPH = 2
 _LEAST_GRAPH_STAGES = 4
 
 
+class Place(NamedTuple):
+    array: int
+    """Counts the outer arrays of a series, and then the inner ones."""
+    offset: int
+    """In bytes."""
+
+
 class Member(NamedTuple):
     prepared: Prepared
-    inputs: Sequence[int]
-    """Counts the given arrays, and then the results of earlier members."""
+    places: Sequence[Place]
+    """Of its inputs, and then of its result."""
 
 
 class _Stay(NamedTuple):
@@ -38,30 +42,28 @@ class _Stay(NamedTuple):
 
 
 class Series:
-    """It is given the addresses of its arrays, then of the results that leave, then of its block.
+    """It is given the addresses of its outer arrays, and then of the block for the inner ones.
 
     A caching allocator soon hands out the same addresses call after call. The launches for those
     then become one graph, which the host queues in the time of two.
     """
 
     def __init__(
-        self, members: Sequence[Member], given: int, leaving: Sequence[int], device: int
+        self, members: Sequence[Member], outer: int, inner_bytes: Sequence[int], device: int
     ) -> None:
         card = card_of(device)
         plans = [plan_of(member.prepared, card) for member in members]
-        stays = _stays(members, plans, given, leaving)
-        offsets, self.block_bytes = _packed(stays)
-        block = given + len(leaving)
-        places = [(index, 0) for index in range(given)]
+        scratches = [_Stay(plan.scratch_bytes, at, at) for at, plan in enumerate(plans)]
+        offsets, self.block_bytes = _packed([*_stays(members, outer, inner_bytes), *scratches])
         self._calls = []
-        for at, (member, plan) in enumerate(zip(members, plans, strict=True)):
-            stays_within = at not in leaving
-            places.append(
-                (block, offsets[2 * at]) if stays_within else (given + leaving.index(at), 0)
-            )
-            slots = member.prepared.pick([places[index] for index in member.inputs])
-            launches = launches_of(plan, member.prepared.scalars, device, card)
-            self._calls.append((launches, [*slots, places[-1], (block, offsets[2 * at + 1])]))
+        for at, ((prepared, places), plan) in enumerate(zip(members, plans, strict=True)):
+            found = [
+                (array, offset) if array < outer else (outer, offsets[array - outer] + offset)
+                for array, offset in places
+            ]
+            slots = [*prepared.pick(found), *([] if prepared.result is None else found[-1:])]
+            launches = launches_of(plan, prepared.scalars, device, card)
+            self._calls.append((launches, [*slots, (outer, offsets[len(inner_bytes) + at])]))
         self._plans = [
             (plan, each.prepared.scalars) for plan, each in zip(plans, members, strict=True)
         ]
@@ -111,18 +113,11 @@ def _runs_at(*_key: Any) -> _Runs:
     return _Runs()
 
 
-def _stays(
-    members: Sequence[Member], plans: Sequence[Plan], given: int, leaving: Sequence[int]
-) -> list[_Stay]:
-    """For each member, that of its result and that of its scratch memory."""
-    last_uses = {index - given: at for at, member in enumerate(members) for index in member.inputs}
-    stays: list[_Stay] = []
-    for at, (member, plan) in enumerate(zip(members, plans, strict=True)):
-        result = member.prepared.result
-        assert result is not None
-        size = 0 if at in leaving else prod(result.shape) * ITEM_SIZES[result.dtype]
-        stays += _Stay(size, at, last_uses.get(at, at)), _Stay(plan.scratch_bytes, at, at)
-    return stays
+def _stays(members: Sequence[Member], outer: int, inner_bytes: Sequence[int]) -> list[_Stay]:
+    """Of each inner array."""
+    uses = [(place.array, at) for at, member in enumerate(members) for place in member.places]
+    firsts, lasts = dict(reversed(uses)), dict(uses)
+    return [_Stay(size, firsts[at], lasts[at]) for at, size in enumerate(inner_bytes, outer)]
 
 
 def _packed(stays: Sequence[_Stay]) -> tuple[list[int], int]:

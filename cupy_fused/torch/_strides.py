@@ -153,6 +153,11 @@ def pointwise_strides(shape: Shape, strides: Shape) -> Shape:
     return _elementwise(value, [value]).strides
 
 
+def joins_channels_last(pieces: Sequence[torch.Tensor]) -> bool:
+    """Whether their `cat` has the channels last."""
+    return all(_Value(each.shape, each.stride(), "").suggests_channels_last() for each in pieces)
+
+
 def _is_per_channel(input: Any, array: Any, value: _Value) -> bool:
     is_vector = type(input) is Argument and len(array.shape) == 1
     return is_vector and input.first_axis < len(value.shape) - 1

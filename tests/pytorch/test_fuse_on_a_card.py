@@ -12,7 +12,7 @@ from twins import IMAGES, Net, Residual, assert_same, data, twins
 from cupy_fused._plan import Fill
 from cupy_fused._runtime import ahead, modules, series
 from cupy_fused.torch import fusion_report
-from cupy_fused.torch._graph import gathering, replay
+from cupy_fused.torch._graph import budget, replay
 
 pytestmark = pytest.mark.usefixtures("gpu_path")
 
@@ -100,7 +100,7 @@ def test_only_we_see_the_layouts_within_a_graph(layout):
 
 
 def test_a_series_with_waiting_blocks_becomes_a_graph(monkeypatch):
-    monkeypatch.setattr(gathering, "_SPARE_BYTES", 2**30)
+    monkeypatch.setattr(budget, "_SPARE_BYTES", 2**30)
     layers = nn.Conv2d(32, 64, 3, padding=1), nn.GroupNorm(8, 64), nn.Conv2d(64, 8, 1)
     ours, plain = on_the_card(nn.Sequential(*layers))
     made, make = [], series.DriverGraph

@@ -1,92 +1,20 @@
 """The way from a fused model to the driver, on a mock one whose kernels run in the emulator."""
 
-import ctypes
 from itertools import combinations
 
-import emulator
 import pytest
 import torch
 import torch.nn.functional as F
-from fake_card import FakeDriver, Started, foreign
 from hypothesis import given
 from hypothesis import strategies as st
+from series_drivers import GraphDriver
 from torch import nn
 from torch.utils.flop_counter import flop_registry
 from twins import Net, assert_same, data, twins
 
-from cupy_fused._runtime import driver_graphs, series
+from cupy_fused._runtime import series
 from cupy_fused.torch import backend
-from cupy_fused.torch._graph import gathering, launcher, operators, private, warming
-
-POINTER, SIZE, UNSIGNED = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
-
-
-class KernelNode(ctypes.Structure):
-    _fields_ = (
-        ("function", POINTER),
-        ("grid", UNSIGNED * 3),
-        ("block", UNSIGNED * 3),
-        ("shared_bytes", UNSIGNED),
-        ("parameters", ctypes.POINTER(POINTER)),
-        ("unused", POINTER * 3),
-    )
-
-
-class GraphDriver(FakeDriver):
-    """CPU tensors pass for the card's. New ones come from a pool, poisoned, as the test says."""
-
-    def __init__(self, monkeypatch):
-        super().__init__(monkeypatch, emulator.card_with("direct"), emulates=True)
-        self.given = ()
-        self.graphs, self.launched, self.pool, self.taken = [], 0, {}, 0
-        place = ctypes.POINTER(POINTER), POINTER, ctypes.POINTER(POINTER), SIZE
-        self.cuGraphAddKernelNode_v2 = foreign(self._add, *place, ctypes.POINTER(KernelNode))
-        self.cuGraphDestroy = self.cuGraphExecDestroy = lambda graph: 0
-        self.take_tensors(monkeypatch)
-        monkeypatch.setattr(driver_graphs, "function_of", self._function_of)
-        monkeypatch.setattr(gathering, "is_on_a_card", lambda value: True)
-        monkeypatch.setattr(warming.Warmer, "warm", lambda *_: None)
-        monkeypatch.setattr(private, "empty_on_card", self._empty)
-        monkeypatch.setattr(private, "current_device", lambda: None)
-        monkeypatch.setattr(private, "is_capturing", lambda: False)
-        monkeypatch.setattr(launcher, "current_stream", lambda device: 0)
-
-    def _empty(self, shape, strides, dtype):
-        self.taken += 1
-        new = torch.empty_strided(shape, strides, dtype=dtype)
-        kept = self.pool.setdefault((self.taken, shape), new)
-        return kept.fill_(255 if dtype == torch.uint8 else torch.nan).detach()
-
-    def _ranges(self):
-        tensors = (*self.given, *self.pool.values())
-        ends = [a.data_ptr() + size for a in tensors if a.nbytes for size in (0, a.nbytes)]
-        return (POINTER * (len(ends) + 1))(*ends)
-
-    def cuGraphCreate(self, graph, flags):
-        self.graphs.append([])
-        graph._obj.value = len(self.graphs)
-        return 0
-
-    def _add(self, node, graph, earlier, count, settings):
-        nodes, settings = self.graphs[graph - 1], settings[0]
-        if earlier[:count] != [len(nodes)][: len(nodes)] or any(settings.unused):
-            return 1
-        kernel = self._kernels[(settings.function >> 40) - 1]
-        arguments = ctypes.string_at(settings.parameters[0], kernel.argument_layout.size)
-        geometry = settings.grid[0], settings.block[0], settings.shared_bytes
-        nodes.append(Started(kernel, *geometry, False, 0, arguments))
-        node[0] = len(nodes)
-        return 0
-
-    def cuGraphInstantiateWithFlags(self, ready, graph, flags):
-        ready._obj.value = graph.value
-        return 0
-
-    def cuGraphLaunch(self, ready, stream):
-        self.launched += 1
-        for launch in self.graphs[ready.value - 1]:
-            emulator._launch(launch, launch.arguments, self._ranges(), self._card)
-        return 0
+from cupy_fused.torch._graph import budget, launcher, operators, private
 
 
 @pytest.fixture
@@ -130,7 +58,7 @@ def test_a_series_at_the_same_addresses_becomes_one_graph(driver, route, monkeyp
 
 
 def test_a_series_takes_no_more_memory_than_its_regions_one_by_one(driver, monkeypatch):
-    monkeypatch.setattr(gathering, "_SPARE_BYTES", 0)
+    monkeypatch.setattr(budget, "_SPARE_BYTES", 0)
     lengths, prepare = [], launcher._prepare_series
     monkeypatch.setattr(
         launcher, "_prepare_series", lambda a, b: lengths.append(len(a.forms)) or prepare(a, b)

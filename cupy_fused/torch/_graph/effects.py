@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import fx
 
 from . import private
-from .values import Storage, storages_in, value_of
+from .values import Storage, inputs_values, storages_in, value_of
 
 
 @dataclass
@@ -58,6 +58,15 @@ class Effects:
                 read |= reads
                 written.update(writes)
         return True
+
+    def may_pass(self, node: fx.Node, others: Collection[fx.Node]) -> bool:
+        """Whether it can change places with these, whose values it does not use."""
+        writes, reads = self.writes.get(node, ()), storages_in(inputs_values(node))
+        written = set().union(*(self.writes.get(each, ()) for each in others))
+        if node in self.barriers or self._meet(reads, written):
+            return False
+        used = [(value_of(each), inputs_values(each)) for each in others] if writes else []
+        return not self._meet(writes, storages_in(used))
 
     def may_change_after(self, node: fx.Node, place: fx.Node) -> bool:
         """Whether the node's value can be overwritten once `place` has run."""

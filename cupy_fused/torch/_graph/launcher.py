@@ -1,53 +1,29 @@
 """Runs the regions of a rewritten graph."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import or_
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._call import entry
-from ..._call.signature import Signature
-from ..._runtime import Prepared
 from ..._runtime.modules import until_reload
-from ..._runtime.series import Member, Series
+from ..._runtime.series import Series
 from .._compat import current_stream
 from .._describers import describe_region
 from .._library import TORCH
 from . import private
+from .arranging import arrange
+from .outline import Join, Outline
 from .region import Form
 
 # A service that meets more sizes than this checks some of them again.
 _MOST_SIZES = 1024
 
 _pointer_of = Tensor.data_ptr
-
-
-class Outline(NamedTuple):
-    """Of a series: regions on a card that follow each other, and record and update nothing."""
-
-    forms: tuple[Form, ...]
-    inputs: tuple[tuple[int, ...], ...]
-    """Of each region. They count the given tensors, and then the results of earlier regions."""
-    leaving: tuple[int, ...]
-    """The regions whose results are used outside."""
-    varying: tuple[int, ...]
-    """The given tensors whose shapes and strides Dynamo has not checked. All types are fixed."""
-    device: int
-
-    def run(self, given: Sequence[Any], compute: Callable[[Form, list[Any]], Any]) -> list[Any]:
-        """One region after another. Each value is dropped after its last use."""
-        values = dict(enumerate(given))
-        last_uses = {index: at for at, inputs in enumerate(self.inputs) for index in inputs}
-        last_uses |= {len(given) + at: -1 for at in self.leaving}
-        for at, (form, inputs) in enumerate(zip(self.forms, self.inputs, strict=True)):
-            values[len(given) + at] = compute(form, [values[index] for index in inputs])
-            for index in inputs:
-                if last_uses[index] == at:
-                    del values[index]
-        return [values[len(given) + at] for at in self.leaving]
 
 
 def present_habits() -> object:
@@ -66,16 +42,10 @@ def compute(form: Form, given: Sequence[Any]) -> Tensor:
     return entry.compute(describe_region, (given[0], None, *form.arguments(given)))
 
 
-def prepare(form: Form, given: Sequence[Any]) -> Prepared:
-    """Each input gets a slot of its own, since the next call's need not share memory as these."""
-    own = [each.detach() if isinstance(each, Tensor) else each for each in given]
-    signature = Signature(each for each in own if isinstance(each, Tensor))
-    return entry.prepare(describe_region, signature, form.arguments(own))
-
-
 def launcher_of(outline: Outline) -> Callable[..., list[Tensor]]:
     """It takes the present habits and the given tensors, and returns the results that leave."""
     varying, device, empty = outline.varying, outline.device, private.empty_on_card
+    updated = outline.updated
     known: dict[object, tuple[Series | None, list[Any]]] = {}
 
     def series(habits: object, *given: Tensor) -> list[Tensor]:
@@ -83,7 +53,7 @@ def launcher_of(outline: Outline) -> Callable[..., list[Tensor]]:
         skews = reduce(or_, pointers) & 15 and tuple([each & 15 for each in pointers])
         key = habits, skews, *[(given[i].shape, given[i].stride()) for i in varying]
         if 0 in pointers or private.current_device() != device:
-            return outline.run(given, compute)
+            return outline.run(given, compute, Join.copied)
         if (found := known.get(key)) is None:
             if len(known) >= _MOST_SIZES:
                 known.clear()
@@ -91,26 +61,28 @@ def launcher_of(outline: Outline) -> Callable[..., list[Tensor]]:
         prepared, layouts = found
         stream = current_stream(device)
         if prepared is None or not prepared.fits(stream):
-            return outline.run(given, compute)
+            return outline.run(given, compute, Join.copied)
         made = [empty(*layout) for layout in layouts]
         pointers += map(_pointer_of, made)
         prepared.queue(pointers, stream, private.is_capturing())
+        if updated:
+            torch.autograd.graph.increment_version([given[index] for index in updated])
         return made[:-1]
 
     return series
 
 
 def _prepare_series(outline: Outline, given: Sequence[Tensor]) -> tuple[Series | None, list[Any]]:
-    """With what to allocate: the results that leave, and the block. None if a value is empty."""
-    calls: list[Prepared] = []
+    """With what to allocate: the results that leave, and the block.
 
-    def pretend(form: Form, inputs: list[Tensor]) -> Tensor:
-        calls.append(prepare(form, inputs))
-        return calls[-1].allocate()[0]
-
-    layouts = [(tuple(a.shape), a.stride(), a.dtype) for a in outline.run(given, pretend)]
-    if not all(each.has_work for each in calls):
+    None if a value is empty, or if running statistics may overlap, which public calls check.
+    """
+    holders = Counter(each.untyped_storage() for each in given)
+    if any(holders[given[index].untyped_storage()] > 1 for index in outline.updated):
         return None, []
-    members = list(map(Member, calls, outline.inputs))
-    series = Series(members, len(given), outline.leaving, outline.device)
-    return series, [*layouts, ((series.block_bytes,), (1,), torch.uint8)]
+    members, leaving, inner = arrange(outline, given)
+    if not all(each.prepared.has_work for each in members):
+        return None, []
+    sizes = [each.size for each in inner]
+    series = Series(members, len(given) + len(leaving), sizes, outline.device)
+    return series, [*leaving, ((series.block_bytes,), (1,), torch.uint8)]

@@ -2,11 +2,12 @@
 
 On small planes the convolutions run faster with the channels last. On large ones, grouped layers
 and the gated ones after them do with the channels first. A region may read one layout and write
-the other, but its operands follow its result.
+the other, but its operands follow its result. A `cat` lies as its pieces do, and a slice as the
+value that it is taken from.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 
 import torch
@@ -14,36 +15,42 @@ from torch import Tensor, fx
 
 from . import layers
 from .effects import Effects
+from .outline import Join
 from .region import Region
-from .values import hint, layout_of, name_of, value_of
+from .values import CHUNK_BYTES, hint, layout_of, name_of, value_of
+from .views import part_of
 
 # ResNet's layers gain up to half their time at 28 x 28, and lose up to a quarter at 56 x 56.
 _SMALL_PLANE = 1024
 
-# The channels of a position should fill whole chunks.
-_CHUNK_BYTES = 16
-
 Layouts = dict[fx.Node, str | None]
-"""Either "first" or "last", by the result of a region."""
+"""Either "first" or "last", by the result of a region or a join."""
 
 
-def choose_layouts(effects: Effects, regions: Sequence[Region]) -> Layouts:
+def choose_layouts(
+    effects: Effects, regions: Sequence[Region], joins: Mapping[fx.Node, Join]
+) -> Layouts:
     """A region that gets none must see eager's strides, and gives eager's."""
     if any(map(_has_doubtful_strides, effects.order)):
         return {}
     free = [region for region in regions if _takes_any_layout(region)]
-    members = {node for region in free for node in region.members}
-    results = {region.result for region in free}
+    slices = {node: found[0] for node in effects.graph.nodes if (found := part_of(node, effects))}
+    splits = {a for node in slices for a in node.all_input_nodes if a is not slices[node]}
+    members = {*joins, *slices, *(node for region in free for node in region.members)}
+    members |= {node for node in splits if node.users.keys() <= slices.keys()}
+    results = {*slices, *(region.result for region in free)}
+    results |= {node for node, join in joins.items() if join.layout is None}
+    ties = [*slices.items(), *((node, *node.all_input_nodes) for node in joins)]
     grouped = {node for each in free if _is_grouped(each) for node in (each.x, each.result)}
     chosen: Layouts = {}
-    for group in _alike(free):
+    for group in _alike(free, ties):
         users = {user for node in group for user in node.users} - members
         wanted, *others = {_wanted(value_of(node), not grouped.isdisjoint(group)) for node in group}
         if wanted and not others and group <= results and not users:
             chosen |= {node: wanted for node in group if wanted != layout_of(value_of(node))}
-    for region in free:
-        if any(each in chosen for node in region.members for each in node.all_input_nodes):
-            chosen.setdefault(region.result, layout_of(value_of(region.result)))
+    for nodes in (*(region.members for region in free), *([node] for node in joins)):
+        if any(each in chosen for node in nodes for each in node.all_input_nodes):
+            chosen.setdefault(nodes[-1], layout_of(value_of(nodes[-1])))
     return chosen
 
 
@@ -65,17 +72,21 @@ def _takes_any_layout(region: Region) -> bool:
     return layers.is_batched(region.layer) and not is_row_norm and value_of(region.layer).ndim > 2
 
 
-def _alike(regions: Sequence[Region]) -> list[set[fx.Node]]:
-    """Sets of values that kernels read and write side by side."""
+def _alike(regions: Sequence[Region], ties: Sequence[Sequence[fx.Node]]) -> list[set[fx.Node]]:
+    """Sets of values that kernels read and write side by side. Each of `ties` is within one."""
     groups: dict[fx.Node, set[fx.Node]] = defaultdict(set)
+
+    def tie(*values: fx.Node) -> None:
+        joined = {*values}.union(*(groups[each] for each in values))
+        groups.update(dict.fromkeys(joined, joined))
 
     def join(value: fx.Node, steps: Sequence[fx.Node], region: Region, *more: fx.Node) -> None:
         steps = [node for node in steps if _has_layout(node) or _size(node) == _size(value)]
         given = {each for node in steps for each in node.all_input_nodes if _is_whole(each, node)}
-        whole = given - {*region.members} | {*more}
-        joined = {value, *whole}.union(*(groups[each] for each in (value, *whole)))
-        groups.update(dict.fromkeys(joined, joined))
+        tie(value, *given - {*region.members}, *more)
 
+    for values in ties:
+        tie(*values)
     for region in regions:
         measures_first = any(name_of(node) in layers.PER_SAMPLE for node in region.pre)
         convolves = region.layer is not None and layers.is_convolution(region.layer)
@@ -115,4 +126,4 @@ def _wanted(value: Tensor, is_grouped: bool) -> str | None:
     _, channels, *sizes = *map(hint, value.shape), 1, 1
     if prod(sizes) > _SMALL_PLANE:
         return "first" if is_grouped else None
-    return "last" if prod(sizes) > 1 and channels * value.itemsize % _CHUNK_BYTES == 0 else None
+    return "last" if prod(sizes) > 1 and channels * value.itemsize % CHUNK_BYTES == 0 else None

@@ -111,7 +111,9 @@ class _Lowering:
     def lower(self, node: fx.Node) -> None:
         inputs = inputs_values(node)
         name = getattr(node.target, "__name__", str(node.target))
-        if name in _SWITCHES:
+        if private.only_logs(node.target) and not node.users:
+            self.graph.erase_node(node)
+        elif name in _SWITCHES:
             self.effects.barriers.add(node)
             if "inference" not in name:
                 self.switched[node] = _run(node, *fx.map_arg((node.args, {}), self.switched.get))

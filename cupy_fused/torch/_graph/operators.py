@@ -18,8 +18,9 @@ from .._operator import FLOP_FORMULAS, define, forward, forward_shapes
 from .._recipe import Recipe
 from .._record import Summary
 from .gathering import add_pending, gather, is_direct
-from .launcher import Outline, launcher_of, present_habits
-from .region import Form, Region
+from .launcher import launcher_of, present_habits
+from .outline import Join, Outline
+from .region import Form, Region, inputs_of
 from .rewriting import find_regions, replace_regions
 from .values import added, value_of
 from .warming import Warmer
@@ -33,14 +34,16 @@ def with_operators(
     warmer = Warmer(captured.graph)
 
     def emit(recipe: Recipe, region: Region) -> fx.Node:
-        direct = launches and is_direct(recipe, region)
-        result = add_pending(recipe, region) if direct else _add_forward(recipe, region.result)
-        warmer.add(recipe, region, result)
+        # To a compiler, `launch` writes nothing.
+        if launches and not recipe.statistics and is_direct(recipe, region):
+            return add_pending(recipe, region, rewriting.effects)
+        result = _add_forward(recipe, region.result)
+        warmer.add(Form.of(recipe), inputs_of(recipe), result)
         return result
 
-    replace_regions(rewriting, emit, fixes_numbers=True, lays_out=launches)
+    replace_regions(rewriting, emit, fixes_numbers=True, gathers=launches)
+    gather(rewriting.effects, lambda a, given: (launch, (_text(a, given), given)), warmer)
     warmer.finish()
-    gather(captured.graph, lambda outline, given: (launch, (_text(outline, given), given)))
     captured.recompile()
     return rewriting.summary, warmer
 
@@ -64,12 +67,13 @@ def _text(outline: Outline, given: list[fx.Node]) -> str:
     values = list(map(value_of, given))
     fixed = [(*a.shape, *a.stride()) for i, a in enumerate(values) if i not in outline.varying]
     types = [str(each.dtype) for each in values]
-    return repr((tuple(map(tuple, outline.forms)), *outline[1:], (types, fixed)))
+    forms = [(type(each) is Join, *each) for each in outline.forms]
+    return repr((forms, *outline[1:], (types, fixed)))
 
 
 def _outline(text: str) -> Outline:
     forms, *others, _ = ast.literal_eval(text)
-    return Outline(tuple(Form(*each) for each in forms), *others)
+    return Outline(tuple((Join if joins else Form)(*each) for joins, *each in forms), *others)
 
 
 @lru_cache(maxsize=4096)
@@ -82,7 +86,7 @@ def _launch(text: str, given: list[Tensor]) -> list[Tensor]:
 
 
 def _launch_shape(text: str, given: list[Tensor]) -> list[Tensor]:
-    return _outline(text).run(given, _shaped)
+    return _outline(text).run(given, _shaped, Join.allocate)
 
 
 def _launch_flops(text: str, given: list[Tensor], **_: Any) -> int:
@@ -92,7 +96,7 @@ def _launch_flops(text: str, given: list[Tensor], **_: Any) -> int:
         counts.append(FLOP_FORMULAS[forward](*_as_forward(form, inputs)))
         return _shaped(form, inputs)
 
-    _outline(text).run(given, count)
+    _outline(text).run(given, count, Join.allocate)
     return sum(counts)
 
 

@@ -20,6 +20,7 @@ __all__ = ["TorchDispatchMode", "comptime"]
 empty_on_card = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 current_device = torch._C._cuda_getDevice if torch.backends.cuda.is_built() else int
 is_capturing = torch._C._cuda_isCurrentStreamCapturing
+add_to_each = torch._foreach_add_
 
 
 def stop_allocating(pool: Any) -> None:
@@ -31,6 +32,10 @@ def stop_allocating(pool: Any) -> None:
 
 def is_operator(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def only_logs(target: Any) -> bool:
+    return target is torch._C._log_api_usage_once
 
 
 def is_overload(target: Any) -> bool:

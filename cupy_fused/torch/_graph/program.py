@@ -10,6 +10,7 @@ from .._recipe import Recipe
 from .._record import running
 from . import private
 from .gathering import add_pending, gather, is_direct
+from .hoisting import merge_counters
 from .launcher import compute, launcher_of, present_habits
 from .region import Form, Region, inputs_of
 from .replay import Replayable, Replayer
@@ -28,16 +29,18 @@ class Program:
 
         def emit(recipe: Recipe, region: Region) -> fx.Node:
             if is_direct(recipe, region):
-                result = add_pending(recipe, region)
-            else:
-                last, target = region.result, _region_of(Form.of(recipe))
-                result = added(last, target, *inputs_of(recipe), value=value_of(last))
-            self._warmer.add(recipe, region, result)
+                return add_pending(recipe, region, rewriting.effects)
+            last, form = region.result, Form.of(recipe)
+            result = added(last, _region_of(form), *inputs_of(recipe), value=value_of(last))
+            self._warmer.add(form, inputs_of(recipe), result)
             return result
 
-        replace_regions(rewriting, emit, fixes_numbers=False, lays_out=True)
+        replace_regions(rewriting, emit, fixes_numbers=False, gathers=True)
+        merge_counters(rewriting.effects)
+        series = gather(
+            rewriting.effects, lambda a, given: (launcher_of(a), (*given,)), self._warmer
+        )
         self._warmer.finish()
-        series = gather(graph, lambda outline, given: (launcher_of(outline), (*given,)))
         self.forward = _with_habits(captured, series).forward
 
     def __call__(self, *arguments: Any) -> Any:

@@ -100,6 +100,10 @@ class Form(NamedTuple):
         arrays = tuple(places[each.node] for each in recipe.arrays)
         return cls(recipe.tree, arrays, tuple(places[each.node] for each in recipe.statistics))
 
+    @classmethod
+    def copying(cls, dtype: str) -> "Form":
+        return cls(Recipe(None, ([], [], [dtype, dtype, "first"], "apply")).tree, (0,), ())  # type: ignore[arg-type]
+
     @property
     def has_pre(self) -> bool:
         return len(self.tree[1]) > 1

@@ -13,6 +13,7 @@ from .._tensors import PLAIN
 from . import layers, private
 from .effects import Effects
 from .guards import complete_guards
+from .joins import settled, take_joins
 from .layouts import choose_layouts
 from .lowering import lower
 from .partition import partition
@@ -67,12 +68,18 @@ def replace_regions(
     rewriting: Rewriting,
     emit: Callable[[Recipe, Region], fx.Node],
     fixes_numbers: bool,
-    lays_out: bool,
+    gathers: bool,
 ) -> None:
-    """`emit` adds the nodes that compute a region, and returns the one that holds its result."""
+    """`emit` adds the nodes that compute a region, and returns the one that holds its result.
+
+    If the caller `gathers` series, layouts are ours to choose, and so are the `cat`s.
+    """
     effects, graph = rewriting.effects, rewriting.effects.graph
     regions = sorted(rewriting.regions, key=lambda region: effects.places[region.result])
-    layouts = choose_layouts(effects, regions) if lays_out else {}
+    joins = take_joins(effects, regions) if gathers else {}
+    layouts = choose_layouts(effects, regions, joins) if gathers else {}
+    for node, join in joins.items():
+        node.meta["form"] = settled(node, join, layouts.get(node))
     recipes = [region.recipe(fixes_numbers, layouts.get(region.result)) for region in regions]
     copied = [_unsafe_to_save(*pair, effects) for pair in zip(regions, recipes, strict=True)]
     results: dict[fx.Node, fx.Node] = {}

@@ -13,10 +13,9 @@ from torch import Tensor, fx
 from .._strides import shaped_strides
 from . import layers, patterns, pointwise
 from .effects import Effects
+from .joins import CATS
 from .patterns import Match
 from .values import HALF_TYPES, added, hint, is_ordinary, name_of, value_of
-
-_JOINS = (torch.cat, torch.concat, torch.concatenate)
 
 Takes = Callable[[fx.Node], bool]
 
@@ -32,7 +31,7 @@ def spot_shapings(effects: Effects, takes: Takes, is_ours: Takes, alone: bool) -
 
     def carries(source: fx.Node, user: fx.Node) -> bool:
         elementwise = _is_pointwise(user) and _shape(source) == _shape(user)
-        copies = name_of(user) == "pad" or (alone and user.target in _JOINS)
+        copies = name_of(user) == "pad" or (alone and user.target in CATS)
         return elementwise or copies or user in passing
 
     def sources(node: fx.Node) -> list[fx.Node]:

@@ -1,6 +1,7 @@
 """What the fake tensors on a graph's nodes say about the real ones."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from .._library import type_name
 from . import private
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
+
+# Convolutions are fastest if the channels of a position fill whole chunks.
+CHUNK_BYTES = 16
 
 Storage = torch.UntypedStorage
 
@@ -63,6 +67,10 @@ def hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint
 
 
+def bytes_of(value: Tensor) -> int:
+    return prod(map(hint, value.shape)) * value.itemsize
+
+
 def is_dense(value: Tensor) -> bool:
     reach = 1
     for stride, size in sorted(zip(map(hint, value.stride()), map(hint, value.shape), strict=True)):
@@ -85,6 +93,14 @@ def name_of(node: fx.Node) -> str:
     """Of an ATen operator, without its overload. Anything else has none."""
     is_aten = getattr(node.target, "namespace", None) == "aten" and node.op == "call_function"
     return private.packet_name(node.target) if is_aten else ""
+
+
+def written_name(node: fx.Node) -> str:
+    """Of a tensor's method or a function of `torch` that has stayed as it was written."""
+    if node.op == "call_method":
+        return str(node.target)
+    is_torchs = getattr(node.target, "__module__", None) in ("torch", "torch.functional")
+    return getattr(node.target, "__name__", "") if is_torchs else ""
 
 
 def added(like: fx.Node, target: Callable[..., Any], *args: Any, value: Any = None) -> fx.Node:

@@ -13,11 +13,11 @@ from ..._runtime.rehearsal import Rehearsal
 from .. import _operator
 from .._autograd import Call
 from .._describers import describe_region
-from .._recipe import Recipe
 from .._record import Record, running
-from .launcher import prepare
-from .region import Form, Region, inputs_of
-from .values import is_ordinary, value_of
+from .arranging import arrange, prepare, shared_memory
+from .outline import Outline
+from .region import Form
+from .values import is_ordinary, tensors_in, value_of
 
 _MOST_SIZES = 1024
 
@@ -34,9 +34,10 @@ class _Sketch(NamedTuple):
 
 
 class _Job(NamedTuple):
-    form: Form
-    inputs: list[Any]
-    """Sketches, expressions, and for the result of an earlier job its place in a list."""
+    work: Form | Outline
+    inputs: list[tuple[int, Any]]
+    """The `id` of each fake value, with its sketch or expression."""
+    results: list[int]
     records: bool
 
 
@@ -69,20 +70,21 @@ class Warmer:
         self._own_calls = [_sketches(node.args) for node in own_calls]
         self._outputs = _sketches(graph.output_node().args[0])
         self._jobs: list[_Job] = []
-        self._results: dict[fx.Node, int] = {}
+        self._added: dict[fx.Node, _Job] = {}
         self._card: int | None = None
         self._warm: set[object] = set()
 
-    def add(self, recipe: Recipe, region: Region, result: fx.Node) -> None:
-        value = value_of(region.result)
-        inputs = [(self._results.get(a), _sketch(value_of(a))) for a in inputs_of(recipe)]
-        self._results[result] = len(self._jobs)
-        self._jobs.append(_Job(Form.of(recipe), inputs, value.requires_grad))
-        if value.is_cuda and self._card is None:
-            self._card = value.device.index
+    def add(self, work: Form | Outline, inputs: Sequence[fx.Node], result: fx.Node) -> None:
+        given, made = list(map(value_of, inputs)), tensors_in(value_of(result))
+        sketches = [(id(each), _sketch(each)) for each in given]
+        records = any(each.requires_grad for each in made)
+        self._added[result] = _Job(work, sketches, list(map(id, made)), records)
+        if given[0].is_cuda and self._card is None:
+            self._card = given[0].device.index
 
     def finish(self) -> None:
-        self._results.clear()
+        self._jobs = [self._added[node] for node in sorted(self._added)]
+        self._added.clear()
 
     def warm(self, arguments: Sequence[Any], habits: object) -> None:
         key = habits, *[arguments[place] for place in self._symbols]
@@ -114,17 +116,23 @@ class Warmer:
 
     def _calls(self, sizes: "_Sizes") -> Iterator[Prepared]:
         strides: dict[int, Sequence[int]] = {}
-        for place, job in enumerate(self._jobs):
+        for work, inputs, results, records in self._jobs:
+            fill = torch.empty if isinstance(work, Form) else shared_memory()
             try:
-                given = [_made(a, sizes, torch.empty, strides.get(at)) for at, a in job.inputs]
+                given = [_made(each, sizes, fill, strides.get(key)) for key, each in inputs]
             except TypeError:  # A size or setting depends on more than the inputs' sizes.
                 continue
-            prepared = prepare(job.form, given)
-            assert prepared.result is not None
-            strides[place] = prepared.result.strides
-            if prepared.has_work:
-                yield prepared
-                yield from _gradients(job.form, given, prepared) if job.records else ()
+            if isinstance(work, Form):
+                prepared = prepare(work, given)
+                assert prepared.result is not None
+                strides[results[0]] = prepared.result.strides
+                if prepared.has_work:
+                    yield prepared
+                    yield from _gradients(work, given, prepared) if records else ()
+            else:
+                members, leaving, _ = arrange(work, given)
+                strides.update(zip(results, (each.strides for each in leaving), strict=True))
+                yield from (each.prepared for each in members if each.prepared.has_work)
             del given
 
 
@@ -148,7 +156,7 @@ def new_tensor(
     device: torch.device,
     requires_grad: bool,
 ) -> Tensor:
-    """`fill` is `torch.empty` or `torch.zeros`."""
+    """`fill` is like `torch.empty` or `torch.zeros`."""
     last = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
     memory = fill(offset + last + 1, dtype=dtype, device=device)
     return memory.as_strided(shape, strides, offset).detach().requires_grad_(requires_grad)
