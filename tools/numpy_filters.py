@@ -1,5 +1,6 @@
-"""Compares the processor time of the filters without a GPU with SciPy's, and checks the results.
+"""Compares the filters without a GPU with SciPy's: processor time, and the results' distance.
 
+It also shows the memory that a call takes beyond its result, as far as `tracemalloc` sees it.
 Run from the checkout: `OPENBLAS_NUM_THREADS=1 python -m tools.numpy_filters [PART_OF_A_CALL]`.
 """
 
@@ -7,6 +8,9 @@ import os
 import statistics
 import sys
 import time
+import timeit
+import tracemalloc
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -71,6 +75,22 @@ ROWS: list[tuple[Any, ...]] = [
     ("signal.upfirdn(w, x, 1001, 1000)", (1 << 22,), "f4", (1001,), "f4"),
     ("signal.upfirdn(w, x, 16)", (1 << 19,), "f4", (16,), "f4"),
     ("signal.upfirdn(w, x, 1, 1000)", (1 << 23,), "f4", (5,), "f4"),
+    ("signal.upfirdn(w, x, 1, 10)", (1 << 23,), "f4", (5,), "f4"),
+    ("signal.resample_poly(x, 1, 3, padtype='median')", (1 << 23,), "f4"),
+    ("ndimage.uniform_filter(x, 100_000)", (100, 100), "f4"),
+    ("ndimage.uniform_filter1d(x, 65, 0)", (160, 160, 3), "u1"),
+    # Both arrays are large.
+    ("signal.fftconvolve(x, w)", (1 << 25,), "f4", (1 << 25,), "f4"),
+    ("signal.fftconvolve(x, w)", (2048, 2048), "f4", (2048, 2048), "f4"),
+    ("signal.correlate(x, w, 'same')", (3_000_000,), "f8", (3_000_000,), "f8"),
+    ("signal.convolve(x, w)", (1 << 22,), "i4", (1 << 22,), "i4"),
+    # Small calls.
+    ("ndimage.convolve(x, w)", (32, 32), "f4", (3, 3), "f4"),
+    ("ndimage.convolve(x, w)", (64, 64), "f4", (5, 5), "f4"),
+    ("ndimage.gaussian_filter(x, 1)", (32, 32), "f4"),
+    ("ndimage.uniform_filter1d(x, 9)", (1000,), "f4"),
+    ("signal.fftconvolve(x, w)", (1000,), "f4", (100,), "f4"),
+    ("signal.upfirdn(w, x, 3, 2)", (1000,), "f4", (31,), "f4"),
 ]
 
 
@@ -80,25 +100,39 @@ def random(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     return kinds.get(np.dtype(dtype).kind, real).astype(dtype)
 
 
-def timed(call: str, package: Any, arrays: dict[str, np.ndarray]) -> tuple[float, np.ndarray]:
+def bound(call: str, package: Any, arrays: dict[str, np.ndarray]) -> Callable[[], np.ndarray]:
     names = {"np": np, "ndimage": package.ndimage, "signal": package.signal}
-    times = []
-    for _ in range(3):
-        start = time.process_time()
-        result = eval(call, names, arrays)
-        times.append(time.process_time() - start)
-    return 1000 * min(times), result
+    return eval(f"lambda: {call}", names | arrays)
+
+
+def milliseconds(*calls: Callable[[], object]) -> list[float]:
+    """The least of each. They take turns, so that a busy spell of the machine slows all alike."""
+    rounds, end = [], time.process_time() + 0.5
+    while len(rounds) < 3 or time.process_time() < end:
+        number = max(int(1e-3 / max(rounds[-1])), 1) if rounds else 1
+        timers = (timeit.Timer(call, timer=time.process_time) for call in calls)
+        rounds.append([timer.timeit(number) / number for timer in timers])
+    return [1000 * min(times) for times in zip(*rounds, strict=True)]
+
+
+def with_extra_mebibytes(call: Callable[[], np.ndarray]) -> tuple[np.ndarray, float]:
+    tracemalloc.start()
+    result, peak = call(), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return result, (peak - result.nbytes) / 2**20
 
 
 if __name__ == "__main__":
     os.environ["CUPY_FUSED_DEVICE"] = "cpu"
-    print("   ours   SciPy  ratio   error  (ms)")
+    print("ours, ms    SciPy  ratio   error   MiB")
     ratios = []
     for call, *forms in (row for row in ROWS if "".join(sys.argv[1:]) in row[0]):
         arrays = dict(zip("xw", map(random, forms[::2], forms[1::2]), strict=False))
-        ours, found = timed(call, cupy_fused, arrays)
-        theirs, wanted = timed(call, scipy, arrays)
+        own, other = (bound(call, package, arrays) for package in (cupy_fused, scipy))
+        ours, theirs = milliseconds(own, other)
+        (found, extra), wanted = with_extra_mebibytes(own), other()
         error = np.linalg.norm(1.0 * found - wanted) / np.linalg.norm(wanted)
         ratios.append(ours / theirs)
-        print(f"{ours:7.1f} {theirs:7.1f} {ratios[-1]:6.2f} {error:7.0e} ", call, *forms)
+        figures = f"{ours:8.2f} {theirs:8.2f} {ratios[-1]:6.2f} {error:7.0e} {extra:5.0f} "
+        print(figures, call, *forms)
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, largest {max(ratios):.2f}")

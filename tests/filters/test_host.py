@@ -206,6 +206,22 @@ def test_each_way_of_a_pass(pass_way, mode, shape):
     assert_same(cf.ndimage.uniform_filter(0 * x + 1e308, 100, None, mode, 1e308), 0 * x + 1e308)
 
 
+@pytest.mark.parametrize("dtype", ["f8", "c16", "i2"])
+def test_long_lines_go_in_stretches(monkeypatch, dtype):
+    monkeypatch.setattr(views, "_STRIP_ELEMENTS", 1000)
+    x = random(3, 12_001, dtype=dtype)
+    assert_same(cf.ndimage.sobel(x, 0, mode="wrap"), scipy.ndimage.sobel(x, 0, mode="wrap"))
+    x = spoilt(1.0 * x)
+    assert_same(cf.ndimage.gaussian_filter(x, 2), scipy.ndimage.gaussian_filter(x, 2))
+
+
+def test_a_copy_keeps_every_digit_and_leaves_its_input():
+    x, wide = random(9), np.array([2**62 + 1, -3])
+    assert_same(cf.signal.resample_poly(wide, 2, 2), wide)
+    assert_same(cf.ndimage.gaussian_filter(x, 0, post=cf.Mul(2.0)), 2 * random(9))
+    assert_same(x, random(9))
+
+
 @pytest.fixture
 def foldings(monkeypatch):
     """Makes small filters long ones, and lists whether each folding succeeded."""

@@ -9,7 +9,7 @@ from ..._runtime import Given, Prepared
 from ..._runtime.bus import Bus
 from ..._runtime.placement import device_for_host_arrays
 from ..._runtime.progress import progress_bar
-from .cuts import is_small, stages_for
+from .cuts import is_small, kept_stages
 from .local import Local
 from .pipeline import Pipeline
 from .roles import with_larger_value
@@ -23,7 +23,7 @@ def compute(prepared: Prepared, given: Given, shows_progress: bool = True) -> An
     assert isinstance(problem, Problem)
     device = device_for_host_arrays() if prepared.device is None else prepared.device
     problem, arrays = with_larger_value(problem, arrays)
-    stages = stages_for(problem, arrays, with_numpy=device is None)
+    stages = kept_stages(prepared, problem, arrays, with_numpy=device is None)
     if not stages:
         return _runtime.compute(prepared, given)
 

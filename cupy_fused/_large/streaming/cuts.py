@@ -26,7 +26,6 @@ LARGEST_NUMPY_PIECE_ELEMENTS = 1 << 20
 _HALOS = 4
 
 _WIDEST = max(ITEM_SIZES.values())
-_elements: WeakKeyDictionary[Prepared, int] = WeakKeyDictionary()
 
 
 class _Budget(NamedTuple):
@@ -44,13 +43,42 @@ class _Budget(NamedTuple):
         return load if slot else ceil(load * self.share_read)
 
 
+class _Kept(NamedTuple):
+    elements: int
+    """Of the arguments, and of the largest value."""
+    stages: dict[_Budget, list[Stage]]
+
+
+_KEPT: WeakKeyDictionary[Prepared, _Kept] = WeakKeyDictionary()
+
+
 def is_small(prepared: Prepared) -> bool:
     """Whether it runs whole wherever it is computed. Asking takes far less than `stages_for`."""
-    if (elements := _elements.get(prepared)) is None:
+    return _kept(prepared).elements <= min(NUMPY_PIECE_ELEMENTS, PIECE_BYTES // _WIDEST)
+
+
+def kept_stages(
+    prepared: Prepared, problem: Problem, arrays: Sequence[Array], with_numpy: bool
+) -> list[Stage]:
+    """`stages_for`, from the first run of a prepared call."""
+    stages, budget = _kept(prepared).stages, _budget(with_numpy)
+    if budget not in stages:
+        stages[budget] = stages_for(problem, arrays, with_numpy)
+    return stages[budget]
+
+
+def _kept(prepared: Prepared) -> _Kept:
+    if (kept := _KEPT.get(prepared)) is None:
         assert isinstance(prepared.problem, Problem)
         shapes = _largest_value(prepared.problem), *(form.shape for form in prepared.forms)
-        elements = _elements[prepared] = sum(map(prod, shapes))
-    return elements <= min(NUMPY_PIECE_ELEMENTS, PIECE_BYTES // _WIDEST)
+        kept = _KEPT[prepared] = _Kept(sum(map(prod, shapes)), {})
+    return kept
+
+
+def _budget(with_numpy: bool) -> _Budget:
+    if with_numpy:
+        return _Budget(NUMPY_PIECE_ELEMENTS, LARGEST_NUMPY_PIECE_ELEMENTS, False)
+    return _Budget(PIECE_BYTES, LARGEST_PIECE_BYTES, True)
 
 
 def stages_for(problem: Problem, arrays: Sequence[Array], with_numpy: bool) -> list[Stage]:
@@ -58,10 +86,9 @@ def stages_for(problem: Problem, arrays: Sequence[Array], with_numpy: bool) -> l
     ends = arrays[0], *arrays[problem.out : problem.out + 1]  # Without `out=` there is only x.
     if any(array.device is not None for array in ends):
         return []
-    budget = _Budget(PIECE_BYTES, LARGEST_PIECE_BYTES, True)
+    budget = _budget(with_numpy)
     if with_numpy:
-        share = _share_read(problem, arrays)
-        budget = _Budget(NUMPY_PIECE_ELEMENTS, LARGEST_NUMPY_PIECE_ELEMENTS, False, share)
+        budget = budget._replace(share_read=_share_read(problem, arrays))
     result = budget.load(_largest_value(problem), problem.dtype)
     if (
         0 in problem.result_shape

@@ -14,13 +14,16 @@ from .stencils import Reach, stencil_of
 from .sums.banded import banded_nanoseconds, banded_sums
 from .sums.boxcar import boxcar_nanoseconds, boxcar_sums
 from .sums.nonfinite import contained, is_finite
-from .sums.views import dense, strips, windows
+from .sums.views import dense, part, stretch_length, strips, windows
 
 # In nanoseconds, on one core of a 2.6 GHz Xeon: for a pass in strips, for each element that it
 # copies, and for each product with a whole matrix.
 _START, _COPY, _PRODUCT = 50_000, 1.0, 0.04
 
 _MOST_ENTRIES = 1 << 16
+
+# A stretch of a long line has at least so many results for each tap.
+_HALOS = 16
 
 # Neither their sums nor those of their merged taps overflow.
 _MODEST = 2.0**500
@@ -57,27 +60,32 @@ class HostPass:
             self._stencil = stencil_of(shape, self._shape, reaches, "f", limit)
         self._weights = self._unscaled.reshape([each.taps for each in reaches])
         self._strips = list(strips(resized(shape, axis, self._strip_length), axis))
+        self._stretch = stretch_length(self._shape, axis, _HALOS * len(taps))
 
     def run(self, x: np.ndarray, fill: float, rounding: str | None, owns: bool) -> np.ndarray:
         """With `owns`, the result may take the place of `x`."""
         if len(self._strips) == 1 and (sums := self._shortcut(x, fill)) is not None:
             return truncated(sums, rounding) if rounding else sums
-        if owns and x.dtype == (rounding or float):
+        if owns and self._stretch >= self._length and x.dtype == (rounding or float):
             result = x[tuple(map(slice, self._shape))]
         else:
             result = np.empty(self._shape, rounding or float)
         for box in self._strips:
-            if not self._merges or (sums := self._shortcut(x[box], fill)) is None:
-                sums = np.empty(result[box].shape) if rounding else result[box]
-                self._plain(x[box], fill, sums)
-                if not rounding:
-                    continue
-            result[box] = truncated(sums, rounding) if rounding else sums
+            if self._merges and (sums := self._shortcut(x[box], fill)) is not None:
+                result[box] = truncated(sums, rounding) if rounding else sums
+                continue
+            for first in range(0, self._length, self._stretch):
+                out = part(result[box], self._axis, first, self._stretch)
+                if rounding:
+                    sums = self._plain(x[box], fill, first, np.empty(out.shape))
+                    out[...] = truncated(sums, rounding)
+                else:
+                    self._plain(x[box], fill, first, out)
         return result
 
-    def _plain(self, x: np.ndarray, fill: float, out: np.ndarray) -> None:
+    def _plain(self, x: np.ndarray, fill: float, first: int, out: np.ndarray) -> np.ndarray:
         axis, taps = self._axis, self._taps
-        x = self._extended(x, self._before, len(taps), fill)
+        x = self._extended(x, first - self._before, out.shape[axis] + len(taps) - 1, fill)
         if np.may_share_memory(x, out):
             x = x.copy()
         if self._prefers_band and self._is_modest and _is_modest(x):
@@ -88,6 +96,7 @@ class HostPass:
             boxcar_sums(x, axis, len(taps), self._scale, out)
         else:
             out[...] = contained(self._banded, x, taps)
+        return out
 
     def _shortcut(self, x: np.ndarray, fill: float) -> np.ndarray | None:
         """None if there is none, or if it would not put a NaN or an infinity where they belong."""
@@ -105,7 +114,9 @@ class HostPass:
                 sums = self._times_matrix(x, fill)
             else:
                 taps, before = self._merged
-                sums = self._banded(self._extended(x, before, len(taps), fill), taps)
+                sums = self._banded(
+                    self._extended(x, -before, self._length + len(taps) - 1, fill), taps
+                )
         return sums * self._scale if self._is_even else sums
 
     def _times_matrix(self, x: np.ndarray, fill: float) -> np.ndarray:
@@ -144,13 +155,12 @@ class HostPass:
         taps = len(self._merged[0] if self._merges else self._taps)
         return self._size if self._takes_matrix else self._length + taps - 1
 
-    def _extended(self, x: np.ndarray, before: int, taps: int, fill: float) -> np.ndarray:
-        length = self._length + taps - 1
-        return dense(extended(x, self._axis, -before, length, self._mode, fill, float), float)
+    def _extended(self, x: np.ndarray, start: int, length: int, fill: float) -> np.ndarray:
+        return dense(extended(x, self._axis, start, length, self._mode, fill, float), float)
 
     def _banded(self, x: np.ndarray, taps: np.ndarray) -> np.ndarray:
-        out = np.empty(resized(x.shape, self._axis, self._length), x.dtype)
-        return banded_sums(dense(x, x.dtype), self._axis, taps, out)
+        out = np.empty(resized(x.shape, self._axis, x.shape[self._axis] - len(taps) + 1))
+        return banded_sums(dense(x, float), self._axis, taps, out)
 
     def _nanoseconds(self, taps: int, is_even: bool) -> float:
         """For each result, in strips."""

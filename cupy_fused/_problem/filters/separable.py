@@ -44,6 +44,9 @@ class Separable(Filter):
     """On each axis, the index in the value of the result's first element. Zeros, but in a piece."""
 
     def filtered(self, x: np.ndarray, fill: complex, weights: Any) -> np.ndarray:
+        is_copy = self.terms == ((),) and self.combination == "sum" and x.shape == self.result_shape
+        if is_copy and (self.rounding == x.dtype.name if self.rounding else x.dtype.kind in "fc"):
+            return x
         order, back = working_order(x)
         terms = (self._term(x.transpose(order), order, fill, each) for each in self.terms)
         return self._combined(terms).transpose(back)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .direct import direct_nanoseconds, direct_sums
+from .direct import direct_nanoseconds, direct_sums, has_short_rows
 from .fourier import fourier_nanoseconds, fourier_sums
 from .frame import Frame
 from .nonfinite import contained, is_finite
@@ -19,6 +19,10 @@ def float_sums(frame: Frame, method: str, skips_zeros: bool) -> np.ndarray:
     def sums(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return _sums(frame._replace(x=x, weights=weights), method)
 
+    smallest = frame.smallest()
+    counts_all = not skips_zeros or frame.weights.all()
+    if has_short_rows(smallest) and counts_all and is_finite(smallest.weights):
+        return _sums(smallest, "direct")
     if method == "fft":
         return sums(frame.x, frame.weights)
     return contained(sums, frame.x, frame.weights, skips_zeros)

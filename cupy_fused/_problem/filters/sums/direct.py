@@ -9,7 +9,8 @@ import numpy as np
 
 from .banded import banded_nanoseconds, banded_sums
 from .frame import Frame
-from .views import along, part, windows
+from .rows import UNROLLED_TAPS, row_nanoseconds, row_sums
+from .views import along, part, wide_type, windows
 
 # In nanoseconds for each result, on one core of a 2.6 GHz Xeon.
 _SHIFT, _ADDITION = 1.2, 0.7
@@ -19,8 +20,8 @@ _CALL = 3000
 # For looking at a row of the weights, and for making its band.
 _ROW, _BAND = 25_000, 40_000
 
-# `np.correlate` has a loop of its own for so few, which is twice as fast as the band.
-_UNROLLED_TAPS = 8
+# More are often sparse, and other ways skip the zeros.
+_SHORT_ROWS = 9
 
 # Fewer results for each tap do not repay making the band.
 _BAND_RESULTS = 6
@@ -29,18 +30,31 @@ _BAND_RESULTS = 6
 def direct_nanoseconds(frame: Frame) -> float:
     """For each result."""
     taps = frame.weights.shape[_row_axis(frame)]
-    row = min(_costs(frame, taps, taps).values()) + _ADDITION + _ROW / prod(frame.shape)
+    if has_short_rows(frame):
+        row = row_nanoseconds(prod(frame.shape), taps, "f") / prod(frame.shape)
+    else:
+        row = min(_costs(frame, taps, taps).values()) + _ADDITION + _ROW / prod(frame.shape)
     return frame.summed_size(frame.weights) / taps * row
+
+
+def has_short_rows(frame: Frame) -> bool:
+    """Whether `direct_sums` goes by `row_sums`, which for few reals is quicker than any band."""
+    weights = frame.weights
+    return (
+        1 < max(weights.shape) == weights.shape[-1] <= UNROLLED_TAPS
+        and weights.size <= _SHORT_ROWS * weights.shape[-1]
+        and weights.size == frame.summed_size(weights)
+        and not frame.is_integral
+        and wide_type(frame.x, weights) is np.float64
+    )
 
 
 def direct_sums(frame: Frame, dtype: Any) -> np.ndarray:
     weights, shape = frame.weights.astype(dtype), frame.shape
     reads = {i: (-ahead, shape[i] + weights.shape[i] - 1) for i, ahead in frame.before.items()}
     x = frame.padded(reads, dtype)
-    is_short_row = [*reads] == [x.ndim - 1] and weights.size == weights.shape[-1] <= _UNROLLED_TAPS
-    if is_short_row and dtype is np.float64:
-        # With all lines end to end. The sums that straddle two go unused.
-        return np.ndarray(shape, dtype, np.correlate(x.ravel(), weights.ravel()), strides=x.strides)
+    if has_short_rows(frame):
+        return row_sums(x, weights)
     terms = _terms(frame, x, weights)
     if (first := next(terms, None)) is None:
         return np.zeros(frame.shape, dtype)

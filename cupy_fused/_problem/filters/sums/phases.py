@@ -7,8 +7,8 @@ import numpy as np
 from .nonfinite import contained_in_few
 from .views import along, dense, wide_type, windows
 
-# NumPy copies shorter windows faster tap by tap.
-_SHORT_WINDOW = 8
+# NumPy copies short windows faster tap by tap, unless each then misses the cache every time.
+_SHORT_WINDOW, _FAR_APART = 8, 128
 
 
 def phase_count(up: int, down: int) -> int:
@@ -20,6 +20,7 @@ def phase_sums(
 ) -> None:
     """As `banded_sums`, for an `x` of any type and with any values."""
     period, dtype = phase_count(up, down), wide_type(x)
+    step = period * down // up
     for start in range(min(period, out.shape[axis])):
         at = first + start * down
         oldest = -(-at // up)
@@ -27,8 +28,8 @@ def phase_sums(
         if not len(own):
             target[...] = 0
             continue
-        met = windows(x, axis, target.shape[axis], period * down // up, len(own), oldest)
-        if len(own) < _SHORT_WINDOW:
+        met = windows(x, axis, target.shape[axis], step, len(own), oldest)
+        if len(own) < _SHORT_WINDOW and step < _FAR_APART:
             rows = dense(met.transpose(-1, *range(x.ndim)), dtype).reshape(len(own), -1).T
         else:
             rows = dense(met, dtype).reshape(-1, len(own))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,12 @@ def strips(shape: Shape, axis: int) -> Iterator[Box]:
     lanes = max(_STRIP_ELEMENTS // max(shape[axis], 1), SHORT)
     for box in boxes(resized(shape, axis, 1), lanes):
         yield box[:axis] + _ALL + box[axis + 1 :]
+
+
+def stretch_length(shape: Shape, axis: int, least: int) -> int:
+    """Of equal parts of the axis, in which even the narrowest strips stay in the cache."""
+    lanes = min(prod(resized(shape, axis, 1)), SHORT)
+    return -(-shape[axis] // max(shape[axis] // max(_STRIP_ELEMENTS // lanes, least), 1))
 
 
 def boxes(shape: Shape, elements: int) -> Iterator[Box]:
