@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from ..._problem.complex_numbers import add_complex, multiply_complex
+from ..._problem.complex_numbers import is_complex_work
 from ..._problem.filters import Correlation, Filter, FilterInputs, Resampling, Separable
 from ..._problem.layout import COMPLEX_TYPES, Layout
 from ..._problem.problem import Problem
@@ -84,8 +84,8 @@ class _Steps:
 
     def ahead(self, x: View, pre: list[Nodes]) -> tuple[View, list[Nodes]]:
         """Applies what the filter cannot. Returns the value, and the steps that are left."""
-        builder = self.builder
-        if pre and (parts_of(x) == 2 or any(map(self._is_complex, pre))):
+        builder, dtypes = self.builder, [view.dtype for view in self.slots.views]
+        if pre and (parts_of(x) == 2 or any(is_complex_work(each, dtypes) for each in pre)):
             value = builder.dense(x.shape, builder.complex_type)
             complex_steps.apply(builder, self.slots, pre, x, value)
             return value, []
@@ -102,10 +102,6 @@ class _Steps:
             chain = [self.slots.step(each, value.shape) for each in parts[:count]]
             two_pass.apply(self.builder, value, chain, target)
             value, parts = target, parts[count:]
-
-    def _is_complex(self, section: Nodes) -> bool:
-        views = (self.slots.views[array.slot] for array in _arrays([section]))
-        return section[0].op in (add_complex, multiply_complex) or 2 in map(parts_of, views)
 
 
 def _fitting(parts: Sequence[Nodes]) -> int:
