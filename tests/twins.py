@@ -68,6 +68,12 @@ def totals(model):
     return tuple(map(int, re.findall(r"\d+", " ".join(fusion_report(model).splitlines()[:2]))))
 
 
+def made(model):
+    """The operations of each call, as the report has them."""
+    lines = fusion_report(model).splitlines()[2:]
+    return [line.partition(": ")[2] for line in lines if not line.startswith("not seen")]
+
+
 def compare(ours, plain, *args, **kwargs):
     """The results, what happened to the arguments, and the state afterwards."""
     outcomes = []
@@ -116,6 +122,10 @@ class Each(nn.ModuleList):
 
     def forward(self, *arguments):
         return [each(*given) for each, given in zip(self, arguments, strict=True)]
+
+
+def after_a_convolution(*functions):
+    return Each(Net(lambda self, x: self.last(self.conv(x)), last=each) for each in functions)
 
 
 class Residual(nn.Module):

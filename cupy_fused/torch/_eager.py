@@ -60,7 +60,7 @@ def _run(x: Tensor, listed: Any, operands_lead: bool) -> Tensor:
 
 
 def _shaped(x: Tensor, step: Any) -> Tensor:
-    """A softmax or norm has one axis, as all that the rewriter makes do."""
+    """As the rewriter makes them, a norm has one axis, and a softmax one or the last few."""
     rank = x.ndim - 2
     match step:
         case steps.MaxPool():
@@ -79,6 +79,8 @@ def _shaped(x: Tensor, step: Any) -> Tensor:
         case steps.Reduce():
             name = f"a{step.kind}" if step.kind in ("max", "min") else step.kind
             return getattr(torch, name)(x, step.axis, step.keepdims)
+        case steps.Softmax(axis=(first, *_)):
+            return x.flatten(first).softmax(-1).view(x.shape)
         case steps.Softmax():
             return torch.softmax(x, cast(int, step.axis))
     rows, centred = x.movedim(step.axis, -1), isinstance(step, steps.LayerNorm)

@@ -132,6 +132,18 @@ def slice_returned(self, x):
     return y, one, narrowed(self, other)
 
 
+def pooled(self, x):
+    return F.max_pool2d(returned(self, x), 2)
+
+
+def snakes(self, x):
+    for layer in (self.conv, self.other, self.conv):
+        shape, alpha = x.shape, layer.bias[:, None, None]
+        x = x.reshape(shape[0], shape[1], shape[2], -1)
+        x = layer((x + (alpha + 1e-9).reciprocal() * (alpha * x).sin().pow(2)).reshape(shape))
+    return x
+
+
 def other_types(self, x):
     return torch.cat([self.conv(x), x.float()], 1), torch.cat([self.conv(x), x[:, :0]], 1)
 
@@ -154,6 +166,8 @@ CASES = {
     shuffle_alone: [(3, 2)],
     sliced: [(4, 0)],
     slice_returned: [(1, 0), (1, 0)],
+    pooled: [(3, 0)],
+    snakes: [(3, 0)],
     other_types: [(1, 0), (1, 0)],
 }
 
@@ -184,7 +198,7 @@ def test_pieces_are_made_in_their_slices(driver, function, layout):
 
 
 @pytest.mark.parametrize("route", ["fuse", "backend"])
-@pytest.mark.parametrize("function", [dense, shuffle_units, other_axes])
+@pytest.mark.parametrize("function", [dense, shuffle_units, other_axes, pooled, snakes])
 def test_sizes_that_vary(driver, function, route, monkeypatch):
     ours, plain = routed(net(function), route, monkeypatch)
     for shape in ((2, 4, 4, 6), (3, 4, 5, 7), (4, 4, 3, 5)):
@@ -278,18 +292,13 @@ def test_statistics_are_read_and_counted_in_their_order(driver):
     assert_same((ours(x), ours.state_dict()), (plain(x), plain.state_dict()))
 
 
-def test_work_on_parameters_and_random_numbers_goes_ahead_of_the_series(driver):
+def test_random_numbers_are_drawn_ahead_of_the_series_in_their_order(driver):
     def function(self, x):
         for layer in (self.conv, self.other, self.conv):
-            kept = torch.empty(2, 1, 1, 1, dtype=x.dtype)
-            x = layer(x + (self.alpha + 1e-9).reciprocal() * (self.alpha * x).sin().square())
-            x = x * kept.bernoulli_(0.7).div_(0.7)
-        return x
+            x = layer(x) * torch.empty(2, 4, 1, 1, dtype=x.dtype).bernoulli_(0.7).div_(0.7)
+        return x, torch.rand(3)
 
-    def drawn(self, x):
-        return function(self, x), torch.rand(3)
-
-    models = twins(Net(drawn, alpha=nn.Parameter(data(1, 4, 1, 1))))
+    models = twins(Net(function))
     x = data(2, 4, 4, 6)
     assert_same(*((torch.manual_seed(1), each(x))[1] for each in models))
     assert len(driver.series) == 1
@@ -338,3 +347,13 @@ def test_on_a_card(gpu_path, layout, replays, monkeypatch):
         x = data(2, 4, 4, 6).cuda().contiguous(memory_format=layout)
         assert_same(*((described(each(x)), each.state_dict()) for each in (ours, plain)))
     assert len(prepared) == 1
+
+
+def test_the_backend_on_a_card(gpu_path):
+    def function(self, x):
+        return everything(self, x), pooled(self, x).sort().values
+
+    torch.compiler.reset()
+    _, plain = twins(model := net(function))
+    ours, x = torch.compile(model.cuda(), backend=backend), data(2, 4, 4, 6).cuda()
+    assert_same(described(ours(x)), described(plain.cuda()(x)))

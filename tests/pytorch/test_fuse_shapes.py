@@ -11,7 +11,7 @@ from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
-from twins import Each, Net, assert_same, compare_training, data, twins
+from twins import Each, Net, after_a_convolution, assert_same, compare_training, data, made, twins
 
 from cupy_fused import apply, conv2d, conv_transpose2d, steps
 from cupy_fused.torch import backend, fuse, fusion_report
@@ -79,15 +79,6 @@ LEFT = [
     lambda y: y.long().amax(1),
     lambda y: (y @ y.mT).softmax(-1),
 ]
-
-
-def after_a_convolution(*functions):
-    return Each(Net(lambda self, x: self.last(self.conv(x)), last=each) for each in functions)
-
-
-def made(model):
-    lines = fusion_report(model).splitlines()[2:]
-    return [line.partition(": ")[2] for line in lines if not line.startswith("not seen")]
 
 
 def assert_alike(results, expected, bound=BOUNDS["float64"]):
@@ -248,7 +239,8 @@ def test_what_follows_an_upsampling_under_autocast_has_eagers_type(gpu_path):
         y = self.conv(x)
         large = F.interpolate(y, scale_factor=2)
         merged = self.other(F.interpolate(y, scale_factor=2).relu()) + large
-        return merged, self.other(merged).relu()
+        skipped = self.other(merged).relu()
+        return merged, skipped, torch.cat([skipped, large], 1)
 
     models = twins(Net(function))
     ours, plain = (each.to("cuda", torch.float32) for each in models)
@@ -261,6 +253,7 @@ def test_what_follows_an_upsampling_under_autocast_has_eagers_type(gpu_path):
 def test_an_exported_region_has_second_derivatives():
     chosen = [JOINED[place][0] for place in (1, 4, 8, 11, 14, 15, 17, 18)]
     chosen.append(lambda y: y.softmax(1).logsumexp(2))
+    chosen.append(lambda y: y.flatten(2).softmax(2).view(IMAGES))
     ours, plain = twins(after_a_convolution(*chosen))
     x, stored = data(*IMAGES), io.BytesIO()
     with torch.no_grad():

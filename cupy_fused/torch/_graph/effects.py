@@ -1,7 +1,7 @@
 """What a graph's nodes do beside making a value, and so which of them may change places."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torch import fx
@@ -20,6 +20,8 @@ class Effects:
     """Why a CUDA graph cannot hold the node."""
     permutations: dict[fx.Node, list[int]] = field(default_factory=dict)
     """For a node that only reorders axes, their new order."""
+    widened: set[fx.Node] = field(default_factory=set)
+    """Their type may be wider than their fake tensor's. They stay as they are written."""
 
     @cached_property
     def order(self) -> list[fx.Node]:
@@ -42,6 +44,10 @@ class Effects:
         """In a later call they may be views of each other, which Dynamo does not notice."""
         given = self.graph.find_nodes(op="placeholder")
         return storages_in([value_of(each) for each in given if not private.is_module_state(each)])
+
+    def renewed(self) -> "Effects":
+        """After nodes were added or erased."""
+        return replace(self)
 
     def may_gather(self, members: Sequence[fx.Node]) -> bool:
         """Whether these nodes, which are in order, can all run at the place of the last."""

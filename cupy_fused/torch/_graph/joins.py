@@ -25,7 +25,7 @@ def take_joins(effects: Effects, regions: Sequence[Region]) -> dict[fx.Node, Joi
     joins: dict[fx.Node, Join] = {}
     written: dict[fx.Node, list[fx.Node]] = {}
     for node in effects.order:
-        if node in effects.barriers or not _may_be_joined(node):
+        if node in effects.barriers or node in effects.widened or not may_be_joined(node):
             continue
         if cat := _cat(node):
             pieces, axis = cat
@@ -56,7 +56,7 @@ def settled(node: fx.Node, join: Join, layout: str | None) -> Join:
     return join._replace(resident=tuple(gains))
 
 
-def _may_be_joined(node: fx.Node) -> bool:
+def may_be_joined(node: fx.Node) -> bool:
     value = value_of(node)
     plain = is_ordinary(value) and value.is_floating_point() and not value.requires_grad
     return plain and gathering.is_on_a_card(value) and layout_of(value) is not None

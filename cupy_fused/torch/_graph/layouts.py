@@ -31,7 +31,7 @@ def choose_layouts(
     effects: Effects, regions: Sequence[Region], joins: Mapping[fx.Node, Join]
 ) -> Layouts:
     """A region that gets none must see eager's strides, and gives eager's."""
-    if any(map(_has_doubtful_strides, effects.order)):
+    if any(map(has_doubtful_strides, effects.order)):
         return {}
     free = [region for region in regions if _takes_any_layout(region)]
     slices = {node: found[0] for node in effects.graph.nodes if (found := part_of(node, effects))}
@@ -54,7 +54,7 @@ def choose_layouts(
     return chosen
 
 
-def _has_doubtful_strides(node: fx.Node) -> bool:
+def has_doubtful_strides(node: fx.Node) -> bool:
     """What leaves our layouts gets its fake tensor's strides, which here may not be eager's."""
     pads = name_of(node) == "pad" and layers.given_to(node)["mode"] != "constant"
     repacks = "upsample" in name_of(node) and layout_of(value_of(node)) == "first"

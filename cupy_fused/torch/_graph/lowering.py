@@ -102,8 +102,6 @@ class _Lowering:
         self.switched: dict[fx.Node, Any] = {}
         self.unrecorded: set[fx.Node] = set()
         """ATen calls that run with gradients switched off."""
-        self.widened: set[fx.Node] = set()
-        """Those whose type may be wider than their fake tensor's. They stay as they are written."""
         # Dynamo keeps only the last shape of such a tensor, for all its nodes.
         reshaped = [value_of(node.args[0]) for node in graph.nodes if _reshapes_in_place(node)]
         self.reshaped = storages_in(reshaped)
@@ -120,7 +118,7 @@ class _Lowering:
         elif not _is_plain(node) or not self.reshaped.isdisjoint(storages_in(inputs)):
             self._leave_to_python(node, name)
         elif self._may_be_wider(node, name):
-            self.widened.add(node)
+            self.effects.widened.add(node)
             self._observe(node, name)
         elif tensors_in((inputs, value_of(node))) and not self._replace(node):
             self._observe(node, name)
@@ -134,7 +132,7 @@ class _Lowering:
         upsamples = "interpolate" in name or "upsample" in name
         if upsamples and torch.is_autocast_enabled("cuda"):
             return is_half
-        follows = not self.widened.isdisjoint(node.all_input_nodes)
+        follows = not self.effects.widened.isdisjoint(node.all_input_nodes)
         return is_half and follows and not name.startswith("conv")
 
     def _leave_to_python(self, node: fx.Node, name: str) -> None:

@@ -30,7 +30,7 @@ def with_operators(
     captured: fx.GraphModule, inputs: list[Any], launches: bool = False
 ) -> tuple[Summary, Warmer]:
     """Changes the graph in place. Pointwise work that no layer carries is left to the compiler."""
-    rewriting = find_regions(captured.graph, inputs, applies=False)
+    rewriting = find_regions(captured.graph, inputs, applies=False, gathers=launches)
     warmer = Warmer(captured.graph)
 
     def emit(recipe: Recipe, region: Region) -> fx.Node:
@@ -41,7 +41,7 @@ def with_operators(
         warmer.add(Form.of(recipe), inputs_of(recipe), result)
         return result
 
-    replace_regions(rewriting, emit, fixes_numbers=True, gathers=launches)
+    replace_regions(rewriting, emit, fixes_numbers=True)
     gather(rewriting.effects, lambda a, given: (launch, (_text(a, given), given)), warmer)
     warmer.finish()
     captured.recompile()

@@ -20,7 +20,7 @@ from .values import hint, is_ordinary, name_of, value_of
 _MOST_NODES = 48
 
 # Below this many elements a pass takes less time than its launch, and is not worth a kernel.
-_LEAST_APPLIED = 2**18
+LEAST_APPLIED = 2**18
 
 # At 14 x 14 and a batch of 64, ResNet's layers take up to twice as long with a group norm as apart.
 _SMALL_PLANE = 512
@@ -69,7 +69,7 @@ class _Cutter:
         for node in self.effects.order:
             if node in self.taken or not (pointwise.is_step(node) or shaping.is_step(node)):
                 continue
-            is_large = applies and prod(map(hint, value_of(node).shape)) >= _LEAST_APPLIED
+            is_large = applies and prod(map(hint, value_of(node).shape)) >= LEAST_APPLIED
             if not is_large and not any(map(shaping.is_step, (node, *node.users))):
                 continue
             entries = filter(_may_enter, node.all_input_nodes)

@@ -1,5 +1,7 @@
 """Groups of nodes that together are one step that changes the shape or looks along an axis."""
 
+from dataclasses import replace
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from . import layers, shaping
 from .effects import Effects
 from .shaping import Shaping
 from .values import hint, is_ordinary, name_of, value_of
+from .views import has_shape, is_reshape
 
 
 class Match(NamedTuple):
@@ -37,6 +40,32 @@ def single_call(node: fx.Node) -> Match | None:
     x, result = node.all_input_nodes[0], used[0]
     found = _have_elements(x, result) and shaping.shaping_of(node, value_of(result))
     return Match(found, (x,), node, result, tuple(members)) if found else None
+
+
+def flattened(inner: Match, effects: Effects) -> Match | None:
+    """A reduction or softmax along a last axis that a reshape has made of several.
+
+    The reduction must drop that axis, and another reshape must undo it after the softmax.
+    """
+    flat, step = inner.inputs[0], inner.shaping.step
+    if not isinstance(step, steps.Reduce | steps.Softmax) or not is_reshape(flat):
+        return None
+    x, last = flat.all_input_nodes[0], value_of(flat).ndim - 1
+    shape = value_of(x).shape
+    if step.axis not in (last, (last,)) or len(flat.users) > 1 or len(shape) <= last + 1:
+        return None
+    members, result = (flat, *inner.members), inner.result
+    if isinstance(step, steps.Softmax):
+        back = next(iter(result.users), flat)
+        if len(result.users) != 1 or not is_reshape(back) or back.args[0] is not result:
+            return None
+        members, result = (*members, back), back
+    kept = shape if isinstance(step, steps.Softmax) else shape[:last]
+    fits = has_shape(flat, (*shape[:last], prod(shape[last:]))) and has_shape(result, kept)
+    if not fits or not effects.may_gather([flat, inner.place]):
+        return None
+    found = replace(inner.shaping, step=replace(step, axis=tuple(range(last, len(shape)))))
+    return Match(found, (x,), inner.place, result, members)
 
 
 def layer_norm(node: fx.Node, effects: Effects) -> Match | None:

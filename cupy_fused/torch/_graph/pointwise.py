@@ -15,6 +15,7 @@ from .values import (
     HALF_TYPES,
     are_equal,
     inputs_values,
+    is_dense,
     is_ordinary,
     layout_of,
     name_of,
@@ -23,6 +24,9 @@ from .values import (
 )
 
 CASTS = ("to", "type_as")
+
+NUMBER = "number"
+"""The key in a node's `meta` for the value of a tensor that is a constant."""
 
 
 # An exponent is an argument of the launch, and the general power takes much code.
@@ -41,6 +45,8 @@ def _power(do: spellings.Do, base: Any, exponent: Any) -> Any:
 
 _SPELLINGS: dict[str, spellings.Spelling] = spellings.PYTORCH | {
     "pow": _power,
+    "clone": lambda do, input: input,
+    **{name: spellings.PYTORCH[f"{name}imum"] for name in ("max", "min")},
     **{f"logical_{name}": spellings.PYTORCH[name] for name in ("and", "or")},
     "rsub": lambda do, input, other: do("subtract", other, input),
     "masked_fill": lambda do, input, mask, value: do("where", mask, value, input),
@@ -80,6 +86,8 @@ def is_step(node: fx.Node) -> bool:
 
 def follows_inputs(node: fx.Node) -> bool:
     """In its strides, as a step does. Two operators make their results contiguous instead."""
+    if name_of(node) == "clone":
+        return is_dense(value_of(node.args[0]))
     if name_of(node).removesuffix("_") not in ("masked_fill", "log_sigmoid"):
         return True
     return all(layout_of(each) == "first" for each in tensors_in(inputs_values(node)))
@@ -105,6 +113,8 @@ def function_of(entry: fx.Node, nodes: Sequence[fx.Node]) -> list[Traced] | None
     for node in nodes:
         value = value_of(node)
         given = node.all_input_nodes[:1] if is_cast(node) else node.all_input_nodes
+        terms.update({each: each.meta[NUMBER] for each in given if NUMBER in each.meta})
+        given = [each for each in given if NUMBER not in each.meta]
         own = [terms[each] for each in given if type(terms.get(each)) is Placeholder]
         fits = all(is_ordinary(a) and a.device == start.device for a in map(value_of, given))
         if not own or not fits or value.dtype not in types:

@@ -22,7 +22,7 @@ from .warming import Warmer
 class Program:
     def __init__(self, captured: fx.GraphModule, inputs: list[Any]) -> None:
         graph = captured.graph
-        rewriting = find_regions(graph, inputs, applies=True)
+        rewriting = find_regions(graph, inputs, applies=True, gathers=True)
         self._summary = rewriting.summary
         self._replayable = Replayable.of(rewriting.effects)
         self._warmer, self._is_whole = Warmer(graph), private.is_whole_forward(captured)
@@ -35,7 +35,7 @@ class Program:
             self._warmer.add(form, inputs_of(recipe), result)
             return result
 
-        replace_regions(rewriting, emit, fixes_numbers=False, gathers=True)
+        replace_regions(rewriting, emit, fixes_numbers=False)
         merge_counters(rewriting.effects)
         series = gather(
             rewriting.effects, lambda a, given: (launcher_of(a), (*given,)), self._warmer

@@ -18,6 +18,7 @@ from .layouts import choose_layouts
 from .lowering import lower
 from .partition import partition
 from .region import Region, is_rounding, uncast
+from .simplifying import simplify, write_numbers
 from .spotting import spot_shapings
 from .summary import summarize
 from .values import added, name_of, tensors_in, value_of
@@ -27,18 +28,23 @@ class Rewriting(NamedTuple):
     effects: Effects
     regions: list[Region]
     summary: Summary
+    gathers: bool
 
 
-def find_regions(graph: fx.Graph, inputs: list[Any], applies: bool) -> Rewriting:
-    """Lowers the graph in place."""
+def find_regions(graph: fx.Graph, inputs: list[Any], applies: bool, gathers: bool) -> Rewriting:
+    """Lowers the graph in place.
+
+    If the caller `gathers` series, layouts are ours to choose, and so are the `cat`s.
+    """
     complete_guards()
     if reason := _why_all_left(graph, inputs):
         effects = Effects(graph, needs_host=dict.fromkeys(graph.nodes, reason))
-        return Rewriting(effects, [], summarize(graph, [], lambda _: reason))
-    effects = spot_shapings(lower(graph), _takes, _is_ours, applies)
+        return Rewriting(effects, [], summarize(graph, [], lambda _: reason), gathers)
+    effects = spot_shapings(simplify(lower(graph)), _takes, _is_ours, applies, gathers)
     regions = partition(effects, _takes, applies)
     regions = [each for each in regions if _is_ours(each.x)]
-    return Rewriting(effects, regions, summarize(graph, regions, _why_left))
+    write_numbers(effects, regions)
+    return Rewriting(effects.renewed(), regions, summarize(graph, regions, _why_left), gathers)
 
 
 def _is_ours(node: fx.Node) -> bool:
@@ -68,16 +74,12 @@ def replace_regions(
     rewriting: Rewriting,
     emit: Callable[[Recipe, Region], fx.Node],
     fixes_numbers: bool,
-    gathers: bool,
 ) -> None:
-    """`emit` adds the nodes that compute a region, and returns the one that holds its result.
-
-    If the caller `gathers` series, layouts are ours to choose, and so are the `cat`s.
-    """
+    """`emit` adds the nodes that compute a region, and returns the one that holds its result."""
     effects, graph = rewriting.effects, rewriting.effects.graph
     regions = sorted(rewriting.regions, key=lambda region: effects.places[region.result])
-    joins = take_joins(effects, regions) if gathers else {}
-    layouts = choose_layouts(effects, regions, joins) if gathers else {}
+    joins = take_joins(effects, regions) if rewriting.gathers else {}
+    layouts = choose_layouts(effects, regions, joins) if rewriting.gathers else {}
     for node, join in joins.items():
         node.meta["form"] = settled(node, join, layouts.get(node))
     recipes = [region.recipe(fixes_numbers, layouts.get(region.result)) for region in regions]

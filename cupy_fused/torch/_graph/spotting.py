@@ -5,25 +5,31 @@ it records gradients: ATen's backward pass reads what it saved, and ours would c
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from math import prod
 
 import torch
 from torch import Tensor, fx
 
+from ... import steps
 from .._strides import shaped_strides
 from . import layers, patterns, pointwise
 from .effects import Effects
-from .joins import CATS
+from .joins import CATS, may_be_joined
+from .partition import LEAST_APPLIED
 from .patterns import Match
 from .values import HALF_TYPES, added, hint, is_ordinary, name_of, value_of
+from .views import erase_unused_sizes
 
 Takes = Callable[[fx.Node], bool]
 
 
-def spot_shapings(effects: Effects, takes: Takes, is_ours: Takes, alone: bool) -> Effects:
+def spot_shapings(
+    effects: Effects, takes: Takes, is_ours: Takes, alone: bool, gathers: bool
+) -> Effects:
     """Changes the graph. Unless we are `alone`, a compiler fuses what we leave.
 
     `takes` says which layers may be ours, and `is_ours` which values lie where we compute.
+    If the caller `gathers` series, a `cat` on a card may be in one.
     """
     ours = {node for node in effects.order if name_of(node) in layers.NAMES and takes(node)}
     matches = list(_matches(effects, ours, is_ours))
@@ -31,7 +37,8 @@ def spot_shapings(effects: Effects, takes: Takes, is_ours: Takes, alone: bool) -
 
     def carries(source: fx.Node, user: fx.Node) -> bool:
         elementwise = _is_pointwise(user) and _shape(source) == _shape(user)
-        copies = name_of(user) == "pad" or (alone and user.target in CATS)
+        joins = user.target in CATS and (alone or (gathers and may_be_joined(user)))
+        copies = name_of(user) == "pad" or joins
         return elementwise or copies or user in passing
 
     def sources(node: fx.Node) -> list[fx.Node]:
@@ -42,10 +49,11 @@ def spot_shapings(effects: Effects, takes: Takes, is_ours: Takes, alone: bool) -
     if alone:
         near |= _reached(reversed(effects.order), filter(layers.is_convolution, ours), sources)
         near |= {each.place for each in matches if each.shaping.name in layers.NORMS}
+        near |= {each.place for each in matches if _saves_a_pass(each)}
     results: dict[fx.Node, fx.Node] = {}
     for match in [a for a in matches if a.place in near and (alone or not _is_spread(a))]:
         results[match.result] = _collapse(match, [results.get(a, a) for a in match.inputs])
-    return replace(effects)  # This forgets the order of the nodes.
+    return effects.renewed()
 
 
 def _matches(effects: Effects, taken: set[fx.Node], is_ours: Takes) -> Iterator[Match]:
@@ -57,6 +65,7 @@ def _matches(effects: Effects, taken: set[fx.Node], is_ours: Takes) -> Iterator[
             match = patterns.layer_norm(node, effects)
         else:
             match = patterns.single_call(node) or patterns.rms_norm(node, effects)
+            match = match and (patterns.flattened(match, effects) or match)
         if match and members.isdisjoint(match.members) and _fits(match) and is_ours(match.result):
             found.append(match)
             members.update(match.members)
@@ -97,6 +106,16 @@ def _shape(node: fx.Node) -> list[int]:
     return list(map(hint, value.shape)) if is_ordinary(value) else []
 
 
+def _saves_a_pass(match: Match) -> bool:
+    """Whether it reduces a large value that pointwise work makes for it alone."""
+    x = match.inputs[0]
+    if not isinstance(match.shaping.step, steps.Reduce) or len(x.users) > 1:
+        return False
+    is_large = prod(_shape(x)) >= LEAST_APPLIED
+    entries = (each for each in x.all_input_nodes if _shape(each) == _shape(x))
+    return is_large and pointwise.is_step(x) and any(pointwise.function_of(a, [x]) for a in entries)
+
+
 def _is_spread(match: Match) -> bool:
     """Whether it is broadcast again, as in a norm. A compiler does all of that in one kernel."""
     reached, waiting = {match.result}, [match.result]
@@ -112,6 +131,8 @@ def _collapse(match: Match, inputs: list[fx.Node]) -> fx.Node:
     with graph.inserting_before(match.place):
         node = added(match.place, match.shaping, *inputs, value=value_of(match.result))
     match.result.replace_all_uses_with(node)
+    sizes = [a for each in match.members for a in each.all_input_nodes if a not in match.members]
     for each in reversed(match.members):
         graph.erase_node(each)
+    erase_unused_sizes(sizes)
     return node

@@ -74,13 +74,17 @@ def shuffle_of(node: fx.Node, effects: Effects) -> tuple[fx.Node, int, list[fx.N
 
 def erase_unused_sizes(nodes: Iterable[fx.Node]) -> None:
     """Those that only erased views needed. A value whose size is asked leaves its series."""
-    waiting = set(nodes)
+    waiting = set(filter(_is_size, nodes))
     while waiting:
         waiting.remove(node := max(waiting))
-        computes = node.target in (getitem, add, mul, floordiv) or written_name(node) == "size"
-        if computes and not node.users and isinstance(value_of(node), _SIZES):
-            waiting.update(node.all_input_nodes)
+        if not node.users:
+            waiting.update(filter(_is_size, node.all_input_nodes))
             node.graph.erase_node(node)
+
+
+def _is_size(node: fx.Node) -> bool:
+    computes = node.target in (getitem, add, mul, floordiv) or written_name(node) == "size"
+    return computes and isinstance(value_of(node), _SIZES)
 
 
 def is_reshape(node: fx.Node) -> bool:
