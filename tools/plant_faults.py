@@ -72,6 +72,9 @@ FAULTS = {
     "pre applied to padding": Fault(
         "cuda_src/conv/boxes.cuh", "Config::Pre::kEmpty || site.wanted", "true", "sliding"
     ),
+    "a strip's last row past the result": Fault(
+        "cuda_src/conv/strips.cuh", "lesser(later_rows + 1,", "lesser(later_rows + 2,", "rolling"
+    ),
     "spare threads store the last row": Fault(
         "cuda_src/norm/rows.cu",
         "own_row < args.rows ? args.row_length : 0",

@@ -5,6 +5,7 @@ from typing import Any
 
 from .._plan import Launch, kernels
 from .._plan.conv.boxes import COLUMNS
+from .._plan.conv.rolling import Rolling
 from .._plan.filters import kernels as filters
 from .._plan.shapes import kernels as shapes
 from .._problem.terms import Function
@@ -99,6 +100,8 @@ def tile(launch: Launch) -> str:
             return f"{64 * kernel.channel_blocks} ch x {positions} positions"
         case kernels.Sliding():
             return f"{kernel.channels} ch x {kernel.rows} x {COLUMNS} a thread"
+        case Rolling():
+            return f"{kernel.channels} ch x {kernel.columns} columns a thread"
         case kernels.Direct():
             return f"{kernel.channels} ch x {kernel.positions} a thread"
         case filters.Separable() | filters.Dense():

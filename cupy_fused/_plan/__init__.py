@@ -11,6 +11,7 @@ from .arguments import Address
 from .backward import add_gradient_stages
 from .builder import Builder
 from .card import H100, Card
+from .conv.rolling import Rolling
 from .kernels import Kernel
 from .launch import Fill, Launch, Plan, Transform
 from .slots import Slots
@@ -18,7 +19,7 @@ from .views import View
 
 __all__ = ["FAMILIES", "H100", "Card", "Fill", "Kernel", "Launch", "Plan", "Transform", "plan_for"]
 
-FAMILIES = (*kernels.FAMILIES, *filters.FAMILIES, *shapes.FAMILIES)
+FAMILIES = (*kernels.FAMILIES, Rolling, *filters.FAMILIES, *shapes.FAMILIES)
 
 
 @lru_cache(maxsize=1024)

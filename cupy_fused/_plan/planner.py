@@ -103,7 +103,10 @@ class _Planner:
 
     def convolve(self, op: Convolution, inputs: tuple[Any, Argument]) -> None:
         weight, rescaling = narrowed(self.builder, op, self.slots.views[inputs[1].slot])
-        post = self.following_steps(op.result_shape, op.groups == 1, earlier=rescaling)
+        channels_last = all(is_channels_last(v.shape, v.strides) for v in (self.value, self.out))
+        # Then a grouped layer's threads keep to their channels too.
+        few_channels = op.groups == 1 or channels_last
+        post = self.following_steps(op.result_shape, few_channels, earlier=rescaling)
         result = self.destination(op.result_shape, CHANNELS_SECOND)
         arguments = self.builder, op, self.value, weight, self.pending, post, result
         self.value, self.pending = result, []

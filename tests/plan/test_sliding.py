@@ -8,12 +8,13 @@ from layers import MODES, batch_norm, channels_last, layer, misaligned
 from oracle import check
 
 import cupy_fused as cf
+from cupy_fused._plan.conv.boxes import Boxing
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_any_box_gives_the_same_result(sliding_path, choose, seed):
     path, draw = sliding_path, random.Random(seed)
-    choose(draw.choice)
+    choose(lambda ways: draw.choice([each for each in ways if type(each) is Boxing] or ways))
     dtype, precision = MODES[("float32", "float16", "float64")[seed % 3]]
     rank = draw.randint(1, 3)
     groups, (inputs, outputs) = draw.choice((1, 5, 12)), draw.choice(((1, 1), (1, 6), (4, 4)))

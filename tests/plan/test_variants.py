@@ -30,6 +30,7 @@ LAYERS = {
     "dilated": (1, conv(cf.conv1d, 128, 32, 3, padding=4, dilation=4, pre=[EVALUATE, "relu"])),
     "volume": (3, conv(cf.conv3d, 32, 32, 3, 3, 3, padding=1)),
     "depthwise": (1, conv(cf.conv1d, 32, 1, 5, stride=2, padding=2, groups=32)),
+    "mobile": (2, conv(cf.conv2d, 32, 1, 3, 3, padding=1, groups=32, post=[EVALUATE, "relu6"])),
     "group norm": (1, partial(cf.group_norm, num_groups=4, weight=ONES, post="silu")),
     "instance norm": (2, cf.instance_norm),
     "batch norm": (1, partial(cf.batch_norm, running_mean=None, running_var=None, training=True)),

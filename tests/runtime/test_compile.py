@@ -52,6 +52,7 @@ def calls(dtype, precision):
     yield lambda: cf.conv2d(
         x, weight[:, :1].double(), weight[0, :, 0, 0].double(), groups=32, post=evaluate
     )
+    yield lambda: cf.conv2d(channels_last(x), weight[:, :1], groups=32, post=[evaluate, train])
     yield lambda: cf.conv1d(x[..., 0], weight[..., 0], dilation=2**20, padding=2**20)
     yield lambda: cf.layer_norm(x, x.shape[1:], x[0], x[1])
     if dtype == torch.float16:

@@ -229,6 +229,22 @@ def _long_filter(layer):
     return replace(layer, taps=taps, stride=ones, dilation=ones, **few)
 
 
+def _rolled(layer, members):
+    """Few weights for each result and the channels last, as the rolling kernel needs."""
+    inputs, outputs = members if layer.rank < 3 else (1, 1)
+    groups = max(2, layer.groups)
+    return replace(
+        layer,
+        groups=groups,
+        channels=groups * inputs,
+        out_channels=groups * outputs,
+        taps=tuple(min(taps, 3 if inputs > 1 or layer.rank == 3 else 7) for taps in layer.taps),
+        mode="bfloat16" if layer.mode == "float64" else layer.mode,
+        x_view="channels_last",
+        result_view="channels_last",
+    )
+
+
 def _of_integers(layer, name):
     gradients = "none" if layer.gradients == "none" else "parameters"
     out = "given" if layer.out == "in place" else layer.out
@@ -305,6 +321,12 @@ SORTS += [
     _with_shape_steps(layers)
     for backward in (True, False)
     for layers in (any_convolution(backward), norms("group_norm", backward))
+]
+SORTS += [
+    st.builds(
+        _rolled, convolutions("sliding", *way), one_of((1, 1), (1, 1), (1, 2), (2, 2), (4, 4))
+    )
+    for way in ((False, False), (False, True), (True, False))
 ]
 
 

@@ -4,16 +4,18 @@ from planning import kernels_of
 
 from cupy_fused._plan import kernels as layer_kernels
 from cupy_fused._plan import shapes
+from cupy_fused._plan.conv.rolling import Rolling
 
 # The cases are layers of real numbers, so they reach neither this family nor those of the filters.
 FAMILIES = [each for each in layer_kernels.FAMILIES if each is not layer_kernels.ComplexSteps]
-FAMILIES += shapes.FAMILIES
+FAMILIES += Rolling, *shapes.FAMILIES
 
 # A switch is two kinds, on and off. Any other field is followed by the texts that it may contain.
 _SWITCHES = {
     "Tiled": "measures measures_sums normalizes spans_samples resident_weights flushes whole_slabs "
     "pack_rounds unbroken_input unbroken_output input_channels_last output_channels_last",
     "Sliding": "measures flushes skew",
+    "Rolling": "measures",
     "Direct": "measures",
     "Rows": "centred many_channels across_blocks across_warps remembered_runs early_runs",
     "Statistics": "pooled across_channels",
@@ -37,6 +39,11 @@ _TEXTS = [
     ("Tiled", "bundle", "1 2 4"),
     ("Sliding", "rank", "1 2 3"),
     ("Sliding", "real", "float double"),
+    ("Rolling", "rank", "1 2 3"),
+    ("Rolling", "row_stride", "1 2"),
+    ("Rolling", "group_inputs", "1 2 4"),
+    ("Rolling", "group_outputs", "1 2 4"),
+    ("Rolling", "index", "int long"),
     ("Direct", "real", "float double"),
     ("Rows", "real", "float double"),
     ("Finalize", "group_threads", "1 32 256"),

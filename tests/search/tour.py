@@ -55,7 +55,10 @@ TOUR = {
         parameter_type="float64",
     ),
     "sliding, channels last": _conv(
-        "sliding", "float16", (2, 24, 9, 11), 24, (5, 5), 2, groups=24, **_LAST
+        "sliding", "float16", (2, 24, 9, 11), 24, (5, 5), 2, groups=8, **_LAST
+    ),
+    "rolling": _conv(
+        "sliding", "bfloat16", (3, 72, 9, 11), 72, (3, 3), groups=72, post=("batch_norm",), **_LAST
     ),
     "direct, and its gradients": _conv(
         "direct",

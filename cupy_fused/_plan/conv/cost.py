@@ -16,6 +16,7 @@ from .boxes import Box, Boxing
 from .direct import Blocking
 from .passes import Pass
 from .rates import (
+    L2_RATE,
     LAUNCH,
     MEMORY_RATE,
     instructions_of,
@@ -23,12 +24,17 @@ from .rates import (
     overlapped,
     second_pass_cycles,
 )
+from .strips import THREADS, Striping, steps_of_a_result
 from .tables import Column
 from .tile_cost import tiled_cycles
 from .tile_shapes import Tiling
 
 _DIRECT_INSTRUCTION = 2.7
-Choice = Tiling | Boxing | Blocking
+
+# How long a step of the rolling kernel waits for its rows, at least.
+_ROW_LATENCY = 700
+
+Choice = Tiling | Boxing | Striping | Blocking
 
 
 def cycles(one: Pass, card: Card, choice: Choice) -> Column:
@@ -36,6 +42,8 @@ def cycles(one: Pass, card: Card, choice: Choice) -> Column:
         return tiled_cycles(one, choice, card)
     if isinstance(choice, Boxing):
         return sliding_cycles(one, choice, card)
+    if isinstance(choice, Striping):
+        return rolling_cycles(one, choice, card)
     return direct_cycles(one, choice, card)
 
 
@@ -85,6 +93,28 @@ def _move(box: Box, chain: Chain) -> float:
     move = box.move
     run = 9 + move.channels * 2 + move.run * instructions_of(chain)
     return 20 + 18 * move.positions + 18 * move.lines + move.lines * move.positions * run
+
+
+def rolling_cycles(one: Pass, striping: Striping, card: Card) -> Column:
+    walk, terms = striping.walk, one.in_channels * one.taps
+    rows, ages = striping.rows / striping.row_tiles, steps_of_a_result(one)
+    steps = rows + ages - 1
+    reading = walk.loads * (6 + walk.inputs * (1 + instructions_of(one.pre))) + 3 * ages + 20
+    result = terms + instructions_of(one.post) + 1 + 5 / walk.channels
+    each_row = 2 * len(one.post) + one.measures * (12 * walk.columns + 70)
+    finishing = walk.channels * (walk.columns * result + each_row)
+    warp = 250 + terms * (1 + 2 * walk.channels) + steps * reading + rows * finishing
+    each = ceil_div(striping.blocks, card.multiprocessors)
+    alone = 1500 + steps * overlapped(_ROW_LATENCY, 1.5 * warp / steps)
+    on_chip = overlapped(1.2 * each * warp, ceil_div(each, walk.resident_blocks) * alone)
+    # Memory moves whole sectors, and prefers long stretches of them.
+    stretch = striping.lanes * walk.channels * one.out.item_size
+    scattered = 1 + (striping.channel_tiles > 1) * (8 - np.gcd(stretch, 32) / 8) / stretch
+    loaded = each * THREADS * steps * walk.loads * walk.inputs * one.x.item_size
+    # A part's moments are written, and then read with a stride.
+    parts = one.measures * 64 / (rows * walk.columns * one.out.item_size)
+    memory = memory_cycles(one, card, 1 + parts), loaded / one.out_channels / L2_RATE
+    return scattered * overlapped(on_chip, *memory) + LAUNCH + second_pass_cycles(one, card)
 
 
 def direct_cycles(one: Pass, blocking: Blocking, card: Card) -> Column:

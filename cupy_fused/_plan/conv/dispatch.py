@@ -14,10 +14,11 @@ from ..chains import Chain
 from ..norm import two_pass
 from ..norm.two_pass import Partials
 from ..views import CHANNEL, CHANNELS_SECOND, SAMPLE, View
-from . import direct, menu, sliding, tiled
+from . import direct, menu, rolling, sliding, tiled
 from .boxes import Boxing
 from .cost import Choice
 from .passes import Pass, axes_of_passes, largest_bundle
+from .strips import Striping
 from .tile_shapes import Tiling, reads_channels_last
 
 
@@ -113,6 +114,8 @@ class Convolver:
                     tiled.launch(builder, one, choice, partials)
                 elif isinstance(choice, Boxing):
                     sliding.launch(builder, one, choice, partials)
+                elif isinstance(choice, Striping):
+                    rolling.launch(builder, one, choice, partials)
                 else:
                     direct.launch(builder, one, choice, partials)
         return Partials(address, sets, parts, channels)

@@ -20,17 +20,24 @@ from .boxes import Boxing, boxings
 from .cost import Choice
 from .passes import Pass
 from .sizes import Size, resized
-from .tables import length, row, rows
+from .strips import Striping, stripings
+from .tables import length, row, rows, taken
 from .tile_search import refitted, tilings
 from .tile_shapes import OPERANDS, Tiling
 
-_FAMILIES = {Tiling: "conv_tiled", Boxing: "conv_sliding", direct.Blocking: "conv_direct"}
+_FAMILIES = {
+    Tiling: "conv_tiled",
+    Boxing: "conv_sliding",
+    Striping: "conv_rolling",
+    direct.Blocking: "conv_direct",
+}
 
 # A pass for `pre` takes memory too, and so must save at least this share of the time.
 _WORTH_A_PASS = 0.1
 
 # Of the ranked choices. It leaves room for the kernels and seatings that the model does not favour.
 _MOST_OF_A_KIND = 2
+_MOST_WALKS = 4
 
 
 class Target(NamedTuple):
@@ -62,8 +69,13 @@ def ranked(target: Target, one: Pass) -> list[Choice]:
     for _, table, index in sorted(costs, key=lambda each: each[0]):
         choice = row(table, index)
         kind = (choice.seating, choice.normalizes) if isinstance(choice, Tiling) else type(choice)
+        # Strips are many, and differ most in what is compiled in.
+        if isinstance(choice, Striping):
+            seen[choice.walk] += 1
+            if seen[choice.walk] > 1:
+                continue
         seen[kind] += 1
-        if seen[kind] <= _MOST_OF_A_KIND:
+        if seen[kind] <= (_MOST_WALKS if kind is Striping else _MOST_OF_A_KIND):
             kept.append(choice)
     return kept
 
@@ -116,7 +128,11 @@ def forget() -> None:
 
 def _all_tables(target: Target, one: Pass) -> list[Choice]:
     card = target.card
-    tables = _filled(tilings(one, card, target.wide), boxings(one, card, target.real_bytes))
+    tables = _filled(
+        tilings(one, card, target.wide),
+        boxings(one, card, target.real_bytes),
+        stripings(one, card, target.real_bytes),
+    )
     return [*tables, direct.blocking(one)] if "direct" in card.cores or not tables else tables
 
 
@@ -131,10 +147,25 @@ def _offered(target: Target, one: Pass) -> list[Choice]:
     typical = _best(target, resized(one, sizes[0]))
     if isinstance(typical, Boxing):
         return _filled(boxings(one, card, target.real_bytes))
+    if isinstance(typical, Striping):
+        return _filled(_offered_stripings(target, one, sizes))
     if not isinstance(typical, Tiling):
         return [direct.blocking(one)]
     models = [typical, *(_best_tiling(target, resized(one, size)) for size in sizes[1:])]
     return _filled(refitted(one, card, [model for model in models if isinstance(model, Tiling)]))
+
+
+def _offered_stripings(target: Target, one: Pass, sizes: list[Size]) -> Striping | None:
+    table = stripings(one, target.card, target.real_bytes)
+    if table is None:
+        return None
+    models = (_best(target, resized(one, size)) for size in sizes)
+    alike = [
+        (table.walk.channels == model.walk.channels) & (table.walk.columns == model.walk.columns)
+        for model in models
+        if isinstance(model, Striping)
+    ]
+    return taken(table, np.any(alike, axis=0))
 
 
 def _references(card: Card, one: Pass) -> list[Size]:

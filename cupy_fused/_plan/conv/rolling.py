@@ -1,0 +1,70 @@
+"""Launches of the rolling convolution kernel."""
+
+from dataclasses import dataclass
+
+from .. import kernels
+from ..arguments import Arguments
+from ..builder import Builder
+from ..chains import chain_arguments, chain_code
+from ..launch import divisor
+from ..views import CHANNEL
+from .passes import Pass
+from .strips import MOST_LANES, THREADS, Striping, spacing, strip_stride
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rolling(kernels.Convolving):
+    file = "conv/rolling.cu"
+    threads: int = THREADS
+    weight: str = "float"
+    channels: int = 1
+    columns: int = 4
+    group_inputs: int = 1
+    group_outputs: int = 1
+    depth_taps: int = 1
+    row_taps: int = 3
+    column_taps: int = 3
+    row_stride: int = 1
+    column_stride: int = 1
+
+
+def launch(builder: Builder, one: Pass, striping: Striping, partials: Arguments) -> None:
+    depth, height, width = one.axes
+    walk = striping.walk
+    kernel = Rolling(
+        **one.configuration(walk.channels),
+        resident_blocks=walk.resident_blocks,
+        pre=chain_code(one.pre, CHANNEL, walk.inputs),
+        weight=one.weight.element,
+        channels=walk.channels,
+        columns=walk.columns,
+        group_inputs=one.in_channels,
+        group_outputs=one.out_channels,
+        depth_taps=depth.taps,
+        row_taps=height.taps,
+        column_taps=width.taps,
+        row_stride=strip_stride(height),
+        column_stride=strip_stride(width),
+    )
+    arguments = {
+        "geometry": one.geometry(),
+        "x": one.source(),
+        "filter": one.filter(),
+        "pre": chain_arguments(one.pre),
+        "sink": one.sink(partials),
+        "striping": {
+            "channels": one.out.shape[CHANNEL],
+            "rows": striping.rows,
+            "strip_rows": striping.strip_rows,
+            "block_strips": striping.block_strips,
+            "lanes": divisor(striping.lanes),
+            "channel_tiles": divisor(striping.channel_tiles),
+            "row_tiles": divisor(striping.row_tiles),
+            "row_strips": divisor(striping.row_strips),
+            "planes": divisor(striping.planes),
+            "row_spacing": divisor(spacing(height)),
+            "column_spacing": divisor(spacing(width)),
+        },
+    }
+    weights = one.in_channels * one.taps * (MOST_LANES + 1) * walk.channels
+    builder.launch(kernel, striping.blocks, arguments, weights * builder.real_bytes)
