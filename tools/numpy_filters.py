@@ -80,7 +80,7 @@ ROWS: list[tuple[Any, ...]] = [
     ("ndimage.uniform_filter(x, 100_000)", (100, 100), "f4"),
     ("ndimage.uniform_filter1d(x, 65, 0)", (160, 160, 3), "u1"),
     # Both arrays are large.
-    ("signal.fftconvolve(x, w)", (1 << 25,), "f4", (1 << 25,), "f4"),
+    ("signal.fftconvolve(x, w)", (1 << 26,), "f4", (1 << 26,), "f4"),
     ("signal.fftconvolve(x, w)", (2048, 2048), "f4", (2048, 2048), "f4"),
     ("signal.correlate(x, w, 'same')", (3_000_000,), "f8", (3_000_000,), "f8"),
     ("signal.convolve(x, w)", (1 << 22,), "i4", (1 << 22,), "i4"),

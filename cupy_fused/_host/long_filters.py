@@ -22,14 +22,12 @@ from .._problem.problem import Problem
 from .._problem.values import ENTRY, Argument, Node, Value, numbered
 from .memory import Memory, converted, for_filter, widened
 
-# Of a box of the result together with its halo.
+# Of a box of the result with its halo, and of a folded transform. With a quarter of this, folding
+# two signals of 2**26 samples took three times as long.
 LARGEST_BOX_ELEMENTS = 1 << 21
 
 # Arrays that are so many times smaller do not repay a closer look.
 _SMALL_SHARE = 16
-
-# A folded transform is complex, and shares the memory with a second one.
-_FOLDED_SHARE = 4
 
 # How many times a plain transform's time an element takes there.
 _FOLDED_COST = 1.2
@@ -131,7 +129,7 @@ class LongFilter:
     def _folded(self, out: np.ndarray) -> np.ndarray | None:
         """The sums in the memory of `out`, if that can hold them and it is the quicker way."""
         frame, op = self._frame, self._op
-        folding = folding_of(frame, LARGEST_BOX_ELEMENTS // _FOLDED_SHARE)
+        folding = folding_of(frame, LARGEST_BOX_ELEMENTS)
         if folding is None or self._pre or not self._can_hold_sums(out):
             return None
         in_boxes = prod(map(self._transformed_in_boxes, range(out.ndim)))

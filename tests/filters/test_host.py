@@ -342,7 +342,7 @@ CALLS = {
 def test_memory_beyond_the_result_does_not_grow(monkeypatch, name):
     monkeypatch.setattr(cuts, "NUMPY_PIECE_ELEMENTS", 1 << 15)
     monkeypatch.setattr(cuts, "LARGEST_NUMPY_PIECE_ELEMENTS", 1 << 15)
-    monkeypatch.setattr(long_filters, "LARGEST_BOX_ELEMENTS", 1 << 16)
+    monkeypatch.setattr(long_filters, "LARGEST_BOX_ELEMENTS", 1 << 15)
     monkeypatch.setattr(medians, "_ELEMENTS", 1 << 15)
 
     def extra_bytes(rows):
