@@ -102,6 +102,11 @@ def tiled_path(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)
 
 
+@pytest.fixture(params=_params(*_on_cores(["wgmma"])))
+def hopper_path(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
 @pytest.fixture(params=_params(*_on_cores(["sliding"])))
 def sliding_path(request, monkeypatch):
     yield from _enter(request.param, monkeypatch)

@@ -50,6 +50,12 @@ def check(function, x, *args, out="poisoned", **kwargs):
     return result
 
 
+def check_last(function, x, *args, **kwargs):
+    """Into a result with the channels last."""
+    result = torch.full_like(function(x, *args, **kwargs), torch.nan)
+    check(function, x, *args, **kwargs, out=result.movedim(1, -1).contiguous().movedim(-1, 1))
+
+
 class Oracle:
     def __init__(self, x, precision):
         self.dtype = x.dtype if x.is_floating_point() else torch.float32

@@ -36,6 +36,11 @@ struct Scalar;
 template <>
 struct Scalar<Real> {};
 
+template <class T>
+struct Map {
+  static_assert(sizeof(T) == 128 && alignof(T) == 64);
+};
+
 template <class T, int kCount>
 struct Elements;
 template <class T, int kCount>

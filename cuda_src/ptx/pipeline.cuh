@@ -38,9 +38,14 @@ DEVICE void wait_for_own_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// From sm_90. The barrier's current phase stays open until the bytes have landed.
-DEVICE void copy_bulk_async(unsigned target, const void* source, int bytes, unsigned barrier) {
+// From sm_90. The barrier's current phase stays open until so many more bytes have landed.
+DEVICE void barrier_expect(unsigned barrier, int bytes) {
   asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// From sm_90. It tells the barrier what to expect.
+DEVICE void copy_bulk_async(unsigned target, const void* source, int bytes, unsigned barrier) {
+  barrier_expect(barrier, bytes);
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(target),

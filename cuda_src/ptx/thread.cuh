@@ -27,6 +27,11 @@ DEVICE void sync_block() {
   __syncthreads();
 }
 
+// Of four warps, which all give the same number, from 0 to 14.
+DEVICE void sync_warpgroup(int number) {
+  asm volatile("barrier.sync %0, 128;" ::"r"(number + 1) : "memory");
+}
+
 DEVICE void sync_warp() {
   __syncwarp();
 }
@@ -52,14 +57,24 @@ DEVICE int warp_index() {
   return shuffle(thread_index() / 32, 0);
 }
 
+// Swizzled layouts repeat after 1024 bytes.
 DEVICE char* shared_memory() {
-  extern __shared__ __align__(128) char dynamic_shared[];
+  extern __shared__ __align__(1024) char dynamic_shared[];
   return dynamic_shared;
 }
 
 // The 32-bit address by which barriers, copies and matrix instructions name shared memory.
 DEVICE unsigned shared_address(int offset) {
   return static_cast<unsigned>(__cvta_generic_to_shared(shared_memory())) + offset;
+}
+
+// From sm_90. True in one lane, always the same. The whole warp must call. Unlike a test of the
+// lane's index, it lets the compiler keep that lane's work in uniform registers.
+DEVICE bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 %0, 1, 0, chosen; }"
+               : "=r"(elected));
+  return elected;
 }
 
 // sm_90a only. Every thread of a warpgroup must make the same call.

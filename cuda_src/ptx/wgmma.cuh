@@ -13,6 +13,15 @@ DEVICE unsigned long long matrix_descriptor(unsigned start, unsigned gap) {
   return (start + (gap << 16)) | kEightRows << 32;
 }
 
+// Likewise for swizzled rows of 32, 64 or 128 bytes. The swizzle follows the address in shared
+// memory, so `start` may be in any row.
+template <int kRowBytes>
+DEVICE unsigned long long swizzled_descriptor(unsigned start) {
+  constexpr unsigned long long kEightRows = 8 * kRowBytes / 16;
+  constexpr unsigned long long kMode = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
+  return (start + (1 << 16)) | kEightRows << 32 | kMode << 62;
+}
+
 DEVICE void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -39,35 +48,46 @@ DEVICE void pin_registers(float (&sums)[kCount]) {
 #define NAMES_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_64 NAMES_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+#define NAMES_48 NAMES_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_64 NAMES_48 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_128 NAMES_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+#define NAMES_80 NAMES_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define NAMES_96 NAMES_80 \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_112 NAMES_96 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define NAMES_128 NAMES_112 \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
-#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
-#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
-#define WGMMA(SHAPE, COUNT, DESCRIPTORS, FLAGS)                                         \
-  asm volatile("wgmma.mma_async.sync.aligned." SHAPE " {" NAMES_##COUNT "}, " DESCRIPTORS \
-               FLAGS : SUMS_##COUNT(0) : "l"(rows), "l"(columns))
-#define WGMMA_ANY_WIDTH(DEPTH_AND_TYPES, FLAGS)                 \
-  if constexpr (kCount == 32) {                                 \
-    WGMMA("m64n64" DEPTH_AND_TYPES, 32, "%32, %33", FLAGS);     \
-  } else if constexpr (kCount == 64) {                          \
-    WGMMA("m64n128" DEPTH_AND_TYPES, 64, "%64, %65", FLAGS);    \
-  } else {                                                      \
-    WGMMA("m64n256" DEPTH_AND_TYPES, 128, "%128, %129", FLAGS); \
+#define SUMS_32 SUMS_16(0), SUMS_16(16)
+#define SUMS_48 SUMS_32, SUMS_16(32)
+#define SUMS_64 SUMS_48, SUMS_16(48)
+#define SUMS_80 SUMS_64, SUMS_16(64)
+#define SUMS_96 SUMS_80, SUMS_16(80)
+#define SUMS_112 SUMS_96, SUMS_16(96)
+#define SUMS_128 SUMS_112, SUMS_16(112)
+#define WGMMA(WIDTH, COUNT, DESCRIPTORS, DEPTH_AND_TYPES, FLAGS)                                \
+  if constexpr (kWidth == WIDTH) {                                                              \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #WIDTH DEPTH_AND_TYPES " {" NAMES_##COUNT  \
+                 "}, " DESCRIPTORS FLAGS : SUMS_##COUNT : "l"(rows), "l"(columns));             \
   }
+#define WGMMA_ANY_WIDTH(...) \
+  WGMMA(64, 32, "%32, %33", __VA_ARGS__) \
+  WGMMA(96, 48, "%48, %49", __VA_ARGS__) \
+  WGMMA(128, 64, "%64, %65", __VA_ARGS__) \
+  WGMMA(160, 80, "%80, %81", __VA_ARGS__) \
+  WGMMA(192, 96, "%96, %97", __VA_ARGS__) \
+  WGMMA(224, 112, "%112, %113", __VA_ARGS__) \
+  WGMMA(256, 128, "%128, %129", __VA_ARGS__)
 // clang-format on
 
-// sums += rows x columns, over 32 bytes of each, where N is 2 * kCount.
-template <Format kFormat, int kCount>
+// sums += 64 rows x kWidth columns, over 32 bytes of each. It uses the first kWidth / 2 sums.
+template <Format kFormat, int kWidth, int kCount>
 DEVICE void wgmma(float (&sums)[kCount], unsigned long long rows, unsigned long long columns) {
+  static_assert(kWidth % 32 == 0 && kWidth >= 64 && kWidth <= 2 * kCount);
   if constexpr (kFormat == Format::kTf32) {
     WGMMA_ANY_WIDTH("k8.f32.tf32.tf32", ", 1, 1, 1;")
   } else if constexpr (kFormat == Format::kHalf) {

@@ -96,7 +96,7 @@ def core(kernel: kernels.Kernel) -> str:
 def tile(launch: Launch) -> str:
     match kernel := launch.kernel:
         case kernels.Tiled():
-            positions = kernel.width * kernel.position_blocks
+            positions = launch.arguments["tiling"]["width"] * kernel.position_blocks
             return f"{64 * kernel.channel_blocks} ch x {positions} positions"
         case kernels.Sliding():
             return f"{kernel.channels} ch x {kernel.rows} x {COLUMNS} a thread"

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from .._problem.layout import ITEM_SIZES
 from . import sources
 
 
@@ -19,8 +20,46 @@ class Scalar(NamedTuple):
     slot: int
 
 
-Leaf = int | Address | None | Scalar | float
-"""An integer; a pointer, which None leaves null; or a `Real`, of the call or fixed."""
+class Walk(NamedTuple):
+    """Along one axis of pixels: from `before`, in steps, to `after` past the last one."""
+
+    before: int
+    after: int
+    step: int
+
+
+class TensorMap(NamedTuple):
+    """An array for the tensor copy engine. Axes are listed from the fastest, which is the channels.
+
+    A copy takes `rows` runs of `channels`: pixels by `walks`, or without those along the last axis.
+    """
+
+    address: Address | None = None
+    """None for a map that the kernel does not use."""
+    dtype: str = ""
+    """A "tf32" is a float32 that is rounded on its way."""
+    sizes: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    """In bytes, from the second axis."""
+    channels: int = 0
+    rows: int = 0
+    walks: tuple[Walk, ...] = ()
+
+    @property
+    def row_bytes(self) -> int:
+        return self.channels * ITEM_SIZES.get(self.dtype, 4)
+
+    @property
+    def spanned_bytes(self) -> int:
+        steps = zip(self.sizes[1:], self.strides, strict=True)
+        row = self.sizes[0] * self.row_bytes // self.channels
+        return row + sum((size - 1) * stride for size, stride in steps)
+
+
+MAP_BYTES, MAP_ALIGNMENT = 128, 64
+
+Leaf = int | Address | None | Scalar | float | TensorMap
+"""An integer; a pointer, which None leaves null; a `Real`, of the call or fixed; or a map."""
 
 Arguments = dict[str, Any]
 """A struct of cuda_src/, by its fields' names and in their order: leaves, structs and lists."""
@@ -85,7 +124,7 @@ class ArgumentLayout:
 class _Walk:
     def __init__(self, arguments: Arguments, real_bytes: int) -> None:
         self._real_bytes = real_bytes
-        self.size = 0
+        self.size = self._maps = 0
         self.places: list[tuple[int, Leaf]] = []
         self.structs: dict[str, str] = {}
         """From the checks of a struct to their name. Those of its fields come before."""
@@ -98,12 +137,16 @@ class _Walk:
         if not isinstance(value, Leaf):
             raise TypeError(f"{name} cannot be packed: {value!r}")
         self.places.append((self.size, value))
+        if isinstance(value, TensorMap):
+            self.size += MAP_BYTES
+            self._maps += 1
+            return "Map"
         real = isinstance(value, Scalar | float)
         self.size += self._real_bytes if real else 8
         return "Scalar" if real else "Integer" if isinstance(value, int) else "Pointer"
 
     def _add_struct(self, name: str, fields: Arguments) -> str:
-        start, body = self.size, ""
+        start, body, maps = self.size, "", self._maps
         for field, value in fields.items():
             offset = self.size - start
             if isinstance(value, list):
@@ -113,6 +156,8 @@ class _Walk:
             else:
                 body += f"  FIELD({offset}, {field}, {self._add(field, value)});\n"
             self.size += -self.size % 8
+        if self._maps > maps:
+            self.size += -self.size % MAP_ALIGNMENT
         body += f"  SIZE({self.size - start});\n"
         if body not in self.structs:
             name = fields.name if isinstance(fields, Struct) else name.title().replace("_", "")

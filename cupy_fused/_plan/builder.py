@@ -69,6 +69,7 @@ class Builder:
         arguments: Arguments,
         shared_bytes: int = 0,
         threads: int = 0,
+        cluster: int = 1,
     ) -> None:
         """Without `threads`, a block has all that the kernel is compiled for."""
         if blocks > _MOST_BLOCKS:
@@ -85,7 +86,7 @@ class Builder:
             argument_layout=ArgumentLayout(arguments, self.real_bytes),
         )
         self._stages.append(
-            Launch(kernel, blocks, threads or kernel.threads, arguments, shared_bytes)
+            Launch(kernel, blocks, threads or kernel.threads, arguments, shared_bytes, cluster)
         )
 
     def allocate(self, size: int, fill: int | None = None) -> Address:

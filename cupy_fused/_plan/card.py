@@ -16,6 +16,8 @@ class Card:
     """The most that one block may use."""
     cores: tuple[str, ...]
     """What may convolve. "direct" also serves whatever the others cannot, listed or not."""
+    largest_cluster: int = 8
+    """Of blocks, where there is "wgmma". A part of a card can only count on pairs."""
 
     @property
     def has_tensor_cores(self) -> bool:

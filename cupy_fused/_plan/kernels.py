@@ -36,10 +36,15 @@ class MmaCore:
 
 @dataclass(frozen=True)
 class WgmmaCore:
-    stage_registers: int
+    loader_registers: int
 
     def __str__(self) -> str:
-        return f"WgmmaCore<{self.stage_registers}>"
+        return f"WgmmaCore<{self.loader_registers}>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """Of a kernel: the class template of this name, with settings of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +121,12 @@ def _member(name: str, value: object) -> str:
     camel = _camel(name)
     if isinstance(value, Code):
         return f"  using {camel} = ::Steps<{_formula(name)}>;\n"
+    if isinstance(value, Part):
+        members = "".join(f"  {_member(*each)}" for each in vars(value).items())
+        return (
+            f"  struct {camel}Settings {{\n{members}  }};\n"
+            f"  using {camel} = {type(value).__name__}<Config>;\n"
+        )
     if not isinstance(value, int | Enumerator):
         return f"  using {camel} = {value};\n"
     literal = str(value).lower() if isinstance(value, bool) else value
@@ -285,10 +296,42 @@ class Pack(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Stager(Part):
+    chunk_pitch: int = 256
+    ways: int = 1
+    positions: int = 2
+    batch: int = 4
+    run: int = 1
+    whole_slabs: bool = True
+    unbroken: bool = False
+    channels_last: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copier(Part):
+    maps_weights: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchEpilogue(Part):
+    channels_last: bool = False
+    transpose_bytes: int = 2176
+
+
+@dataclass(frozen=True, kw_only=True)
+class BufferedEpilogue(Part):
+    has_operand: bool
+    has_long_steps: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Tiled(Convolving):
     file = "conv/tiled.cu"
     threads: int = 384
+    loader: Stager | Copier = Stager()
     core: MmaCore | WgmmaCore = MmaCore()
+    epilogue: PatchEpilogue | BufferedEpilogue = PatchEpilogue()
+    maps: str = "NoMaps"
     weight: str = "float"
     bundle: int = 1
     pack_rounds: int = 0
@@ -300,6 +343,8 @@ class Tiled(Convolving):
     norm_bias: str = "Constant<0>"
     window_sizes: str = "SizeList<WindowSize<3, 3>>"
     width: int = 128
+    least_width: int = 128
+    splits: bool = False
     crews: int = 2
     channel_blocks: int = 1
     position_blocks: int = 1
@@ -307,17 +352,7 @@ class Tiled(Convolving):
     resident_weights: bool = False
     flushes: bool = False
     slab_chunks: int = 2
-    chunk_pitch: int = 256
-    stage_ways: int = 1
-    stage_positions: int = 2
-    stage_batch: int = 4
-    whole_slabs: bool = True
-    unbroken_input: bool = False
     unbroken_output: bool = False
-    input_run: int = 1
-    input_channels_last: bool = False
-    output_channels_last: bool = False
-    transpose_bytes: int = 2176
 
     @property
     def needs_hopper(self) -> bool:

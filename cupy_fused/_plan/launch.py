@@ -3,12 +3,12 @@
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from .arguments import Address, Arguments, Scalar, Struct, leaves
+from .arguments import MAP_BYTES, Address, Arguments, Scalar, Struct, TensorMap, leaves
 from .kernels import Kernel
 
 SCRATCH = -1
@@ -16,6 +16,10 @@ SCRATCH = -1
 
 CONSTANTS = -2
 """That of the plan's own data, whose address is the same in every call."""
+
+
+Encode = Callable[[TensorMap, int], "array[int]"]
+"""Gives the words of a map at an address."""
 
 
 def ceil_div(number: int, by: int) -> int:
@@ -49,15 +53,17 @@ class Launch:
     threads: int
     arguments: Arguments
     shared_bytes: int = 0
+    cluster: int = 1
+    """So many neighbouring blocks run together."""
 
     def __repr__(self) -> str:
         return f"{self.kernel.name}<<<{self.blocks}, {self.threads}, {self.shared_bytes}>>>"
 
     def packer(
-        self, scalars: Sequence[float], constants: int = 0
+        self, scalars: Sequence[float], encode: Encode, constants: int = 0
     ) -> Callable[[Sequence[int]], "array[int]"]:
         """From pointers to the kernel's `Args`. `constants` is the address of the plan's."""
-        template, addresses, values = self._template
+        template, addresses, values, maps = self._template
         template = template.copy()
         reals = template.view(np.float64 if self.kernel.real == "double" else np.float32)
         with np.errstate(over="ignore"):
@@ -69,31 +75,47 @@ class Launch:
         for at, (slot, offset) in addresses:
             if slot == CONSTANTS:
                 constant[at] = constants + offset
+        # Allocators soon repeat their addresses.
+        encoders = [
+            (slice(at, at + MAP_BYTES // 8), *each.address, lru_cache(16)(partial(encode, each)))
+            for at, each in maps
+            if each.address
+        ]
 
         def pack(pointers: Sequence[int]) -> "array[int]":
             words = constant[:]
             for at, slot, offset in places:
                 words[at] = pointers[slot] + offset
+            for span, slot, offset, encoded in encoders:
+                words[span] = encoded(pointers[slot] + offset)
             return words
 
         return pack
 
     @cached_property
-    def _template(
-        self,
-    ) -> tuple[np.ndarray, list[tuple[int, Address]], list[tuple[int, Scalar | float]]]:
-        """The integers in their words, addresses after their word, and reals after their byte."""
+    def _template(self) -> "_Template":
         layout = self.kernel.argument_layout
         assert layout is not None
-        words, addresses, values = [0] * (layout.size // 8), [], []
+        words, addresses, values, maps = [0] * (layout.size // 8), [], [], []
         for offset, leaf in layout.places:
             if isinstance(leaf, int):
                 words[offset // 8] = leaf % 2**64
             elif isinstance(leaf, Address):
                 addresses.append((offset // 8, leaf))
+            elif isinstance(leaf, TensorMap):
+                maps.append((offset // 8, leaf))
             elif leaf is not None:
                 values.append((offset, leaf))
-        return np.array(words, np.uint64), addresses, values
+        return _Template(np.array(words, np.uint64), addresses, values, maps)
+
+
+class _Template(NamedTuple):
+    """The integers in their words, addresses and maps after their word, reals after their byte."""
+
+    words: np.ndarray
+    addresses: list[tuple[int, Address]]
+    values: list[tuple[int, Scalar | float]]
+    maps: list[tuple[int, TensorMap]]
 
 
 @dataclass(frozen=True)

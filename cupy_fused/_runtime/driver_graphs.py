@@ -12,8 +12,9 @@ from typing import Any
 from .._plan import Fill, Launch, Plan
 from . import contexts
 from .gpu import card_of, cupy
-from .launches import COOPERATIVE
+from .launches import attribute_of
 from .modules import function_of
+from .tensor_maps import encoded
 
 # A CUDA_KERNEL_NODE_PARAMS_v2: function, grid, block, shared bytes, parameters, and three unused.
 _KERNEL_NODE = Struct("P 3I 3I I P 3P")
@@ -42,9 +43,10 @@ class DriverGraph:
                         _add_fill(place, stage, pointers)
                     else:
                         assert isinstance(stage, Launch), "a series has no filters"
-                        self._add_launch(place, stage, stage.packer(scalars)(pointers), device)
-                        if stage.kernel.cooperative:
-                            kind, value = COOPERATIVE[0], byref(COOPERATIVE, 8)
+                        words = stage.packer(scalars, encoded)(pointers)
+                        self._add_launch(place, stage, words, device)
+                        if attribute := attribute_of(stage):
+                            kind, value = attribute[0], byref(attribute, 8)
                             _check(driver.cuGraphKernelNodeSetAttribute(node, kind, value))
                     last = node
             _check(driver.cuGraphInstantiateWithFlags(byref(self._ready), graph, c_ulonglong(0)))

@@ -10,7 +10,7 @@ from . import bus
 from .arrays import Array, Library
 from .contexts import enter_context, multiprocessors_of
 from .gpu import card_of, is_current, stream_of, using
-from .launches import Launches, launches_of
+from .launches import PAIR, Launches, launches_of
 from .libraries import CUPY
 from .placement import device_for_host_arrays
 from .prepared import Given, Prepared
@@ -85,9 +85,9 @@ def _queue(
 ) -> None:
     """Scratch memory comes from `library`, whose allocator knows the stream."""
     enter_context(device)
-    stages, scratch_bytes, waiting_blocks = prepared.launches.get(device) or _plan(prepared, device)
+    stages, scratch_bytes, needed = prepared.launches.get(device) or _plan(prepared, device)
     # Any other grid is right on any part of the card, so only these pay for asking.
-    if waiting_blocks and (present := multiprocessors_of(stream, device)) < waiting_blocks:
+    if needed and (present := multiprocessors_of(stream, device)) < needed:
         known = prepared.launches.get((device, present))
         stages, scratch_bytes, _ = known or _plan(prepared, device, present)
     if scratch_bytes:
@@ -107,7 +107,9 @@ def plan_of(prepared: Prepared, card: Card) -> Plan:
 
 def _plan(prepared: Prepared, device: int, part: int | None = None) -> Launches:
     """For the whole card, or for so many of its multiprocessors."""
-    card = card_of(device) if part is None else replace(card_of(device), multiprocessors=part)
+    card = card_of(device)
+    if part is not None:
+        card = replace(card, multiprocessors=part, largest_cluster=PAIR)
     launches = launches_of(plan_of(prepared, card), prepared.scalars, device, card)
     prepared.launches[device if part is None else (device, part)] = launches
     return launches

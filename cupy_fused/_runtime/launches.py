@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from ctypes import addressof, c_size_t, c_uint, c_void_p
+from ctypes import Array, addressof, c_size_t, c_uint, c_void_p
 from functools import lru_cache
 from struct import Struct
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from . import contexts
 from .fft import queue_transform
 from .gpu import cupy
 from .modules import function_of
+from .tensor_maps import encoded
 from .watching import Started, observed, watchers
 
 Queue = Callable[[Sequence[int], int], None]
@@ -28,15 +29,18 @@ _PARAMETERS = Struct("P")
 # Or they come packed: CU_LAUNCH_PARAM_BUFFER_POINTER and _SIZE, each with its address, and the end.
 _EXTRA = Struct("5P")
 
-# A CUlaunchAttribute: CU_LAUNCH_ATTRIBUTE_COOPERATIVE, padding, and 64 bytes that hold its value.
-COOPERATIVE = (c_uint * 18)(2, 0, 1)
+_COOPERATIVE, _CLUSTER_DIMENSION = 2, 4  # CUlaunchAttributeID
+
+
+PAIR = 2
+"""Clusters of this size run on any part of a card."""
 
 
 class Launches(NamedTuple):
     stages: list[Queue]
     scratch_bytes: int
-    waiting_blocks: int
-    """The most that wait for each other, and so need a multiprocessor each."""
+    multiprocessors: int
+    """The fewest that can run it: blocks that wait for each other need one each."""
 
 
 def launches_of(plan: Plan, scalars: Sequence[float], device: int, card: Card) -> Launches:
@@ -49,8 +53,23 @@ def launches_of(plan: Plan, scalars: Sequence[float], device: int, card: Card) -
             stages.append(_launch(stage, scalars, function, constants))
         else:
             stages.append(_fill(stage) if isinstance(stage, Fill) else _transform(stage, device))
-    waiting = (a.blocks for a in plan.stages if isinstance(a, Launch) and a.kernel.cooperative)
-    return Launches(stages, plan.scratch_bytes, max(waiting, default=0))
+    needs = (_needed_multiprocessors(a, card) for a in plan.stages if isinstance(a, Launch))
+    return Launches(stages, plan.scratch_bytes, max(needs, default=0))
+
+
+def attribute_of(launch: Launch) -> "Array[c_uint] | None":
+    """A CUlaunchAttribute: its kind, padding, and 64 bytes that hold its value."""
+    if launch.kernel.cooperative:
+        return (c_uint * 18)(_COOPERATIVE, 0, 1)
+    if launch.cluster > 1:
+        return (c_uint * 18)(_CLUSTER_DIMENSION, 0, launch.cluster, 1, 1)
+    return None
+
+
+def _needed_multiprocessors(launch: Launch, card: Card) -> int:
+    if launch.cluster > PAIR:
+        return card.multiprocessors
+    return launch.blocks if launch.kernel.cooperative else 0
 
 
 def _uploaded(data: bytes) -> Any:
@@ -84,17 +103,20 @@ def _launch(launch: Launch, scalars: Sequence[float], kernel: Any, constants: An
 
     Each launch packs bytes of its own, so threads share nothing that changes.
     """
-    pack = launch.packer(scalars, constants.ptr if constants else 0)
+    pack = launch.packer(scalars, encoded, constants.ptr if constants else 0)
     start = contexts.driver().cuLaunchKernelEx
     function = _Function(kernel.kernel.ptr)
     function.owners = kernel, constants
     # As in CuPy's launches, an empty grid gets one block, which finds nothing to do.
     geometry = max(launch.blocks, 1), 1, 1, launch.threads, 1, 1, launch.shared_bytes
     started = Started(launch.kernel.name, geometry[:3], geometry[3:6], launch.shared_bytes)
+    attribute = attribute_of(launch)
 
     @lru_cache(maxsize=16)
     def config_for(stream: int) -> bytes:
-        return _CONFIG.pack(*geometry, stream, addressof(COOPERATIVE), launch.kernel.cooperative)
+        return _CONFIG.pack(
+            *geometry, stream, addressof(attribute) if attribute else 0, bool(attribute)
+        )
 
     def queue(pointers: Sequence[int], stream: int) -> None:
         words = pack(pointers)

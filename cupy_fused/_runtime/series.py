@@ -70,7 +70,7 @@ class Series:
         self._prepared = [member.prepared for member in members]
         self._device, self._multiprocessors = device, card.multiprocessors
         self._makes_graphs = sum(len(plan.stages) for plan in plans) >= _LEAST_GRAPH_STAGES
-        self._needs_the_card = self._makes_graphs or any(a.waiting_blocks for a, _ in self._calls)
+        self._needs_the_card = self._makes_graphs or any(a.multiprocessors for a, _ in self._calls)
 
     def fits(self, stream: int) -> bool:
         """Whether the stream has the whole card, for which the grids and the graphs are made."""

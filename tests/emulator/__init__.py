@@ -11,7 +11,7 @@ import numpy as np
 from cupy_fused._plan import Card, Fill, Transform, plan_for, sources
 from cupy_fused._problem.layout import Layout
 
-from . import compiler
+from . import compiler, tensor_maps
 
 # NaN in every float type, yet not the all-ones word that marks an empty mailbox.
 POISON = 0x7FFF
@@ -20,7 +20,11 @@ POISON = 0x7FFF
 _BAND = 0 if compiler.SANITIZING else 512
 
 ENTRY = """
-extern "C" void enter(const void* args) {{ {name}(*static_cast<const Args<Config>*>(args)); }}
+extern "C" void enter(const void* packed) {{
+  Args<Config> args;
+  memcpy(&args, packed, sizeof(args));  // Maps need more alignment than Python's bytes have.
+  {name}(args);
+}}
 """
 
 
@@ -48,7 +52,7 @@ def compute(card, problem, arrays, dtypes, scalars):
         elif isinstance(stage, Transform):
             _transform(stage, scratch)
         else:
-            pack = stage.packer(scalars, constants.ctypes.data)
+            pack = stage.packer(scalars, tensor_maps.encoded, constants.ctypes.data)
             _launch(stage, bytes(pack(pointers)), ranges, card)
     assert (band == POISON).all(), "a store past the end of scratch memory"
 
@@ -83,7 +87,8 @@ def _launch(launch, arguments, ranges, card):
     assert launch.shared_bytes <= card.shared_bytes
     assert launch.blocks <= card.multiprocessors or not kernel.cooperative
     geometry = launch.blocks, launch.threads, launch.shared_bytes, kernel.cooperative
-    failure = machine.emulate(library.enter, arguments, *geometry, ranges)
+    assert launch.blocks % launch.cluster == 0
+    failure = machine.emulate(library.enter, arguments, *geometry, launch.cluster, ranges)
     assert failure is None, f"{failure.decode()} in {kernel}"
 
 

@@ -39,9 +39,11 @@ def sanitizing_environment():
 
 def build_machine():
     """Never instrumented: before each jump the sanitizer would forget the fiber's red zones."""
-    source = "".join((HERE / name).read_text() for name in ("machine.cpp", "tensor_cores.cpp"))
+    source = "".join(path.read_text() for path in sorted(HERE.glob("*.cpp")))
     optimising = [*COMPILER, "-O3", "-fno-semantic-interposition"]
-    return _build(source, sources.text_of("common/bits.cuh"), optimising)
+    return _build(
+        source, [sources.text_of(f"common/{a}.cuh") for a in ("bits", "tensor_map")], optimising
+    )
 
 
 def build_kernel(source, included, optimised=False):

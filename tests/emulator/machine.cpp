@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -50,7 +51,7 @@ class SharedMemory {
  public:
   void allocate(int size) {
     void* memory;
-    posix_memalign(&memory, 128, size + band_bytes());
+    posix_memalign(&memory, 1024, size + band_bytes());
     bytes.reset(static_cast<char*>(memset(memory, 0xff, size + band_bytes())));
     band = start() + size;
   }
@@ -72,12 +73,39 @@ class SharedMemory {
   char* band;
 };
 
+struct BulkCopy {
+  char* target;
+  std::vector<char> bytes;
+};
+
+// An mbarrier. A phase ends when it has all its arrivals, and the bytes that it expects.
+struct SharedBarrier {
+  int arrivals = 0;
+  int missing = 0;
+  unsigned phase = 0;
+  int missing_bytes = 0;
+  std::vector<BulkCopy> copies;
+
+  SharedBarrier& settled() {
+    if (missing == 0 && missing_bytes == 0) {
+      for (const BulkCopy& copy : copies) {
+        memcpy(copy.target, copy.bytes.data(), copy.bytes.size());
+      }
+      *this = {arrivals, arrivals, phase ^ 1};
+    }
+    return *this;
+  }
+};
+
 struct Block {
   int index;
   Barrier barrier;
   std::vector<Warp> warps;
   SharedMemory shared;
-  std::vector<BulkCopy> copies;
+  Barrier warpgroups[15];
+  Barrier cluster;  // That of its first block counts.
+  std::map<unsigned, SharedBarrier> barriers;
+  int live_threads;
 };
 
 // The kinds of Access that have started at each byte of one array. Untouched pages cost nothing.
@@ -121,6 +149,7 @@ struct Launch {
   int threads;
   int shared_bytes;
   int cooperative;
+  int cluster;
   const char* const* ranges;  // Pairs of start and end, then null.
 };
 
@@ -139,6 +168,7 @@ void fiber_main() {
   for (;;) {
     launch.kernel(launch.args);
     current->done = true;
+    --current->block->live_threads;
     progress();
     yield();
   }
@@ -171,6 +201,7 @@ void run_together(int first_block, int count) {
     if (i % launch.threads == 0) {
       block.index = first_block + i / launch.threads;
       block.warps.resize(launch.threads / 32);
+      block.live_threads = launch.threads;
       block.shared.allocate(launch.shared_bytes);
     }
     fibers[i].block = &block;
@@ -198,6 +229,27 @@ void run_together(int first_block, int count) {
   for (const Block& block : blocks) {
     failure = block.shared.intact() ? failure : "a store past the end of shared memory";
   }
+}
+
+Block& block_at(unsigned address) {
+  const int rank = int(address >> kRankShift) - 1;
+  if (rank >= launch.cluster) {
+    fail("a block outside the cluster");
+  }
+  Block& block = current->block[rank < 0 ? 0 : rank - rank_in_cluster()];
+  if (block.live_threads == 0) {
+    fail("shared memory of a block that has ended");
+  }
+  return block;
+}
+
+SharedBarrier& barrier_at(unsigned address) {
+  checked_shared(address, 8, 8);
+  SharedBarrier& barrier = block_at(address).barriers[address % (1 << kRankShift)];
+  if (barrier.arrivals == 0) {
+    fail("a barrier that nobody has set up");
+  }
+  return barrier.settled();
 }
 
 }  // namespace
@@ -248,6 +300,18 @@ void sync_block() {
   current->block->barrier.wait(launch.threads);
 }
 
+void sync_warpgroup(int number) {
+  current->block->warpgroups[number].wait(128);
+}
+
+int rank_in_cluster() {
+  return block_index() % launch.cluster;
+}
+
+void sync_cluster() {
+  current->block[-rank_in_cluster()].cluster.wait(launch.cluster * launch.threads);
+}
+
 const char* exchange(const void* offer, int bytes) {
   Warp& warp = current->block->warps[current->thread / 32];
   char* offers = warp.offers[warp.barrier.generation % 2];
@@ -273,10 +337,11 @@ void check_global(const void* address, int bytes, int alignment, Access access) 
 }
 
 char* checked_shared(unsigned address, int bytes, int alignment) {
-  if (address % alignment || address + 1ull * bytes > unsigned(launch.shared_bytes)) {
+  const unsigned offset = address % (1 << kRankShift);
+  if (offset % alignment || offset + 1ull * bytes > unsigned(launch.shared_bytes)) {
     fail("misaligned or outside shared memory");
   }
-  return shared_memory() + address;
+  return block_at(address).shared.start() + offset;
 }
 
 void defer(const Deferred& deferred) {
@@ -295,31 +360,47 @@ void finish_groups(int groups_left) {
   }
 }
 
-void start_copy(const BulkCopy& copy) {
-  current->block->copies.push_back(copy);
+void start_copy(unsigned target, const void* source, int bytes, unsigned barrier) {
+  SharedBarrier& counter = barrier_at(barrier);
+  char* place = static_cast<char*>(memset(checked_shared(target, bytes, 16), 0xff, bytes));
+  const char* start = static_cast<const char*>(source);
+  counter.copies.push_back({place, {start, start + bytes}});
+  counter.missing_bytes -= bytes;
+  progress();
 }
 
-void land_copies(unsigned barrier) {
-  auto& copies = current->block->copies;
-  const auto waits = [barrier](const BulkCopy& copy) { return copy.barrier != barrier; };
-  const auto due = std::partition(copies.begin(), copies.end(), waits);
-  for (auto copy = due; copy != copies.end(); ++copy) {
-    memcpy(copy->target, copy->source, copy->bytes);
+void expect_bytes(unsigned barrier, int bytes) {
+  barrier_at(barrier).missing_bytes += bytes;
+}
+
+void init_barrier(unsigned barrier, int arrivals) {
+  checked_shared(barrier, 8, 8);
+  current->block->barriers[barrier] = {arrivals, arrivals};
+}
+
+void arrive(unsigned barrier) {
+  if (--barrier_at(barrier).missing < 0) {
+    fail("an arrival at a phase that only waits for bytes");
   }
-  copies.erase(due, copies.end());
+  progress();
+}
+
+unsigned phase_of(unsigned barrier) {
+  return barrier_at(barrier).phase;
 }
 
 // Returns null, or why the launch failed.
 extern "C" const char* emulate(void (*kernel)(const void*), const void* args, int blocks,
-                               int threads, int shared_bytes, int cooperative,
+                               int threads, int shared_bytes, int cooperative, int cluster,
                                const char* const* ranges) {
-  launch = {kernel, args, blocks, threads, shared_bytes, cooperative, ranges};
+  launch = {kernel, args, blocks, threads, shared_bytes, cooperative, cluster, ranges};
   failure = nullptr;
   marks.clear();
+  forget_stores();
   for (const char* const* range = ranges; *range; range += 2) {
     marks.emplace_back(range[1] - range[0]);
   }
-  const int together = cooperative ? blocks : 1;
+  const int together = cooperative ? blocks : cluster;
   for (int first = 0; first < blocks && !failure; first += together) {
     run_together(first, together);
   }

@@ -12,6 +12,10 @@
 #define __launch_bounds__(...)
 #define DEVICE inline
 
+struct TensorMap;
+struct Pixel;
+struct PixelShift;
+
 namespace machine {
 
 int thread_index();
@@ -30,6 +34,12 @@ void poll_missed();
 void posted();
 
 void sync_block();
+void sync_warpgroup(int number);
+
+// A shared address has its block's rank in the cluster, plus one, from this bit. Zero is the own.
+constexpr int kRankShift = 24;
+int rank_in_cluster();
+void sync_cluster();
 
 // Waits for the whole warp, and returns the 32 lanes' offers, each in a slot of kOfferBytes.
 constexpr int kOfferBytes = 32;
@@ -52,15 +62,20 @@ void defer(const Deferred& deferred);
 void close_group();
 void finish_groups(int groups_left);
 
-// Bulk copies belong to a barrier of their block, and not to a thread.
-struct BulkCopy {
-  void* target;
-  const void* source;
-  int bytes;
-  unsigned barrier;
-};
-void start_copy(const BulkCopy& copy);
-void land_copies(unsigned barrier);
+// Bulk copies belong to a barrier, and not to a thread. They land only when somebody needs its
+// phase to be over, and spoil their target at once, since a real copy may also land early.
+void start_copy(unsigned target, const void* source, int bytes, unsigned barrier);
+void expect_bytes(unsigned barrier, int bytes);
+void init_barrier(unsigned barrier, int arrivals);
+void arrive(unsigned barrier);
+unsigned phase_of(unsigned barrier);
+
+// In tensor_copies.cpp. A store reads shared memory only when its thread waits for it.
+void load_rows(unsigned target, const TensorMap& map, int rank, Pixel at, PixelShift shift,
+               unsigned barrier);
+void store_rows(const TensorMap& map, int rank, Pixel at, unsigned source);
+void finish_stores();
+void forget_stores();
 
 template <class T>
 T offer_of(const char* offers, int lane) {

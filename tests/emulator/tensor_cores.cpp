@@ -3,7 +3,8 @@
 // does not watch this file.
 #include <vector>
 
-#include "ptx/convert.cuh"
+#include "common/tensor_map.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace ptx {
 namespace {
@@ -70,10 +71,20 @@ void add_warp_products(float* sums, const char* offers) {
 }
 
 template <Format kFormat>
-void add_group_products(float* sums, int count, const unsigned** rows, const unsigned** columns) {
-  const auto read = [](Line<kFormat>& line, const unsigned** halves, int index) {
-    for (int k = 0; k < 8; ++k) {
-      line.set(k, halves[k / 4][4 * index + k % 4]);
+void add_group_products(float* sums, int count, Matrix rows, Matrix columns) {
+  const char* shared = machine::shared_memory();
+  const auto offset = [](Matrix matrix, int index, int half) {
+    const int plain = 16 * (matrix.start + half * matrix.gap) + index * matrix.row_bytes;
+    return swizzled(plain, matrix.row_bytes);
+  };
+  machine::checked_shared(offset(rows, 63, 1), 16, 16);
+  machine::checked_shared(offset(columns, 2 * count - 1, 1), 16, 16);
+  const auto read = [&](Line<kFormat>& line, Matrix matrix, int index) {
+    for (int half = 0; half < 2; ++half) {
+      const auto* words = reinterpret_cast<const unsigned*>(shared + offset(matrix, index, half));
+      for (int k = 0; k < 4; ++k) {
+        line.set(4 * half + k, words[k]);
+      }
     }
   };
   const int thread = thread_index() % 128;
@@ -92,8 +103,8 @@ void add_group_products(float* sums, int count, const unsigned** rows, const uns
 template void add_warp_products<Format::kTf32>(float*, const char*);
 template void add_warp_products<Format::kHalf>(float*, const char*);
 template void add_warp_products<Format::kBfloat>(float*, const char*);
-template void add_group_products<Format::kTf32>(float*, int, const unsigned**, const unsigned**);
-template void add_group_products<Format::kHalf>(float*, int, const unsigned**, const unsigned**);
-template void add_group_products<Format::kBfloat>(float*, int, const unsigned**, const unsigned**);
+template void add_group_products<Format::kTf32>(float*, int, Matrix, Matrix);
+template void add_group_products<Format::kHalf>(float*, int, Matrix, Matrix);
+template void add_group_products<Format::kBfloat>(float*, int, Matrix, Matrix);
 
 }  // namespace ptx

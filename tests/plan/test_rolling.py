@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from layers import MODES, batch_norm, channels_last, layer, misaligned
-from oracle import check
+from oracle import check, check_last
 from planning import kernels_of, plan_of
 
 import cupy_fused as cf
@@ -17,11 +17,6 @@ from cupy_fused._plan.conv.strips import Striping
 def any_strips(choose):
     """Every pass must have some."""
     return lambda draw: choose(lambda ways: draw.choice([c for c in ways if type(c) is Striping]))
-
-
-def check_last(conv, x, *arrays, **options):
-    result = channels_last(torch.full_like(conv(x, *arrays, **options), torch.nan))
-    check(conv, x, *arrays, **options, out=result)
 
 
 @pytest.mark.parametrize("seed", range(30))

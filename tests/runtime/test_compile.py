@@ -177,7 +177,7 @@ def compiles(kernel, args=ARGS):
 def test_arguments_that_match_compile_and_are_packed_as_c_lays_them_out(real, code):
     kernel = kernel_with(FIELDS, real)
     assert compiles(kernel) == (True, True)
-    packed = bytes(Launch(kernel, 1, 1, FIELDS).packer([])([]))
+    packed = bytes(Launch(kernel, 1, 1, FIELDS).packer([], None)([]))
     sizes = *divisor(3).values(), *divisor(4).values()
     expected = 0, 1, 2, 0.5, *sizes, 5, 6, 7, 8, -9
     assert struct.unpack(f"<3q{code.format('8Q')}2q", packed) == expected

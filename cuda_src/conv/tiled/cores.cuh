@@ -16,15 +16,15 @@ struct StepOperands {
 };
 
 // Hopper. Products are asynchronous: `commit` closes a group of them, and `wait` awaits groups.
-template <int kStageRegisters>
+template <int kLoaderRegisters>
 struct WgmmaCore {
   // A block starts with 168 registers for each of its three warpgroups' threads.
-  static DEVICE void become_stager() {
-    ptx::shrink_registers<kStageRegisters>();
+  static DEVICE void become_loader() {
+    ptx::shrink_registers<kLoaderRegisters>();
   }
 
   static DEVICE void become_multiplier() {
-    ptx::grow_registers<(3 * 168 - kStageRegisters) / 16 * 8>();
+    ptx::grow_registers<(3 * 168 - kLoaderRegisters) / 16 * 8>();
   }
 
   static DEVICE void request_weights(unsigned target, const char* source, int bytes,
@@ -46,10 +46,11 @@ struct WgmmaCore {
     ptx::wgmma_fence();
   }
 
-  template <Format kFormat, int kCount>
+  template <Format kFormat, int kWidth, class Loader, int kCount>
   static DEVICE void multiply(float (&sums)[kCount], const StepOperands& step) {
-    ptx::wgmma<kFormat>(sums, ptx::matrix_descriptor(step.weights, kBlockChannels),
-                        ptx::matrix_descriptor(step.input, step.input_gap));
+    ptx::wgmma<kFormat, kWidth>(
+        sums, descriptor<typename Loader::WeightLayout>(step.weights, kBlockChannels),
+        descriptor<typename Loader::InputLayout>(step.input, step.input_gap));
   }
 
   static DEVICE void commit() {
@@ -65,11 +66,21 @@ struct WgmmaCore {
   static DEVICE void pin(float (&sums)[kCount]) {
     ptx::pin_registers(sums);
   }
+
+ private:
+  template <class Layout>
+  static DEVICE unsigned long long descriptor(unsigned start, unsigned gap) {
+    if constexpr (Layout::kSwizzled) {
+      return ptx::swizzled_descriptor<Layout::kRowStep * sizeof(Chunk)>(start);
+    } else {
+      return ptx::matrix_descriptor(start, gap);
+    }
+  }
 };
 
 // Every other card from sm_80. A product is complete when it returns.
 struct MmaCore {
-  static DEVICE void become_stager() {}
+  static DEVICE void become_loader() {}
 
   static DEVICE void become_multiplier() {}
 
@@ -87,15 +98,16 @@ struct MmaCore {
 
   static DEVICE void begin() {}
 
-  template <Format kFormat, int kCount>
+  template <Format kFormat, int kWidth, class Loader, int kCount>
   static DEVICE void multiply(float (&sums)[kCount], const StepOperands& step) {
+    static_assert(!Loader::InputLayout::kSwizzled && !Loader::WeightLayout::kSwizzled);
     const int lane = ptx::lane_index();
     const int channel = ptx::thread_index() / 32 % 4 * 16 + lane % 16;
     const Chunk weights =
         ptx::load_matrices(16 * (step.weights + lane / 16 * kBlockChannels + channel));
     const unsigned row = step.input + lane / 8 % 2 * step.input_gap + lane / 16 * 8 + lane % 8;
 #pragma unroll
-    for (int i = 0; i < kCount; i += 8) {
+    for (int i = 0; i < kWidth / 2; i += 8) {
       const Chunk input = ptx::load_matrices(16 * (row + 2 * i));
       ptx::mma<kFormat>(&sums[i], weights, input.word[0], input.word[1]);
       ptx::mma<kFormat>(&sums[i + 4], weights, input.word[2], input.word[3]);

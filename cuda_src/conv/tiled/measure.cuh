@@ -29,7 +29,7 @@ DEVICE WarpShare share_of(const Args<Config>& args, const Tile& tile, const Seat
   const Index group_start = tile.group * args.geometry.out_channels;
   const int in_tile = seat.channel_block * kBlockChannels + ptx::warp_index() % 4 * 16;
   return {group_start + tile.channel + in_tile, group_start + args.geometry.out_channels,
-          seat.position_block * Config::kWidth,
+          seat.position_block * width_of(args),
           Index(tile.part) * Config::kPositionBlocks + seat.position_block};
 }
 
@@ -64,8 +64,9 @@ class ThreadMoments {
     for (int word = 0; word < kWords; ++word) {
       const Coordinates at =
           coordinates_of(args, tile, share.first_position + 32 * word + ptx::lane_index());
-      outputs[word] = ptx::lanes_where(at.in_panel && at.point.x < columns &&
-                                       at.point.y < geometry.height.output_size);
+      outputs[word] =
+          ptx::lanes_where(32 * word < width_of(args) && at.in_panel && at.point.x < columns &&
+                           at.point.y < geometry.height.output_size);
       if constexpr (Config::kBundle > 1) {
         const Index column = tile.column + at.point.x;
         const int phase = share.channel(0) % Config::kBundle;

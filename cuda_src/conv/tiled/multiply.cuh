@@ -1,4 +1,4 @@
-// A multiplying warpgroup: sums one tile's products for 64 channels at kWidth positions.
+// The main loop: a warpgroup sums one tile's products for 64 channels at up to kWidth positions.
 #pragma once
 
 #include "conv/tiled/cores.cuh"
@@ -17,10 +17,14 @@ struct Seat {
 template <class Config>
 class Multiplier {
   using Core = typename Config::Core;
-  using Slab = SlabLayout<Config>;
+  using Loader = typename Config::Loader;
+  using Input = typename Loader::InputLayout;
   using Steps = StepLayout<Config>;
   static constexpr int kCount = Config::kWidth / 2;
   static constexpr int kNoSlot = -1;
+  // Weights that the engine copies are [tap][block][channel][chunk].
+  static constexpr bool kWeightRows = Loader::WeightLayout::kSwizzled;
+  static constexpr int kBlockBytes = kWeightBlockBytes * (kWeightRows ? Steps::kPerTap : 1);
 
  public:
   DEVICE Multiplier(const Args<Config>& args, const Seat& seat)
@@ -33,7 +37,7 @@ class Multiplier {
   // Tensor cores truncate as they accumulate, an error that grows with the number of terms. Long
   // sums therefore move into ordinary float32 sums every few slabs.
   DEVICE void multiply_tile(Sums<Config>& sums) {
-    const int slabs = args.windows.count * args.windows.slabs;
+    const int slabs = args.windows.count * own_slabs(args).count;
     window_index = 0;
     slabs_left_in_window = 0;
     resident = ptx::shared_address(args.shared.weights);
@@ -75,72 +79,118 @@ class Multiplier {
   DEVICE void multiply_slabs(Sums<Config>& sums, int slabs, bool ends_tile) {
     clear(sums);
     Core::pin(sums);
-    int previous = kNoSlot;
-    do {
-      if (slabs_left_in_window == 0) {
-        window = args.windows.at(window_index++, args.geometry);
-        slabs_left_in_window = args.windows.slabs;
-      }
-      --slabs_left_in_window;
-      ring.wait_until_filled();
-      Core::accept_staged();
-      const unsigned slab = ptx::shared_address(ring.offset());
-      const unsigned input = slab + seat.position_block * Config::kWidth * sizeof(Chunk);
-      const unsigned weights = (Config::kResidentWeights ? resident : slab + Slab::kBytes) +
-                               seat.channel_block * kWeightBlockBytes;
-      resident += args.windows.slab_bytes;
-      multiply_by_size(typename Config::WindowSizes(), sums, in_chunks(weights), in_chunks(input),
-                       previous);
-      previous = ring.slot;
-      ring.advance();
-    } while (--slabs > 0);
+    const int last = queue_by_width(sums, slabs);
     if (Config::kCrews == 2 && ends_tile) {
       arrive_as_warp(turn_barrier(seat.crew ^ 1));
     }
     Core::template wait<0>();
     Core::pin(sums);
-    arrive_as_warp(emptied_barrier(previous));
+    release_slot(args, last);
   }
 
-  template <class Size, class... Others>
+  template <int kWidth = Config::kWidth>
+  DEVICE int queue_by_width(Sums<Config>& sums, int slabs) {
+    if constexpr (kWidth > Config::kLeastWidth) {
+      if (args.tiling.width < kWidth) {
+        return queue_by_width<kWidth - 32>(sums, slabs);
+      }
+    }
+    return queue_slabs<kWidth>(sums, slabs);
+  }
+
+  // Returns the last slab's slot, whose products are still running.
+  template <int kWidth>
+  DEVICE int queue_slabs(Sums<Config>& sums, int slabs) {
+    int previous = kNoSlot;
+    do {
+      if (slabs_left_in_window == 0) {
+        window = args.windows.at(window_index++, args.geometry);
+        slabs_left_in_window = own_slabs(args).count;
+      }
+      --slabs_left_in_window;
+      ring.wait_until_filled();
+      if constexpr (Loader::kWritesSlabs) {
+        Core::accept_staged();
+      }
+      const unsigned slab = ptx::shared_address(ring.offset());
+      const unsigned input = slab + seat.position_block * kWidth * Input::kRowStep * sizeof(Chunk);
+      const unsigned weights =
+          (Config::kResidentWeights ? resident : slab + Loader::slab_bytes(args)) +
+          seat.channel_block * kBlockBytes;
+      resident += args.windows.slab_bytes;
+      multiply_by_size<kWidth>(typename Config::WindowSizes(), sums, in_chunks(weights),
+                               in_chunks(input), previous);
+      previous = ring.slot;
+      ring.advance();
+    } while (--slabs > 0);
+    return previous;
+  }
+
+  template <int kWidth, class Size, class... Others>
   DEVICE void multiply_by_size(SizeList<Size, Others...>, Sums<Config>& sums, unsigned weights,
                                unsigned input, int previous) const {
     if constexpr (sizeof...(Others) > 0) {
       if (window.rows != Size::kRows || window.columns != Size::kColumns) {
-        multiply_by_size(SizeList<Others...>(), sums, weights, input, previous);
+        multiply_by_size<kWidth>(SizeList<Others...>(), sums, weights, input, previous);
         return;
       }
     }
-    multiply_slab<Size>(sums, weights, input, previous);
+    multiply_slab<kWidth, Size>(sums, weights, input, previous);
+  }
+
+  // Without a list of sizes, one tap's steps are unrolled. Such a kernel takes any window, and can
+  // have several widths without taking long to compile.
+  template <int kWidth>
+  DEVICE void multiply_by_size(SizeList<>, Sums<Config>& sums, unsigned weights, unsigned input,
+                               int previous) const {
+    const int column_step = args.windows.width.shift * Input::kRowStep;
+    const int row_step = args.windows.height.shift * Input::kRowStep;
+    int column = 0;
+#pragma unroll 1
+    for (int tap = 0; tap < window.rows * window.columns; ++tap) {
+      multiply_steps<kWidth, WindowSize<1, 1>, Config::Operands::kFormat, 0, Steps::kPerTap>(
+          sums, weights, input + column * column_step);
+      if (tap == 0) {
+        release_when_done(previous);
+      }
+      weights += Steps::kPerTap * Steps::kBytes / 16;
+      column = column + 1 == window.columns ? 0 : column + 1;
+      input += column == 0 ? row_step : 0;
+    }
   }
 
   // The previous slab is released once the first few products of this one are queued behind its
   // own: soon, and without letting the cores run dry.
-  template <class Size>
-  DEVICE void multiply_slab(Sums<Config>& sums, unsigned weights, unsigned input,
-                            int previous) const {
-    constexpr int kSteps = (Size::kRows * Size::kColumns * Config::kSlabChunks + 1) / 2;
-    constexpr int kLead = lesser(kSteps, 512 / Config::kWidth);
-    constexpr Format kFormat = Config::Operands::kFormat;
-    multiply_steps<Size, kFormat, 0, kLead>(sums, weights, input);
+  DEVICE void release_when_done(int previous) const {
     Core::template wait<1>();
     if (previous != kNoSlot) {
-      arrive_as_warp(emptied_barrier(previous));
-    }
-    multiply_steps<Size, kFormat, kLead, kSteps>(sums, weights, input);
-    if constexpr (Config::Operands::kLimbs == 2) {
-      multiply_steps<Size, Format::kBfloat, 0, kSteps>(sums, weights + Steps::kLimbBytes / 16,
-                                                       input + Slab::kLimbBytes / 16);
+      release_slot(args, previous);
     }
   }
 
-  template <class Size, Format kFormat, int kFirst, int kEnd>
+  template <int kWidth, class Size>
+  DEVICE void multiply_slab(Sums<Config>& sums, unsigned weights, unsigned input,
+                            int previous) const {
+    constexpr int kSteps = (Size::kRows * Size::kColumns * Config::kSlabChunks + 1) / 2;
+    constexpr int kLead = lesser(kSteps, 512 / kWidth);
+    constexpr Format kFormat = Config::Operands::kFormat;
+    multiply_steps<kWidth, Size, kFormat, 0, kLead>(sums, weights, input);
+    release_when_done(previous);
+    multiply_steps<kWidth, Size, kFormat, kLead, kSteps>(sums, weights, input);
+    if constexpr (Config::Operands::kLimbs == 2) {
+      multiply_steps<kWidth, Size, Format::kBfloat, 0, kSteps>(
+          sums, weights + Steps::kLimbBytes / 16, input + Config::kSlabChunks * Input::kChunkStep);
+    }
+  }
+
+  template <int kWidth, class Size, Format kFormat, int kFirst, int kEnd>
   DEVICE void multiply_steps(Sums<Config>& sums, unsigned weights, unsigned input) const {
     if constexpr (kFirst < kEnd) {
       Core::begin();
 #pragma unroll
       for (int step = kFirst; step < kEnd; ++step) {
-        Core::template multiply<kFormat>(sums, operands_of<Size>(step, weights, input));
+        Core::template multiply<kFormat, kWidth, Loader>(sums,
+                                                         operands_of<Size>(step, weights, input));
       }
       Core::commit();
     }
@@ -152,7 +202,8 @@ class Multiplier {
       return tap / Size::kColumns * args.windows.height.shift +
              tap % Size::kColumns * args.windows.width.shift;
     };
-    const unsigned own_weights = weights + step * (Steps::kBytes / 16);
+    const int in_tap = kWeightRows ? step % Steps::kPerTap : 0;
+    const unsigned own_weights = weights + (step - in_tap) * (Steps::kBytes / 16) + 2 * in_tap;
     if constexpr (Steps::kPairsTaps) {
       // An odd tap's partner has zero weights, but those would not mask a NaN in the input.
       const unsigned first = input + shift(2 * step);
@@ -162,8 +213,9 @@ class Multiplier {
       return {own_weights, first, second - first};
     } else {
       const int chunk = step % Steps::kPerTap * 2;
-      return {own_weights, input + chunk * Config::kChunkPitch + shift(step / Steps::kPerTap),
-              Config::kChunkPitch};
+      const int row = shift(step / Steps::kPerTap);
+      return {own_weights, input + chunk * Input::kChunkStep + row * Input::kRowStep,
+              Input::kChunkStep};
     }
   }
 

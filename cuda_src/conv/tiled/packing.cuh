@@ -38,10 +38,7 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const W
   const int chunk = Steps::kPairsTaps ? 0 : step % Steps::kPerTap * 2 + half;
   const Index out = tile * 2 * kPairs + row;
   const Index first_in = (slab * Config::kSlabChunks + chunk) * Operands::kChannels;
-  const Point point = {
-      window.first_tap.z,
-      window.first_tap.y + tap / window.columns * Index(windows.height.phases.value),
-      window.first_tap.x + tap % window.columns * Index(windows.width.phases.value)};
+  const Point point = windows.tap_of(window, tap / window.columns, tap % window.columns);
   const Filter& filter = packing.filter;
   const Index start = group * filter.group_stride + out / Config::kBundle * filter.out_stride +
                       out % Config::kBundle * packing.bundle_stride + tap_offset(filter, point);
@@ -65,9 +62,8 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const W
                       (half * kBlockChannels + row % kBlockChannels) * sizeof(Chunk);
   long long slab_start = 1ll * (pair / kPairs) * windows.slab_bytes;
   if constexpr (Steps::kTight) {
-    const long long taps = windows.taps_before(window, geometry);
-    const long long steps = taps * windows.slabs * Steps::kPerTap + slab * Steps::count(window);
-    slab_start = tile_index * windows.tile_bytes + steps * Steps::kBytes;
+    slab_start = tile_index * windows.tile_bytes +
+                 Steps::slab_start(windows, geometry, window, window_in_tile, slab);
   }
   char* target = packed + slab_start + step * Steps::kBytes + in_step;
 #pragma unroll

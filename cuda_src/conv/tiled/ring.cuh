@@ -1,14 +1,16 @@
-// The ring of slabs between the staging warpgroup and the two that multiply.
+// The ring of slabs between the loader and the two warpgroups that multiply.
 //
 // The multiplying warpgroups are one crew that shares every tile, or two crews that take tiles in
 // turn, so that one stores while the other multiplies. A crew waits for its turn: left free, the
 // two fall into step, and the tensor cores idle while both store.
 #pragma once
 
+#include "conv/tiled/layouts.cuh"
 #include "conv/tiled/tiles.cuh"
 #include "ptx/pipeline.cuh"
 
 constexpr int kMostSlots = 8;
+[[maybe_unused]] constexpr int kMostBuffers = 4;
 
 DEVICE unsigned emptied_barrier(int slot) {
   return ptx::shared_address(8 * slot);
@@ -22,12 +24,16 @@ DEVICE unsigned turn_barrier(int crew) {
   return ptx::shared_address(8 * (2 * kMostSlots + crew));
 }
 
-template <int kCrews>
-DEVICE void init_ring_barriers() {
+DEVICE unsigned operand_barrier(int buffer) {
+  return ptx::shared_address(8 * (3 * kMostSlots + buffer));
+}
+
+template <class Config>
+DEVICE void init_ring_barriers(const Args<Config>& args) {
   const int index = ptx::thread_index();
   if (index < kMostSlots) {
-    ptx::barrier_init(emptied_barrier(index), 8 / kCrews);
-    ptx::barrier_init(filled_barrier(index), 4);
+    ptx::barrier_init(emptied_barrier(index), 8 / Config::kCrews * (is_paired(args) ? 2 : 1));
+    ptx::barrier_init(filled_barrier(index), Config::Loader::kArrivals);
     ptx::barrier_init(turn_barrier(index), 4);
   }
 }
@@ -36,6 +42,20 @@ DEVICE void arrive_as_warp(unsigned barrier) {
   ptx::sync_warp();
   if (ptx::lane_index() == 0) {
     ptx::barrier_arrive(barrier);
+  }
+}
+
+// Both loaders of a pair write into the slot, and so both must know.
+template <class Config>
+DEVICE void release_slot(const Args<Config>& args, int slot) {
+  if (is_paired(args)) {
+    ptx::sync_warp();
+    if (ptx::lane_index() < 2) {
+      ptx::barrier_arrive_in_cluster(
+          ptx::address_in_block(emptied_barrier(slot), ptx::lane_index()));
+    }
+  } else {
+    arrive_as_warp(emptied_barrier(slot));
   }
 }
 

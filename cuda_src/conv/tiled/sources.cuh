@@ -1,6 +1,6 @@
 // Which elements of x a staging thread loads for one window of a tile, and where it puts them.
 //
-// A thread has kStagePositions of them, kSpacing apart, and reads them for channel after channel.
+// A thread has kPositions of them, kSpacing apart, and reads them for channel after channel.
 // Every load has an address that exists, because that is cheaper than a condition on each.
 #pragma once
 
@@ -8,9 +8,11 @@
 
 template <class Config>
 class Sources {
+  using Settings = typename Config::LoaderSettings;
+
  public:
-  static constexpr int kCount = Config::kStagePositions;
-  static constexpr int kSpacing = kWarpgroup / Config::kStageWays;
+  static constexpr int kCount = Settings::kPositions;
+  static constexpr int kSpacing = kWarpgroup / Settings::kWays;
 
   DEVICE Sources(const Args<Config>& args, const Tile& tile, const Window& window, int first)
       : first(first) {
@@ -31,27 +33,27 @@ class Sources {
       samples[p] = lesser(at.sample, geometry.samples - 1);
       inners[p] = place.inner;
     }
-    if constexpr (Config::kUnbrokenInput) {
+    if constexpr (Settings::kUnbroken) {
       follow_memory(args, tile, input_point({0, 0, 0}));
     }
   }
 
   // In x, from the start of a channel, is offset(p) + ahead(p).
   DEVICE Index offset(int p) const {
-    return Config::kUnbrokenInput ? inners[0] : offsets[p];
+    return Settings::kUnbroken ? inners[0] : offsets[p];
   }
 
   static DEVICE int ahead(int p) {
-    return Config::kUnbrokenInput ? p * kSpacing : 0;
+    return Settings::kUnbroken ? p * kSpacing : 0;
   }
 
   DEVICE Site site(Index channel, int p) const {
-    return {samples[p], channel, inners[Config::kUnbrokenInput ? 0 : p], true, ahead(p)};
+    return {samples[p], channel, inners[Settings::kUnbroken ? 0 : p], true, ahead(p)};
   }
 
   // The byte offset in a staged chunk.
   DEVICE int target(int p) const {
-    return Config::kUnbrokenInput ? targets[p] : (first + p * kSpacing) * sizeof(Chunk);
+    return Settings::kUnbroken ? targets[p] : (first + p * kSpacing) * sizeof(Chunk);
   }
 
   // Calls `write` with the byte offset of each of the thread's positions that is padding.

@@ -1,6 +1,7 @@
-// The staging warpgroup: reads x, applies `pre` and the padding, rounds, and fills the ring.
+// The loader for any x on any card: a warpgroup reads it, applies `pre` and the padding, rounds,
+// and fills the ring. A slab is [limb][chunk][position].
 //
-// The threads form kStageWays ways. In each turn every way stages one chunk.
+// The threads form kWays ways. In each turn every way stages one chunk.
 #pragma once
 
 #include "conv/tiled/ring.cuh"
@@ -10,12 +11,15 @@ template <class Config>
 class Stager {
   using Operands = typename Config::Operands;
   using Input = typename Config::Input;
-  using Slab = SlabLayout<Config>;
+  using Settings = typename Config::LoaderSettings;
+  using Steps = StepLayout<Config>;
   using Own = Sources<Config>;
-  static constexpr int kWays = Config::kStageWays;
-  static constexpr int kBatch = Config::kStageBatch;
+  static constexpr int kChunkBytes = Settings::kChunkPitch * sizeof(Chunk);
+  static constexpr int kLimbBytes = Config::kSlabChunks * kChunkBytes;
+  static constexpr int kWays = Settings::kWays;
+  static constexpr int kBatch = Settings::kBatch;
   static constexpr int kTurnsPerSlab = Config::kSlabChunks / kWays;
-  static constexpr int kRun = Config::kInputRun;
+  static constexpr int kRun = Settings::kRun;
   static constexpr int kRuns = Operands::kChannels / kRun;
 
   // One thread's part of one turn: a chunk at each of its positions, and the operands of `pre`.
@@ -25,18 +29,53 @@ class Stager {
   };
 
  public:
+  static constexpr int kArrivals = 4;
+  static constexpr bool kWritesSlabs = true;
+  static constexpr bool kServesPairs = false;
+  using InputLayout = ChunkLayout<Settings::kChunkPitch>;
+  using WeightLayout = ChunkLayout<kBlockChannels>;
+
+  static DEVICE int slab_bytes(const Args<Config>&) {
+    return Operands::kLimbs * kLimbBytes;
+  }
+
+  // By the whole block.
+  static DEVICE void prepare(const Args<Config>& args) {
+    if constexpr (Config::kResidentWeights && Config::kPackRounds == 0) {
+      constexpr int kRound = Config::kThreads * sizeof(Chunk);
+      const char* packed = weights_of(args, tile_at(args, ptx::block_index()).channel_tile);
+      const int bytes = args.shared.ring - args.shared.weights;
+      for (int at = ptx::thread_index() * sizeof(Chunk); at < bytes; at += kRound) {
+        ptx::copy_16_bytes_async(ptx::shared_address(args.shared.weights + at), packed + at);
+      }
+      ptx::wait_for_own_copies();
+    }
+    if (Steps::kPairsTaps && ptx::thread_index() < Config::kWidth) {
+      shared_at<Chunk>(args.shared.zeros + ptx::thread_index() * sizeof(Chunk)) = {};
+    }
+  }
+
+  static DEVICE bool takes_part() {
+    return true;
+  }
+
   DEVICE explicit Stager(const Args<Config>& args) : args(args), ring{args.shared} {
     // Neighbouring lanes read neighbouring memory.
     const int thread = ptx::thread_index();
-    way = Config::kInputChannelsLast ? thread % kWays : ptx::warp_index() * 32 / Own::kSpacing;
-    first_position = Config::kInputChannelsLast ? thread / kWays : thread % Own::kSpacing;
+    way = Settings::kChannelsLast ? thread % kWays : ptx::warp_index() * 32 / Own::kSpacing;
+    first_position = Settings::kChannelsLast ? thread / kWays : thread % Own::kSpacing;
   }
 
-  DEVICE void stage_tile(const Tile& tile) {
+  DEVICE void load_tile(const Tile& tile) {
     weights = weights_of(args, tile.channel_tile);
     for (int index = 0; index < args.windows.count; ++index) {
       const Window window = args.windows.at(index, args.geometry);
       const Own own(args, tile, window, first_position);
+      if constexpr (Config::kSplits) {
+        weights =
+            weights_of(args, tile.channel_tile) +
+            Steps::slab_start(args.windows, args.geometry, window, index, own_slabs(args).first);
+      }
       for (int turn = 0; turn < turns_per_window(); turn += kBatch) {
         stage_batch(tile, window, own, turn);
       }
@@ -77,9 +116,9 @@ class Stager {
   DEVICE void load(const Tile& tile, const Own& own, int turn, Turn& loaded) const {
 #pragma unroll
     for (int r = 0; r < kRuns; ++r) {
-      const int step = Config::kWholeSlabs ? r * kRun : 0;
+      const int step = Settings::kWholeSlabs ? r * kRun : 0;
       const Index channel = existing_channel(tile, first_channel(turn) + (r * kRun - step),
-                                             Config::kWholeSlabs ? Operands::kChannels : kRun);
+                                             Settings::kWholeSlabs ? Operands::kChannels : kRun);
 #pragma unroll
       for (int p = 0; p < Own::kCount; ++p) {
         const Input* source = address(tile, own, channel, p) + step * args.x.channel_stride;
@@ -91,7 +130,7 @@ class Stager {
 
   // Asks L2 for the next batch. Each lane asks for one of its channels, at its own positions.
   DEVICE void prefetch(const Tile& tile, const Own& own, int first_turn) const {
-    if (Config::kInputChannelsLast || first_turn >= turns_per_window()) {
+    if (Settings::kChannelsLast || first_turn >= turns_per_window()) {
       return;
     }
     const int index = ptx::lane_index() % (kBatch * Operands::kChannels);
@@ -105,11 +144,11 @@ class Stager {
 
   // Padding, and channels that do not exist, become zero after `pre`.
   DEVICE void write(const Own& own, int turn, const Turn& loaded) const {
-    const int chunk = ring.offset() + (turn % kTurnsPerSlab * kWays + way) * Slab::kChunkBytes;
+    const int chunk = ring.offset() + (turn % kTurnsPerSlab * kWays + way) * kChunkBytes;
     const auto put = [&](int target, const Chunk(&limbs)[Operands::kLimbs]) {
 #pragma unroll
       for (int limb = 0; limb < Operands::kLimbs; ++limb) {
-        shared_at<Chunk>(chunk + limb * Slab::kLimbBytes + target) = limbs[limb];
+        shared_at<Chunk>(chunk + limb * kLimbBytes + target) = limbs[limb];
       }
     };
 #pragma unroll
@@ -121,7 +160,7 @@ class Stager {
         unpack<Input>(loaded.raw[p][r], run);
         args.pre.finish(loaded.fetched[p][r], run);
         const bool exists =
-            Config::kWholeSlabs || first_channel(turn) + r * kRun < args.geometry.in_channels;
+            Settings::kWholeSlabs || first_channel(turn) + r * kRun < args.geometry.in_channels;
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
           values[r * kRun + i] = exists ? run[i] : 0;
@@ -136,19 +175,20 @@ class Stager {
 
   DEVICE void request_weights(const Window& window) {
     if constexpr (!Config::kResidentWeights) {
-      const int bytes = StepLayout<Config>::count(window) * StepLayout<Config>::kBytes;
-      const unsigned target = ptx::shared_address(ring.offset() + Slab::kBytes);
+      const int bytes = Steps::count(window) * Steps::kBytes;
+      const unsigned target = ptx::shared_address(ring.offset() + slab_bytes(args));
       Config::Core::request_weights(target, weights, bytes, filled_barrier(ring.slot));
-      weights += StepLayout<Config>::kTight ? bytes : args.windows.slab_bytes;
+      weights += Steps::kTight ? bytes : args.windows.slab_bytes;
     }
   }
 
   DEVICE int turns_per_window() const {
-    return args.windows.slabs * kTurnsPerSlab;
+    return own_slabs(args).count * kTurnsPerSlab;
   }
 
   DEVICE Index first_channel(int turn) const {
-    return Index(turn * kWays + way) * Operands::kChannels;
+    const int chunk = own_slabs(args).first * Config::kSlabChunks + turn * kWays + way;
+    return Index(chunk) * Operands::kChannels;
   }
 
   // The first of `count` channels that exist.

@@ -1,4 +1,4 @@
-// A multiplying warp's sums on their way out.
+// The epilogue for any result on any card: each warp stores its own sums.
 //
 // As the tensor cores leave them, one store instruction would scatter over eight channels, which
 // reaches under a third of memory's speed. So the warp turns a quarter of its sums at a time
@@ -9,6 +9,7 @@
 
 template <class Config>
 class TileStore {
+  using Settings = typename Config::EpilogueSettings;
   static constexpr int kWidth = Config::kWidth;
   static constexpr int kPasses = 4;
   static constexpr int kChannels = 4;
@@ -21,13 +22,13 @@ class TileStore {
   DEVICE TileStore(const Args<Config>& args, const Tile& tile, const WarpShare& share)
       : args(args), tile(tile), share(share) {
     const int warp = ptx::warp_index() - kWarpgroup / 32;
-    buffer = &shared_at<float>(args.shared.transposes + warp * Config::kTransposeBytes);
+    buffer = &shared_at<float>(args.shared.epilogue + warp * Settings::kTransposeBytes);
   }
 
   DEVICE void store(const Sums<Config>& sums) const {
     if constexpr (Config::kBundle > 1) {
       store_bundles(sums);
-    } else if constexpr (Config::kOutputChannelsLast) {
+    } else if constexpr (Settings::kChannelsLast) {
       store_channels_last(sums);
     } else {
       store_channels_first(sums);
@@ -40,7 +41,7 @@ class TileStore {
     constexpr int kPitch = kWidth + 8;
     using Lanes = LaneGroup<32, 1, kChannels>;
     const int lane = ptx::lane_index();
-    const Outputs<Config> outputs(args, tile, share.first_position, kWidth);
+    const Outputs<Config> outputs(args, tile, share.first_position, width_of(args));
     Places<kPositions> places;
     const float* sources[kPositions];
 #pragma unroll
@@ -98,7 +99,9 @@ class TileStore {
   }
 
   DEVICE Outputs<Config> quarter(int pass) const {
-    return {args, tile, share.first_position + pass * (kWidth / kPasses), kWidth / kPasses};
+    const int first = pass * (kWidth / kPasses);
+    const int left = Config::kLeastWidth == kWidth ? kWidth : greater(0, width_of(args) - first);
+    return {args, tile, share.first_position + first, lesser(kWidth / kPasses, left)};
   }
 
   // Neighbouring lanes take the phases of one position, which are neighbours in the output.
@@ -177,4 +180,25 @@ class TileStore {
   const Tile& tile;
   const WarpShare& share;
   float* buffer;
+};
+
+template <class Config>
+struct PatchEpilogue {
+  static DEVICE void prepare(const Args<Config>&) {}
+
+  DEVICE PatchEpilogue(const Args<Config>& args, int) : args(args) {}
+
+  static DEVICE bool skips(const WarpShare& share) {
+    return share.first_channel >= share.channel_end;
+  }
+
+  DEVICE void expect(int, const Seat&) const {}
+
+  DEVICE void store(const Tile& tile, const WarpShare& share, const Sums<Config>& sums) const {
+    TileStore<Config>(args, tile, share).store(sums);
+  }
+
+  DEVICE void end() const {}
+
+  const Args<Config>& args;
 };

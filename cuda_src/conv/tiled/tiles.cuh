@@ -7,8 +7,10 @@
 // and a tile is a range of a panel's positions times a range of output channels.
 #pragma once
 
+#include "common/tensor_map.cuh"
 #include "conv/patch.cuh"
 #include "conv/tiled/packing.cuh"
+#include "ptx/cluster.cuh"
 
 constexpr int kWarpgroup = 128;
 
@@ -24,6 +26,8 @@ struct Tiling {
   Divisor last_strip_width;
   Divisor output_rows;
   Divisor input_columns;
+  Divisor cluster;  // Its blocks split one tile's sums, or else share their input.
+  ARG int width;    // A warpgroup's positions, from kLeastWidth to kWidth in steps of 32.
   ARG int panel_planes;
   ARG int staged_positions;  // A tile's positions and those that its taps reach.
   ARG int count;
@@ -31,10 +35,13 @@ struct Tiling {
 
 // Byte offsets in shared memory, which starts with the ring's barriers.
 struct SharedLayout {
-  ARG int transposes;  // A buffer for each multiplying warp.
+  ARG int epilogue;
+  ARG int buffers;     // Of each warpgroup, in buffers.cuh.
+  ARG int inbox;       // For split sums.
   ARG int weights;     // All of a channel tile's, if they are resident.
   ARG int ring;        // A slot holds a slab of input, then its weights unless they are resident.
   ARG int zeros;       // The partner of an odd tap, where taps are paired.
+  ARG int slab_bytes;  // Of input.
   ARG int slot_bytes;
   ARG int slots;
   ARG int tile_laps;  // One tile takes this many laps of the ring, and this many more slots.
@@ -58,8 +65,21 @@ struct HeldNorm {
   ARG Index spread;  // Channel c is merged by part c * spread % parts.
 };
 
+// Each is filled only if the loader or the epilogue uses it.
+struct TensorMaps {
+  TensorMap input;
+  TensorMap weights;
+  TensorMap result;
+  TensorMap operand;
+};
+
+struct NoMaps {
+  ARG int none;
+};
+
 template <class Config>
 struct Args {
+  typename Config::Maps maps;
   Geometry geometry;
   Windows windows;
   Tiling tiling;
@@ -75,6 +95,44 @@ struct Args {
   Sink<Config> sink;
 };
 
+template <class Config>
+DEVICE int width_of(const Args<Config>& args) {
+  return Config::kLeastWidth == Config::kWidth ? Config::kWidth : args.tiling.width;
+}
+
+template <class Config>
+DEVICE bool is_paired(const Args<Config>& args) {
+  return Config::Loader::kServesPairs && args.tiling.cluster.value == 2;
+}
+
+template <class Config>
+DEVICE bool is_in_cluster(const Args<Config>& args) {
+  return Config::kSplits || is_paired(args);
+}
+
+// With split sums it is also the block's last.
+template <class Config>
+DEVICE int first_tile(const Args<Config>& args) {
+  const int block = ptx::block_index();
+  return Config::kSplits ? args.tiling.cluster.split(block).quotient : block;
+}
+
+struct SlabRange {
+  int first;
+  int count;
+};
+
+// Those of each window that this block multiplies.
+template <class Config>
+DEVICE SlabRange own_slabs(const Args<Config>& args) {
+  if constexpr (Config::kSplits) {
+    const int count = args.tiling.cluster.split(args.windows.slabs).quotient;
+    return {ptx::rank_in_cluster() * count, count};
+  } else {
+    return {0, args.windows.slabs};
+  }
+}
+
 struct Tile {
   int channel_tile;
   int group;
@@ -88,7 +146,8 @@ struct Tile {
 // Tiles that run at the same time differ in channels first, so they share their input in L2, and
 // then in strips, so that the two writers of a sector on a strip's edge meet in L2.
 template <class Config>
-DEVICE Tile tile_at(const Tiling& tiling, int index) {
+DEVICE Tile tile_at(const Args<Config>& args, int index) {
+  const Tiling& tiling = args.tiling;
   const auto [place, channel_tile] = tiling.channel_tiles.split(index);
   const auto [group, tile_in_group] = tiling.group_tiles.split(channel_tile);
   const auto [stretch, strip] = tiling.strips.split(place);
@@ -98,7 +157,7 @@ DEVICE Tile tile_at(const Tiling& tiling, int index) {
           Index(tile_in_group) * (Config::kChannelBlocks * kBlockChannels),
           Index(strip) * Index(tiling.strip_width.value),
           panel,
-          tile_in_panel * (Config::kPositionBlocks * Config::kWidth),
+          tile_in_panel * (Config::kPositionBlocks * width_of(args)),
           tile_in_panel * int(tiling.strips.value) + strip};
 }
 
@@ -198,14 +257,6 @@ class Outputs {
   const int first_position;
   const int first;
   const int count;
-};
-
-// A slab of staged input is [limb][chunk][position].
-template <class Config>
-struct SlabLayout {
-  static constexpr int kChunkBytes = Config::kChunkPitch * sizeof(Chunk);
-  static constexpr int kLimbBytes = Config::kSlabChunks * kChunkBytes;
-  static constexpr int kBytes = Config::Operands::kLimbs * kLimbBytes;
 };
 
 template <class Config>

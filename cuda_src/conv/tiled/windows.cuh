@@ -44,7 +44,8 @@ struct Window {
   int columns;
 };
 
-// The sizes that a filter's windows come in are compiled in, so that their steps can be unrolled.
+// The sizes that a filter's windows come in may be compiled in, so that their steps can be
+// unrolled.
 template <int kRowCount, int kColumnCount>
 struct WindowSize {
   static constexpr int kRows = kRowCount;
@@ -68,6 +69,11 @@ struct Windows {
     const int y = height.first_tap(row);
     const int x = width.first_tap(column);
     return {{z, y, x}, height.taps_from(y, geometry.height), width.taps_from(x, geometry.width)};
+  }
+
+  DEVICE Point tap_of(const Window& window, int row, int column) const {
+    return {window.first_tap.z, window.first_tap.y + row * Index(height.phases.value),
+            window.first_tap.x + column * Index(width.phases.value)};
   }
 
   DEVICE Index taps_before(const Window& window, const Geometry& geometry) const {
@@ -94,5 +100,16 @@ struct StepLayout {
   static DEVICE int count(const Window& window) {
     const int taps = window.rows * window.columns;
     return kPairsTaps ? (taps + 1) / 2 : taps * kPerTap;
+  }
+
+  // In bytes, within the packed weights of a channel tile.
+  static DEVICE long long slab_start(const Windows& windows, const Geometry& geometry,
+                                     const Window& window, int window_index, int slab) {
+    if constexpr (kTight) {
+      const long long taps = windows.taps_before(window, geometry);
+      return (taps * windows.slabs * kPerTap + slab * count(window)) * kBytes;
+    } else {
+      return (1ll * window_index * windows.slabs + slab) * windows.slab_bytes;
+    }
   }
 };

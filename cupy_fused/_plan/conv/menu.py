@@ -68,7 +68,7 @@ def ranked(target: Target, one: Pass) -> list[Choice]:
     kept = []
     for _, table, index in sorted(costs, key=lambda each: each[0]):
         choice = row(table, index)
-        kind = (choice.seating, choice.normalizes) if isinstance(choice, Tiling) else type(choice)
+        kind = _kind_of(choice)
         # Strips are many, and differ most in what is compiled in.
         if isinstance(choice, Striping):
             seen[choice.walk] += 1
@@ -78,6 +78,14 @@ def ranked(target: Target, one: Pass) -> list[Choice]:
         if seen[kind] <= (_MOST_WALKS if kind is Striping else _MOST_OF_A_KIND):
             kept.append(choice)
     return kept
+
+
+def _kind_of(choice: Choice) -> object:
+    if not isinstance(choice, Tiling):
+        return type(choice)
+    seating = choice.seating
+    width = seating.width + seating.spare
+    return width, seating.crews, seating.channel_blocks, seating.splits > 1, choice.normalizes
 
 
 def cost_of(target: Target, one: Pass, choice: Choice) -> Cost:
@@ -152,7 +160,8 @@ def _offered(target: Target, one: Pass) -> list[Choice]:
     if not isinstance(typical, Tiling):
         return [direct.blocking(one)]
     models = [typical, *(_best_tiling(target, resized(one, size)) for size in sizes[1:])]
-    return _filled(refitted(one, card, [model for model in models if isinstance(model, Tiling)]))
+    tiled = [model for model in models if isinstance(model, Tiling)]
+    return _filled(refitted(one, card, target.wide, tiled))
 
 
 def _offered_stripings(target: Target, one: Pass, sizes: list[Size]) -> Striping | None:

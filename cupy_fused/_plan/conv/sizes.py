@@ -7,8 +7,9 @@ from typing import NamedTuple
 from ..._problem.layout import Shape, axis_order, dense_strides
 from ..chains import Chain
 from ..launch import Address
-from ..views import CHANNEL, View
+from ..views import CHANNEL, INNER, SAMPLE, View
 from .passes import Axis, Pass
+from .tile_maps import has_rows
 
 
 class Size(NamedTuple):
@@ -65,9 +66,13 @@ def _dense(view: View, shape: Shape) -> View:
 
 
 def _outline(chain: Chain) -> Chain:
-    """Of each operand only its identity, its type, and whether it varies along the inner axis."""
+    """Of each operand only its identity, its type, and which epilogues can take it."""
 
     def outlined(view: View) -> View:
-        return View(Address(view.address.slot), (), (0, 0, bool(view.strides[-1])), view.dtype)
+        if view.strides[INNER]:
+            strides = 0, int(has_rows(view)), 16
+        else:
+            strides = int(view.strides[SAMPLE] != 0), 0, 0
+        return View(Address(view.address.slot), (1, 2, 2), strides, view.dtype)
 
     return tuple(step.with_operands(outlined) for step in chain)

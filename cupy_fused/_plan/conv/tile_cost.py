@@ -18,7 +18,7 @@ from .rates import (
     second_pass_cycles,
 )
 from .tables import Column
-from .tile_shapes import OPERANDS, Tiling, reads_channels_last
+from .tile_shapes import OPERANDS, Copying, Staging, Tiling, reads_channels_last
 
 # Cycles of a staging warp, which has its scheduler's latencies to itself.
 _WINDOW = 160
@@ -34,6 +34,16 @@ _EVICTED = 0.35  # More for each load of lines that left L2 since the previous p
 _STAGE_INSTRUCTION = 1.7
 _FILL_SLAB = 310
 
+# Cycles of the tensor copy engine.
+_COPY_ROW = 1.5
+_COPY_SLAB = 100
+_COPY_LATENCY = 1100
+
+# Of clusters.
+_MERGE_SUMS = 2000
+_PAIR = 500
+_IN_CLUSTERS = 0.91
+
 # Cycles of a multiplying warp.
 _TAKE_SLAB = 41
 _TILE = 800
@@ -41,6 +51,9 @@ _UNBROKEN_STORE = 49
 _SCATTERED_STORE = 75
 _STORE_INSTRUCTION = 3.7
 _OPERAND_LATENCY = 1400
+_BUFFER_PASS = 300
+_BUFFERED_STORE = 6
+_BUFFERED_INSTRUCTION = 2
 _EXCHANGE = 11_000
 _MERGE_CHANNEL = 1400
 _MERGE_GROUP = 440  # For each further 8 channels of a group.
@@ -62,8 +75,10 @@ _BURSTS = 1.06
 
 
 def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> Column:
-    multiply, stage, store = _multiply(one, tiling), _stage(one, tiling), _store(one, tiling)
-    slabs, crews = tiling.cutting.windows * tiling.staging.slabs, tiling.seating.crews
+    seating, copies = tiling.seating, isinstance(tiling.staging, Copying)
+    slabs, crews = tiling.cutting.windows * tiling.staging.slabs / seating.splits, seating.crews
+    multiply, store = _multiply(one, tiling) / seating.splits, _store(one, tiling)
+    stage = (_copy if copies else _stage)(one, tiling) / seating.splits
     # Two crews that wait for one sample work in step, as one crew does.
     in_step = tiling.normalizes & (tiling.tiles > one.samples * tiling.blocks)
     # While both warpgroups store, staging only runs as far ahead as the ring is long.
@@ -74,14 +89,33 @@ def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> Column:
         np.maximum(multiply, stage - ahead) + pause,
         np.maximum(multiply, (multiply + store) / 2),
     )
-    compute += (tiling.slots == 2) * np.minimum(stage, slabs * _STARVED_SLAB)
+    if not copies:
+        compute += (tiling.slots == 2) * np.minimum(stage, slabs * _STARVED_SLAB)
 
-    waves = ceil_div(tiling.tiles, tiling.blocks)
-    on_chip = waves * overlapped(compute, stage, *_traffic(one, tiling))
-    start = stage / slabs + tiling.resident_bytes / L2_RATE + store / 2
-    launches = np.where(tiling.pack_rounds, LAUNCH, 2 * LAUNCH)
+    # Clusters leave out the multiprocessors of a processing cluster that fill no further one.
+    clusters = card.multiprocessors * _IN_CLUSTERS // seating.splits
+    at_once: Column = np.where(seating.splits > 1, np.maximum(1, clusters), tiling.blocks)
+    waves = ceil_div(tiling.tiles, at_once)
+    traffic = (each / seating.splits for each in _traffic(one, tiling))
+    on_chip = waves * overlapped(compute, stage, *traffic)
+    start = stage / slabs + tiling.resident_bytes / L2_RATE * (not copies) + store / 2
+    start += (seating.splits > 1) * waves * _MERGE_SUMS + (seating.sharers > 1) * _PAIR
+    launches = np.where(tiling.packs_ahead, 2 * LAUNCH, LAUNCH)
     second_pass = np.where(tiling.normalizes, 0, second_pass_cycles(one, card))
     return overlapped(on_chip, _tiled_memory(one, tiling, card)) + start + launches + second_pass
+
+
+def _copy(one: Pass, tiling: Tiling) -> Column:
+    """The engine's own time, or that of a ring too short to hide its latency."""
+    staging, seating = tiling.staging, tiling.seating
+    assert isinstance(staging, Copying)
+    slabs = tiling.cutting.windows * staging.slabs
+    streams_rows = staging.maps_weights & (tiling.resident_bytes == 0)
+    rows = slabs * staging.chunk_pitch / seating.sharers
+    rows += streams_rows * one.taps * staging.slabs * 64 * seating.channel_blocks
+    return np.maximum(
+        rows * _COPY_ROW + slabs * _COPY_SLAB, slabs * _COPY_LATENCY / (tiling.slots - 1)
+    )
 
 
 def _steps(one: Pass, tiling: Tiling) -> Column:
@@ -106,6 +140,7 @@ def _multiply(one: Pass, tiling: Tiling) -> Column:
 
 def _stage(one: Pass, tiling: Tiling) -> Column:
     cutting, staging, operands = tiling.cutting, tiling.staging, OPERANDS[one.op.precision]
+    assert isinstance(staging, Staging)
     turns = staging.slabs * staging.slab_chunks // staging.ways
     batches = ceil_div(turns, staging.batch)
     turn_values = staging.positions * operands.channels
@@ -135,10 +170,14 @@ def _stage(one: Pass, tiling: Tiling) -> Column:
 
 def _store(one: Pass, tiling: Tiling) -> Column:
     """From the last product to the last store."""
-    steps = (instructions_of(one.post) + 6 * one.measures) * _STORE_INSTRUCTION
-    per_value = np.where(tiling.cutting.unbroken, _UNBROKEN_STORE, _SCATTERED_STORE) + steps
-    cycles = _TILE + tiling.seating.width / 2 * per_value
-    cycles += _OPERAND_LATENCY * any(step.varies_along(INNER) for step in one.post)
+    width, instructions = tiling.seating.width, instructions_of(one.post) + 6 * one.measures
+    per_value = np.where(tiling.cutting.unbroken, _UNBROKEN_STORE, _SCATTERED_STORE)
+    per_value = per_value + instructions * _STORE_INSTRUCTION
+    patches = _TILE + (width + tiling.seating.spare) / 2 * per_value
+    patches += _OPERAND_LATENCY * any(step.varies_along(INNER) for step in one.post)
+    buffered: Column = ceil_div(width * one.out.item_size, 128) * _BUFFER_PASS
+    buffered = buffered + width / 2 * (_BUFFERED_STORE + instructions * _BUFFERED_INSTRUCTION)
+    cycles = np.where(tiling.buffers, buffered, patches)
     exchange = _EXCHANGE + _MERGE_CHANNEL * (ceil_div(16, tiling.panel_parts) - 1)
     exchange += _MERGE_GROUP * (ceil_div(one.group_channels, 8) - 1)
     return cycles + tiling.normalizes * exchange
@@ -150,9 +189,11 @@ def _traffic(one: Pass, tiling: Tiling) -> tuple[Column, Column]:
     steps = _steps(one, tiling)
     streamed = (tiling.resident_bytes == 0) * steps * seating.channel_blocks * 2048
     staged = (seating.positions + cutting.halo) * cutting.windows * one.in_channels
-    fetched = staged * one.x.item_size * min(one.axes[2].stride, 8) + streamed
+    copies = isinstance(tiling.staging, Copying)
+    waste = 1 if copies else min(one.axes[2].stride, 8)
+    fetched = staged * one.x.item_size * waste / seating.sharers + streamed
     operands = steps * (2048 + 32 * seating.width)
-    written = 2 * staged * 16 / OPERANDS[one.op.precision].channels + streamed
+    written = (2 - copies) * staged * 16 / OPERANDS[one.op.precision].channels + streamed
     shared = 2 // seating.crews * (operands + 1024 * seating.width) + written
     return fetched / L2_RATE, shared / SHARED_RATE
 
@@ -161,7 +202,7 @@ def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> Column:
     cutting, seating = tiling.cutting, tiling.seating
     no_junk_columns = (cutting.plane_rows <= 1) | (cutting.row_pitch <= cutting.strip_width)
     whole_sectors = cutting.unbroken & no_junk_columns & (one.positions % 8 == 0)
-    results = np.where(whole_sectors, 1, 1 + _TILE_EDGE / seating.width)
+    results = np.where(whole_sectors | (tiling.buffers > 0), 1, 1 + _TILE_EDGE / seating.width)
     results += (cutting.strips > 1) * _STRIP_EDGE / cutting.strip_width
     for operand in (view for view in operands_of(one.post) if view.strides[INNER]):
         again = operand.address == one.x.address

@@ -5,7 +5,12 @@ from typing import NamedTuple
 from ..views import CHANNEL
 from .passes import Pass
 
-BARRIER_BYTES = 256
+_BARRIER_BYTES = 256
+
+# What the copy engine swizzles must start on a multiple of this.
+SWIZZLE_BYTES = 1024
+
+BUFFER_BYTES = 8192
 
 # L1 gets what shared memory leaves, in steps. This is the last of them.
 CACHE_STEP_BYTES = 32 * 1024
@@ -59,6 +64,8 @@ class Cutting(NamedTuple):
     panel_positions: int
     unbroken: bool
     """Whether the outputs of a tile follow each other in the result."""
+    buffered: bool = False
+    """Whether the epilogue can be that of conv/tiled/buffers.cuh."""
 
     @property
     def halo(self) -> int:
@@ -72,6 +79,16 @@ class Seating(NamedTuple):
     crews: int = 1
     channel_blocks: int = 1
     position_blocks: int = 1
+    spare: int = 0
+    """Further positions that the kernel has registers for."""
+    splits: int = 1
+    """So many blocks share each tile, and sum some of its input channels each."""
+    sharers: int = 1
+    """So many blocks load their input together."""
+
+    @property
+    def inbox_bytes(self) -> int:
+        return (self.splits > 1) * 512 * self.width
 
     @property
     def positions(self) -> int:
@@ -102,11 +119,21 @@ class Staging(NamedTuple):
         return min(self.loaded, self.chunk_pitch - self.unbroken)
 
 
+class Copying(NamedTuple):
+    """In place of a staging, where the tensor copy engine loads the input."""
+
+    slab_chunks: int
+    slabs: int
+    chunk_pitch: int
+    """The positions of a slab."""
+    maps_weights: bool
+
+
 class Tiling(NamedTuple):
     core: str
     cutting: Cutting
     seating: Seating
-    staging: Staging
+    staging: Staging | Copying
     panels: int
     panel_tiles: int
     group_tiles: int
@@ -118,7 +145,9 @@ class Tiling(NamedTuple):
     """0 when the sum is short enough to stay in the tensor cores."""
     resident_bytes: int
     """0 when weights stream through the ring."""
-    transpose_bytes: int
+    buffers: int
+    """Of each warpgroup. 0 when the epilogue stores patches."""
+    epilogue_bytes: int
     slot_bytes: int
     slots: int
     pack_rounds: int
@@ -133,14 +162,35 @@ class Tiling(NamedTuple):
         return steps * 128 * self.seating.channel_blocks
 
     @property
+    def packs_ahead(self) -> bool:
+        mapped = isinstance(self.staging, Copying) and self.staging.maps_weights
+        return (self.pack_rounds == 0) & (mapped == 0)
+
+    @property
     def shared_bytes(self) -> int:
-        ring = self.slots * self.slot_bytes
-        zeros = 16 * self.seating.width * (self.staging.slab_chunks == 1)
-        return BARRIER_BYTES + 8 * self.transpose_bytes + self.resident_bytes + ring + zeros
+        fixed = fixed_bytes(self.seating, self.staging, self.buffers, self.epilogue_bytes)
+        return fixed + self.resident_bytes + self.slots * self.slot_bytes
 
     @property
     def panel_parts(self) -> int:
         return self.panel_tiles * self.cutting.strips * self.seating.position_blocks
+
+
+def barrier_bytes(staging: Staging | Copying, buffers: int) -> int:
+    swizzles = isinstance(staging, Copying) | (buffers > 0)
+    return _BARRIER_BYTES + swizzles * (SWIZZLE_BYTES - _BARRIER_BYTES)
+
+
+def fixed_bytes(seating: Seating, staging: Staging | Copying, buffers: int, epilogue: int) -> int:
+    """Shared memory other than the weights and the ring."""
+    zeros = 16 * seating.width * (staging.slab_chunks == 1)
+    return barrier_bytes(staging, buffers) + epilogue + seating.inbox_bytes + zeros
+
+
+def transpose_bytes(one: Pass, seating: Seating) -> int:
+    """Of each warp that stores patches."""
+    width = seating.width + seating.spare
+    return 20 * width if turns_quarters(one) else 16 * (width + 8)
 
 
 def reads_channels_last(one: Pass) -> bool:

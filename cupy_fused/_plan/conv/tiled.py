@@ -6,25 +6,32 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from .. import kernels
-from ..arguments import Address, Arguments, Scalar, Struct
+from ..arguments import Address, Arguments, Scalar, Struct, TensorMap
 from ..builder import Builder
-from ..chains import Chain, Step, chain_arguments, chain_code
+from ..chains import Chain, Step, chain_arguments, chain_code, in_primitives
+from ..code import Code
 from ..kernels import MmaCore, WgmmaCore
-from ..launch import ceil_div, divisor
+from ..launch import ceil_div, divisor, round_up
 from ..views import CHANNEL, SAMPLE, View, optional_arguments, optional_tensor
+from . import tile_maps
 from .passes import Pass
+from .rates import instructions_of
 from .tile_shapes import (
-    BARRIER_BYTES,
     OPERANDS,
+    SWIZZLE_BYTES,
+    Copying,
+    Staging,
     Tiling,
     Windowing,
+    barrier_bytes,
     reads_channels_last,
+    transpose_bytes,
     turns_quarters,
     writes_channels_last,
 )
 
-# From here cuDNN too rounds the largest float32 inputs up to infinity (measured on an H100).
-_LEAST_CONVERTED_CHANNELS = 16
+# For each sum. Beside more, copying the sums costs little.
+_MOST_UNROLLED_INSTRUCTIONS = 12
 
 
 class HeldNorm(NamedTuple):
@@ -40,8 +47,6 @@ class HeldNorm(NamedTuple):
 def launch(
     builder: Builder, one: Pass, tiling: Tiling, partials: Arguments, norm: HeldNorm | None = None
 ) -> None:
-    cutting = tiling.cutting
-    depth, height, width = one.axes
     early = list(takewhile(partial(_runs_on_sums, tiling), one.post))
     late = one.post[len(early) :]
     # Moments are cheaper to take from the sums, but only a patch knows the steps that come late.
@@ -53,43 +58,14 @@ def launch(
         kernel, norm_weight=optional_tensor(weight, 1), norm_bias=optional_tensor(bias, 0)
     )
 
-    weights = BARRIER_BYTES + 8 * tiling.transpose_bytes
-    ring = weights + tiling.resident_bytes
-    zeros = ring + tiling.slots * tiling.slot_bytes
-    tile_laps, tile_slots = divmod(cutting.windows * tiling.staging.slabs, tiling.slots)
     arguments = {
+        "maps": _maps(one, tiling, kernel),
         "geometry": one.geometry(),
         "windows": _windows(one, tiling),
-        "tiling": {
-            "channel_tiles": divisor(tiling.group_tiles * one.op.groups),
-            "group_tiles": divisor(tiling.group_tiles),
-            "strips": divisor(cutting.strips),
-            "panel_tiles": divisor(tiling.panel_tiles),
-            "row_pitch": divisor(cutting.row_pitch),
-            "plane_rows": divisor(cutting.plane_rows),
-            "sample_planes": divisor(depth.output_size),
-            "strip_width": divisor(cutting.strip_width),
-            "last_strip_width": divisor(
-                width.output_size % cutting.strip_width or cutting.strip_width
-            ),
-            "output_rows": divisor(height.output_size),
-            "input_columns": divisor(width.input_size),
-            "panel_planes": depth.output_size * one.samples // tiling.panels,
-            "staged_positions": tiling.seating.positions + cutting.halo,
-            "count": tiling.tiles,
-        },
-        "shared": {
-            "transposes": BARRIER_BYTES,
-            "weights": weights,
-            "ring": ring,
-            "zeros": zeros,
-            "slot_bytes": tiling.slot_bytes,
-            "slots": tiling.slots,
-            "tile_laps": tile_laps,
-            "tile_slots": tile_slots,
-        },
+        "tiling": _tiling(one, tiling),
+        "shared": _shared(tiling),
         "x": one.source(),
-        "packed_weights": None if kernel.pack_rounds else _pack(builder, one, tiling),
+        "packed_weights": _pack(builder, one, tiling) if tiling.packs_ahead else None,
         "packing": _packing(one, tiling, channel_tiles=1),
         "bundle": one.bundle_ends(),
         "slabs_per_flush": tiling.slabs_per_flush,
@@ -105,7 +81,71 @@ def launch(
         },
         "sink": one.sink(partials),
     }
-    builder.launch(kernel, tiling.blocks, arguments, tiling.shared_bytes)
+    cluster = tiling.seating.splits * tiling.seating.sharers
+    builder.launch(kernel, tiling.blocks, arguments, tiling.shared_bytes, cluster=cluster)
+
+
+def _tiling(one: Pass, tiling: Tiling) -> Arguments:
+    cutting, seating, staging = tiling.cutting, tiling.seating, tiling.staging
+    depth, height, width = one.axes
+    staged = seating.positions + cutting.halo
+    return {
+        "channel_tiles": divisor(tiling.group_tiles * one.op.groups),
+        "group_tiles": divisor(tiling.group_tiles),
+        "strips": divisor(cutting.strips),
+        "panel_tiles": divisor(tiling.panel_tiles),
+        "row_pitch": divisor(cutting.row_pitch),
+        "plane_rows": divisor(cutting.plane_rows),
+        "sample_planes": divisor(depth.output_size),
+        "strip_width": divisor(cutting.strip_width),
+        "last_strip_width": divisor(width.output_size % cutting.strip_width or cutting.strip_width),
+        "output_rows": divisor(height.output_size),
+        "input_columns": divisor(width.input_size),
+        "cluster": divisor(seating.splits * seating.sharers),
+        "width": seating.width,
+        "panel_planes": depth.output_size * one.samples // tiling.panels,
+        "staged_positions": staging.chunk_pitch if isinstance(staging, Copying) else staged,
+        "count": tiling.tiles,
+    }
+
+
+def _shared(tiling: Tiling) -> Arguments:
+    staging = tiling.staging
+    epilogue = barrier_bytes(staging, tiling.buffers)
+    inbox = epilogue + tiling.epilogue_bytes
+    weights = inbox + tiling.seating.inbox_bytes
+    ring = weights + tiling.resident_bytes
+    tile_laps, tile_slots = divmod(tiling.cutting.windows * staging.slabs, tiling.slots)
+    return {
+        "epilogue": epilogue,
+        "buffers": tiling.buffers,
+        "inbox": inbox,
+        "weights": weights,
+        "ring": ring,
+        "zeros": ring + tiling.slots * tiling.slot_bytes,
+        "slab_bytes": round_up(16 * staging.slab_chunks * staging.chunk_pitch, SWIZZLE_BYTES),
+        "slot_bytes": tiling.slot_bytes,
+        "slots": tiling.slots,
+        "tile_laps": tile_laps,
+        "tile_slots": tile_slots,
+    }
+
+
+def _maps(one: Pass, tiling: Tiling, kernel: kernels.Tiled) -> Arguments:
+    if kernel.maps == "NoMaps":
+        return {"none": 0}
+    cutting, seating, staging = tiling.cutting, tiling.seating, tiling.staging
+    maps = dict.fromkeys(("input", "weights", "result", "operand"), TensorMap())
+    if isinstance(staging, Copying):
+        pixels = staging.chunk_pitch // seating.sharers
+        maps["input"] = tile_maps.input_map(one, cutting, staging.slab_chunks, pixels)
+        if staging.maps_weights:
+            maps["weights"] = tile_maps.weight_map(one, staging.slab_chunks, seating.channel_blocks)
+    if isinstance(kernel.epilogue, kernels.BufferedEpilogue):
+        maps["result"] = tile_maps.output_map(one, one.out)
+        for operand in tile_maps.whole_operands(one):
+            maps["operand"] = tile_maps.output_map(one, operand, cutting)
+    return maps
 
 
 def _runs_on_sums(tiling: Tiling, step: Step) -> bool:
@@ -114,43 +154,76 @@ def _runs_on_sums(tiling: Tiling, step: Step) -> bool:
 
 
 def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
-    staging = tiling.staging
-    run = staging.run
-    rows, columns = tiling.cutting.rows.sizes, tiling.cutting.columns.sizes
-    sizes = [f"WindowSize<{height}, {width}>" for height in rows for width in columns]
+    cutting, seating, staging = tiling.cutting, tiling.seating, tiling.staging
+    sizes = [f"WindowSize<{a}, {b}>" for a in cutting.rows.sizes for b in cutting.columns.sizes]
+    width, copies = seating.width + seating.spare, isinstance(staging, Copying)
     # A full set of sums leaves the multiplying threads no registers to spare.
-    full = tiling.seating.width * (2 if tiling.slabs_per_flush else 1) == 256
-    core = WgmmaCore(104 if full else 152) if tiling.core == "wgmma" else MmaCore()
-    converts = one.op.precision == "tf32" and one.in_channels >= _LEAST_CONVERTED_CHANNELS
-    return kernels.Tiled(
+    full = width * (2 if tiling.slabs_per_flush else 1) == 256
+    loader_registers = 56 if copies else 104 if full else 152
+    converts = one.op.precision == "tf32" and one.in_channels >= tile_maps.LEAST_CONVERTED_CHANNELS
+    buffered = (
+        tiling.buffers and tile_maps.suits_buffers(one) and tile_maps.can_buffer(one, cutting)
+    )
+    kernel = kernels.Tiled(
         **one.configuration(one.out.longest_run(CHANNEL, one.out_channels, most=4)),
-        **tiling.seating._asdict(),
-        pre=chain_code(one.pre, CHANNEL, run),
+        pre=chain_code(one.pre, CHANNEL, staging.run if isinstance(staging, Staging) else 1),
+        loader=_loader(one, staging),
+        core=WgmmaCore(loader_registers) if tiling.core == "wgmma" else MmaCore(),
+        epilogue=kernels.PatchEpilogue(
+            channels_last=writes_channels_last(one), transpose_bytes=transpose_bytes(one, seating)
+        ),
+        maps="TensorMaps" if copies or buffered else "NoMaps",
+        width=width,
+        least_width=width // 2 + 32 if copies else width,
+        crews=seating.crews,
+        channel_blocks=seating.channel_blocks,
+        position_blocks=seating.position_blocks,
+        splits=seating.splits > 1,
         normalizes=tiling.normalizes,
         weight=one.weight.element,
         bundle=one.bundle,
         pack_rounds=tiling.pack_rounds,
-        core=core,
         operands="ConvertedTf32Operands" if converts else OPERANDS[one.op.precision].name,
-        window_sizes=f"SizeList<{', '.join(sizes)}>",
-        spans_samples=tiling.cutting.spans_samples,
+        window_sizes="SizeList<>" if copies else f"SizeList<{', '.join(sizes)}>",
+        spans_samples=cutting.spans_samples,
         resident_weights=tiling.resident_bytes > 0,
         flushes=tiling.slabs_per_flush > 0,
         slab_chunks=staging.slab_chunks,
-        chunk_pitch=staging.chunk_pitch,
-        stage_ways=staging.ways,
-        stage_positions=staging.positions,
-        stage_batch=staging.batch,
-        whole_slabs=one.in_channels % (staging.slab_chunks * OPERANDS[one.op.precision].channels)
-        == 0,
         whole_patches=one.out_channels % (16 if turns_quarters(one) else 4) == 0,
-        unbroken_input=staging.unbroken,
-        unbroken_output=tiling.cutting.unbroken,
-        input_run=run,
-        input_channels_last=reads_channels_last(one),
-        output_channels_last=writes_channels_last(one),
-        transpose_bytes=tiling.transpose_bytes,
+        unbroken_output=cutting.unbroken and not copies,
     )
+    if not buffered:
+        return kernel
+    epilogue = kernels.BufferedEpilogue(
+        has_operand=bool(tile_maps.whole_operands(one)),
+        has_long_steps=instructions_of(one.post) > _MOST_UNROLLED_INSTRUCTIONS,
+    )
+    return replace(kernel, epilogue=epilogue, post=_buffered_code(one))
+
+
+def _loader(one: Pass, staging: Staging | Copying) -> kernels.Stager | kernels.Copier:
+    if isinstance(staging, Copying):
+        return kernels.Copier(maps_weights=staging.maps_weights)
+    slab_channels = staging.slab_chunks * OPERANDS[one.op.precision].channels
+    return kernels.Stager(
+        chunk_pitch=staging.chunk_pitch,
+        ways=staging.ways,
+        positions=staging.positions,
+        batch=staging.batch,
+        run=staging.run,
+        whole_slabs=one.in_channels % slab_channels == 0,
+        unbroken=staging.unbroken,
+        channels_last=reads_channels_last(one),
+    )
+
+
+def _buffered_code(one: Pass) -> Code:
+    code, whole = chain_code(one.post), tile_maps.whole_operands(one)
+    loads = (
+        load._replace(tensor=f"Buffered<{view.element}>") if view in whole else load
+        for load, view in zip(code.loads, in_primitives(tuple(one.post)).operands, strict=True)
+    )
+    return replace(code, loads=tuple(loads))
 
 
 def _pack(builder: Builder, one: Pass, tiling: Tiling) -> Address:

@@ -4,38 +4,16 @@
 
 namespace ptx {
 
-struct BarrierState {
-  short arrivals;
-  short missing;
-  unsigned phase;
-};
-
-DEVICE BarrierState& state_of(unsigned barrier) {
-  return *reinterpret_cast<BarrierState*>(machine::checked_shared(barrier, 8, 8));
-}
-
 DEVICE void barrier_init(unsigned barrier, int arrivals) {
-  state_of(barrier) = {short(arrivals), short(arrivals), 0};
-}
-
-// A phase that has all its arrivals still waits for its bulk copies. They land only when somebody
-// needs that phase to be over.
-DEVICE BarrierState& settled_state_of(unsigned barrier) {
-  BarrierState& state = state_of(barrier);
-  if (state.missing == 0) {
-    machine::land_copies(barrier);
-    state = {state.arrivals, state.arrivals, state.phase ^ 1};
-  }
-  return state;
+  machine::init_barrier(barrier, arrivals);
 }
 
 DEVICE void barrier_arrive(unsigned barrier) {
-  --settled_state_of(barrier).missing;
-  machine::progress();
+  machine::arrive(barrier);
 }
 
 DEVICE void barrier_wait(unsigned barrier, unsigned parity) {
-  while (settled_state_of(barrier).phase == parity) {
+  while (machine::phase_of(barrier) == parity) {
     machine::yield();
   }
 }
@@ -53,12 +31,14 @@ DEVICE void wait_for_own_copies() {
   machine::finish_groups(0);
 }
 
-// The target is spoilt at once, since a real copy may also land early.
+DEVICE void barrier_expect(unsigned barrier, int bytes) {
+  machine::expect_bytes(barrier, bytes);
+}
+
 DEVICE void copy_bulk_async(unsigned target, const void* source, int bytes, unsigned barrier) {
   machine::check_global(source, bytes, 16);
-  settled_state_of(barrier);
-  char* place = static_cast<char*>(memset(machine::checked_shared(target, bytes, 16), 0xff, bytes));
-  machine::start_copy({place, source, bytes, barrier});
+  barrier_expect(barrier, bytes);
+  machine::start_copy(target, source, bytes, barrier);
 }
 
 DEVICE void fence_async_proxy() {}

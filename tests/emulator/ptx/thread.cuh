@@ -8,6 +8,7 @@ using machine::block_count;
 using machine::block_index;
 using machine::shared_memory;
 using machine::sync_block;
+using machine::sync_warpgroup;
 using machine::thread_index;
 
 DEVICE int lane_index() {
@@ -39,6 +40,10 @@ DEVICE unsigned lanes_where(bool condition) {
 
 DEVICE int warp_index() {
   return shuffle(thread_index() / 32, 0);
+}
+
+DEVICE bool is_elected() {
+  return shuffle(0, 0) == lane_index();
 }
 
 DEVICE unsigned shared_address(int offset) {
