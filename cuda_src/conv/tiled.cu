@@ -26,19 +26,25 @@ DEVICE void pack_resident_weights(const Args<Config>& args) {
   }
 }
 
+// A kernel that starts early gets this far while the one before it ends.
 template <class Config>
-DEVICE void prepare_shared_memory(const Args<Config>& args) {
+DEVICE void set_up_barriers(const Args<Config>& args) {
   init_ring_barriers(args);
-  if constexpr (Config::kPackRounds > 0) {
-    pack_resident_weights(args);
-  }
-  Config::Loader::prepare(args);
-  Config::Epilogue::prepare(args);
-  Config::Core::accept_staged();
-  ptx::sync_block();
+  Config::Loader::set_up(args);
+  Config::Epilogue::set_up(args);
   if (is_in_cluster(args)) {
     ptx::meet_cluster();
   }
+}
+
+template <class Config>
+DEVICE void fill_shared_memory(const Args<Config>& args) {
+  if constexpr (Config::kPackRounds > 0) {
+    pack_resident_weights(args);
+  }
+  Config::Loader::fill(args);
+  Config::Core::accept_staged();
+  ptx::sync_block();
 }
 
 template <class Config>
@@ -57,7 +63,8 @@ DEVICE void load_tiles(const Args<Config>& args) {
 
 template <class Config>
 DEVICE void finish_tile(const Args<Config>& args, const Tile& tile, const WarpShare& share,
-                        Sums<Config>& sums, typename Config::Epilogue& epilogue) {
+                        Sums<Config>& sums, EarlySteps<Config>& early,
+                        typename Config::Epilogue& epilogue) {
   if constexpr (Config::kSplits) {
     if (!merge_sums(args, sums)) {
       return;
@@ -66,7 +73,10 @@ DEVICE void finish_tile(const Args<Config>& args, const Tile& tile, const WarpSh
   if (epilogue.skips(share)) {
     return;
   }
-  apply_early_steps(args, tile, share, sums);
+  if constexpr (!Config::kFetchesAhead) {
+    early.fetch(args, tile, share);
+  }
+  early.apply(args, sums);
   if constexpr (Config::kMeasuresSums) {
     measure_sums(args, tile, share, sums);
   }
@@ -84,11 +94,16 @@ DEVICE void compute_tiles(const Args<Config>& args, int warpgroup) {
   typename Config::Epilogue epilogue(args, warpgroup);
   const int first = first_tile(args) + seat.crew * ptx::block_count();
   for (int index = first; index < args.tiling.count; index += Config::kCrews * ptx::block_count()) {
+    EarlySteps<Config> early;
+    if constexpr (Config::kFetchesAhead) {
+      const Tile tile = tile_at(args, index);
+      early.fetch(args, tile, share_of(args, tile, seat));
+    }
     epilogue.expect(index, seat);
     Sums<Config> sums;
     multiplier.multiply_tile(sums);
     const Tile tile = tile_at(args, index);
-    finish_tile(args, tile, share_of(args, tile, seat), sums, epilogue);
+    finish_tile(args, tile, share_of(args, tile, seat), sums, early, epilogue);
   }
   epilogue.end();
   // The other block may still have slots to release in this one.
@@ -101,7 +116,13 @@ DEVICE void compute_tiles(const Args<Config>& args, int warpgroup) {
 template <class Config>
 DEVICE void run(const Args<Config>& args) {
   static_assert(Config::kCrews * Config::kChannelBlocks * Config::kPositionBlocks == 2);
-  prepare_shared_memory(args);
+  set_up_barriers(args);
+  if constexpr (Config::kStartsEarly) {
+    if (!ptx::take_turn()) {
+      return;
+    }
+  }
+  fill_shared_memory(args);
   const int warpgroup = ptx::warp_index() / 4;
   if (warpgroup == 0) {
     Config::Core::become_loader();

@@ -68,6 +68,16 @@ DEVICE unsigned shared_address(int offset) {
   return static_cast<unsigned>(__cvta_generic_to_shared(shared_memory())) + offset;
 }
 
+// From sm_90, for a kernel that may start before the one that it follows has ended. This lets the
+// next one start, and waits for that end. It returns true, but the compiler cannot know that, and
+// so moves no non-coherent load ahead of it.
+DEVICE bool take_turn() {
+  unsigned long long time;
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait; mov.u64 %0, %%clock64;"
+               : "=l"(time)::"memory");
+  return __any_sync(kWholeWarp, time != ~0ull);
+}
+
 // From sm_90. True in one lane, always the same. The whole warp must call. Unlike a test of the
 // lane's index, it lets the compiler keep that lane's work in uniform registers.
 DEVICE bool is_elected() {

@@ -289,6 +289,8 @@ class Pack(Kernel):
     file = "conv/pack.cu"
     weight: str = "float"
     bundle: int = 1
+    long_phases: int = 1
+    phases_outermost: bool = False
     operands: str = "Tf32Operands"
     slab_chunks: int = 2
     channel_blocks: int = 1
@@ -334,6 +336,8 @@ class Tiled(Convolving):
     maps: str = "NoMaps"
     weight: str = "float"
     bundle: int = 1
+    long_phases: int = 1
+    phases_outermost: bool = False
     pack_rounds: int = 0
     operands: str = "Tf32Operands"
     early: Code = NO_STEPS
@@ -345,6 +349,8 @@ class Tiled(Convolving):
     width: int = 128
     least_width: int = 128
     splits: bool = False
+    starts_early: bool = False
+    fetches_ahead: bool = False
     crews: int = 2
     channel_blocks: int = 1
     position_blocks: int = 1

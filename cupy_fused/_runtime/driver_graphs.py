@@ -22,6 +22,9 @@ _KERNEL_NODE = Struct("P 3I 3I I P 3P")
 # A CUDA_MEMSET_NODE_PARAMS: address, pitch, value, size of an element, width and height.
 _FILL_NODE = Struct("P N I I N N")
 
+# A CUgraphEdgeData: from the programmatic port to the default one, of the programmatic type.
+_EARLY_EDGE = bytes((1, 0, 1, 0, 0, 0, 0, 0))
+
 Call = tuple[Plan, Sequence[float], Sequence[int]]
 """With its scalars and its pointers."""
 
@@ -34,11 +37,13 @@ class DriverGraph:
         self._ready = c_void_p()
         _check(driver.cuGraphCreate(byref(graph), 0))
         try:
-            last = c_void_p()
+            last, follows_kernel = c_void_p(), False
             for plan, scalars, pointers in calls:
                 for stage in plan.stages:
                     node = c_void_p()
-                    place = byref(node), graph, byref(last), c_size_t(bool(last))
+                    early = follows_kernel and isinstance(stage, Launch) and stage.starts_early
+                    waits = bool(last) and not early
+                    place = byref(node), graph, byref(last) if waits else None, c_size_t(waits)
                     if isinstance(stage, Fill):
                         _add_fill(place, stage, pointers)
                     else:
@@ -48,7 +53,13 @@ class DriverGraph:
                         if attribute := attribute_of(stage):
                             kind, value = attribute[0], byref(attribute, 8)
                             _check(driver.cuGraphKernelNodeSetAttribute(node, kind, value))
-                    last = node
+                    if early:
+                        edge = byref(last), byref(node), _EARLY_EDGE, c_size_t(1)
+                        _check(driver.cuGraphAddDependencies_v2(graph, *edge))
+                    last, follows_kernel = (
+                        node,
+                        isinstance(stage, Launch) and not stage.kernel.cooperative,
+                    )
             _check(driver.cuGraphInstantiateWithFlags(byref(self._ready), graph, c_ulonglong(0)))
         finally:
             driver.cuGraphDestroy(graph)

@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +12,7 @@ from .._plan import Card
 
 _INSTALL = "install cupy-fused[cuda12], or cupy-fused[cuda13] beside CUDA 13 packages"
 _OLDEST_ARCHITECTURE = 75
+_EARLY_STARTS = 12030  # The first driver that has them in graphs.
 _INITIALIZATION_ERROR = 3  # cudaErrorInitializationError
 _FORKED = (
     "CUDA does not work in a process forked after its parent used the card; start workers with "
@@ -83,9 +85,10 @@ def card_of(device: int) -> Card:
 @cache
 def _read_card(device: int) -> Card:
     facts = cupy.cuda.runtime.getDeviceProperties(device)
-    return Card.of(
+    card = Card.of(
         facts["name"].decode(),
         10 * facts["major"] + facts["minor"],
         facts["multiProcessorCount"],
         facts["sharedMemPerBlockOptin"],
     )
+    return replace(card, starts_early=cupy.cuda.runtime.driverGetVersion() >= _EARLY_STARTS)

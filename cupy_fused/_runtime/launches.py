@@ -29,7 +29,9 @@ _PARAMETERS = Struct("P")
 # Or they come packed: CU_LAUNCH_PARAM_BUFFER_POINTER and _SIZE, each with its address, and the end.
 _EXTRA = Struct("5P")
 
-_COOPERATIVE, _CLUSTER_DIMENSION = 2, 4  # CUlaunchAttributeID
+# A CUlaunchAttribute: its kind, padding, and 64 bytes that hold its value.
+_Attribute = c_uint * 18
+_COOPERATIVE, _CLUSTER_DIMENSION, _EARLY_START = 2, 4, 6  # CUlaunchAttributeID
 
 
 PAIR = 2
@@ -58,11 +60,11 @@ def launches_of(plan: Plan, scalars: Sequence[float], device: int, card: Card) -
 
 
 def attribute_of(launch: Launch) -> "Array[c_uint] | None":
-    """A CUlaunchAttribute: its kind, padding, and 64 bytes that hold its value."""
+    """Of those that a graph's node has too."""
     if launch.kernel.cooperative:
-        return (c_uint * 18)(_COOPERATIVE, 0, 1)
+        return _Attribute(_COOPERATIVE, 0, 1)
     if launch.cluster > 1:
-        return (c_uint * 18)(_CLUSTER_DIMENSION, 0, launch.cluster, 1, 1)
+        return _Attribute(_CLUSTER_DIMENSION, 0, launch.cluster, 1, 1)
     return None
 
 
@@ -110,13 +112,13 @@ def _launch(launch: Launch, scalars: Sequence[float], kernel: Any, constants: An
     # As in CuPy's launches, an empty grid gets one block, which finds nothing to do.
     geometry = max(launch.blocks, 1), 1, 1, launch.threads, 1, 1, launch.shared_bytes
     started = Started(launch.kernel.name, geometry[:3], geometry[3:6], launch.shared_bytes)
-    attribute = attribute_of(launch)
+    early = _Attribute(_EARLY_START, 0, 1) if launch.starts_early else None
+    wanted = [*filter(None, (attribute_of(launch), early))]
+    attributes = (_Attribute * len(wanted))(*wanted)
 
     @lru_cache(maxsize=16)
     def config_for(stream: int) -> bytes:
-        return _CONFIG.pack(
-            *geometry, stream, addressof(attribute) if attribute else 0, bool(attribute)
-        )
+        return _CONFIG.pack(*geometry, stream, addressof(attributes), len(attributes))
 
     def queue(pointers: Sequence[int], stream: int) -> None:
         words = pack(pointers)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from emulator import card_with
 from layers import MODES, affine, batch_norm, channels_last, layer
-from oracle import check
+from oracle import check, check_last
 from planning import kernels_of, plan_of
 
 import cupy_fused as cf
@@ -67,6 +67,49 @@ def test_phases_in_bundles(tiled_path, choose, shape, taps, stride, padding, gro
     for post in (residual, ["gelu", cf.GroupNorm(2)], norm, [residual, norm]):
         choose_two()
         check(conv, x, weight, bias, stride, padding, groups=groups, post=post, precision="float32")
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "stride", "padding", "passes"),
+    [
+        ((2, 8, 5, 37), (3, 3), 2, 1, 2),
+        ((2, 8, 3, 4, 9), (3, 2, 5), (1, 1, 2), 0, 1),
+        ((2, 400, 21), (7,), 4, 2, 1),
+        ((2, 8, 21), (3,), 4, 0, 1),
+        ((2, 8, 70), (10,), 5, 3, 1),
+        ((2, 8, 3, 21), (2, 17), (1, 7), (0, 9), 2),
+        ((1, 8, 3), (150,), 67, 1, 2),
+    ],
+)
+def test_phases_with_unlike_taps(tiled_path, choose, shape, taps, stride, padding, passes):
+    choose(lambda options: random.Random(shape[-1]).choice(options))
+    conv, x, weight, bias = layer(tiled_path, shape, 6, taps, transposed=True)
+    call = partial(conv, x, weight, bias, stride, padding)
+    names = [each.name for each in kernels_of(plan_of(call, card_with(tiled_path.core)))]
+    assert names.count("conv_tiled") == passes
+    post = cf.GroupNorm(2) if passes == 2 else cf.Add(torch.randn_like(call()))
+    check(conv, x, weight, bias, stride, padding, post=post, precision="float32")
+    x[0, 0].view(-1)[::5] = torch.inf
+    transposed = getattr(torch, f"conv_transpose{len(taps)}d")
+    expected = transposed(x.double().cpu(), weight.double().cpu(), None, stride, padding)
+    assert torch.equal(call().isfinite().cpu(), expected.isfinite())
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(16, 8), (9, 4)])
+def test_bundles_with_the_channels_last(tiled_path, taps, stride):
+    conv, x, weight, bias = layer(tiled_path, (2, 16, 45), 48, (taps,), transposed=True)
+    call = partial(conv, channels_last(x), weight, bias, stride, 3, precision="tf32")
+    assert kernels_of(plan_of(call, card_with(tiled_path.core)))[-1].phases_outermost
+    post = [batch_norm(tiled_path, 48, False), cf.Add(torch.randn_like(call()))]
+    check_last(conv, channels_last(x), weight, bias, stride, 3, post=post, precision="tf32")
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32"])
+def test_a_large_stride_takes_few_launches_and_little_memory(precision):
+    x, weight = torch.empty(8, 2050, 500), torch.empty(2050, 1, 2048)
+    plan = plan_of(lambda: cf.conv_transpose1d(x, weight, stride=441, precision=precision))
+    assert len(plan.stages) <= 6
+    assert plan.scratch_bytes <= weight.nbytes
 
 
 @pytest.mark.parametrize(("taps", "stride"), [((3, 3), 2), ((2, 5, 7), (1, 2, 3))])

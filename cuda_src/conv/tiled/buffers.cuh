@@ -35,7 +35,7 @@ class BufferedEpilogue {
   static constexpr int kValues = kPositions / 2;
 
  public:
-  static DEVICE void prepare(const Args<Config>& args) {
+  static DEVICE void set_up(const Args<Config>& args) {
     if (ptx::thread_index() == 32) {
       ptx::prefetch_map(args.maps.result);
     }

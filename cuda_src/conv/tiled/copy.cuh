@@ -33,7 +33,7 @@ class Copier {
     return args.shared.slab_bytes;
   }
 
-  static DEVICE void prepare(const Args<Config>& args) {
+  static DEVICE void set_up(const Args<Config>& args) {
     if (ptx::thread_index() == 0) {
       ptx::prefetch_map(args.maps.input);
       if constexpr (kMapsWeights) {
@@ -41,6 +41,8 @@ class Copier {
       }
     }
   }
+
+  static DEVICE void fill(const Args<Config>&) {}
 
   static DEVICE bool takes_part() {
     return ptx::warp_index() == 0 && ptx::is_elected();
@@ -59,7 +61,7 @@ class Copier {
     const SlabRange slabs = own_slabs(args);
     resident = ptx::shared_address(args.shared.weights);
     for (int index = 0; index < args.windows.count; ++index) {
-      const Window window = args.windows.at(index, geometry);
+      const Window window = args.windows.template at<Config>(index, geometry);
       for (int slab = slabs.first; slab < slabs.first + slabs.count; ++slab) {
         const unsigned filled = filled_barrier(ring.slot);
         Pixel pixel = start;

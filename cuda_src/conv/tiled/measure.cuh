@@ -33,16 +33,28 @@ DEVICE WarpShare share_of(const Args<Config>& args, const Tile& tile, const Seat
           Index(tile.part) * Config::kPositionBlocks + seat.position_block};
 }
 
+// Their operands are those of a thread's two channels.
 template <class Config>
-DEVICE void apply_early_steps(const Args<Config>& args, const Tile& tile, const WarpShare& share,
-                              Sums<Config>& sums) {
+class EarlySteps {
+ public:
+  DEVICE void fetch(const Args<Config>& args, const Tile& tile, const WarpShare& share) {
 #pragma unroll
-  for (int i = 0; i < Config::kWidth / 2; ++i) {
-    float run[1] = {sums[i]};
-    args.early.apply({tile.panel, share.existing_channel(i / 2 % 2) / Config::kBundle, 0}, run);
-    sums[i] = run[0];
+    for (int half = 0; half < 2; ++half) {
+      const Index channel = unbundled<Config>(args.geometry, share.existing_channel(half)).channel;
+      args.early.fetch({tile.panel, channel, 0}, of_half[half]);
+    }
   }
-}
+
+  DEVICE void apply(const Args<Config>& args, Sums<Config>& sums) const {
+#pragma unroll
+    for (int i = 0; i < Config::kWidth / 2; ++i) {
+      sums[i] = args.early.results(sums[i], of_half[i / 2 % 2], 0).value[0];
+    }
+  }
+
+ private:
+  typename Config::Early::template Fetched<1> of_half[2];
+};
 
 // The moments of a thread's two channels, as distances from the mean of its first 16 values. That
 // is near enough to lose two bits at most. It is itself summed as distances from one of the values,

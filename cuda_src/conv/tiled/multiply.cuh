@@ -34,8 +34,6 @@ class Multiplier {
     }
   }
 
-  // Tensor cores truncate as they accumulate, an error that grows with the number of terms. Long
-  // sums therefore move into ordinary float32 sums every few slabs.
   DEVICE void multiply_tile(Sums<Config>& sums) {
     const int slabs = args.windows.count * own_slabs(args).count;
     window_index = 0;
@@ -45,18 +43,10 @@ class Multiplier {
       ptx::barrier_wait(turn_barrier(seat.crew), turn_parity);
       turn_parity ^= 1;
     }
-    if constexpr (Config::kFlushes) {
-      clear(sums);
-      for (int done = 0; done < slabs; done += args.slabs_per_flush) {
-        Sums<Config> recent;
-        multiply_slabs(recent, lesser(args.slabs_per_flush, slabs - done),
-                       done + args.slabs_per_flush >= slabs);
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          sums[i] += recent[i];
-        }
-      }
+    if constexpr (Config::kFlushes || kHasShortPhases<Config>) {
+      multiply_in_stretches(sums, slabs);
     } else {
+      clear(sums);
       multiply_slabs(sums, slabs, true);
     }
     if constexpr (Config::kCrews == 2) {
@@ -76,8 +66,40 @@ class Multiplier {
     }
   }
 
-  DEVICE void multiply_slabs(Sums<Config>& sums, int slabs, bool ends_tile) {
+  // Tensor cores truncate as they accumulate, an error that grows with the number of terms. Long
+  // sums therefore move into ordinary float32 sums every few slabs.
+  DEVICE void multiply_in_stretches(Sums<Config>& sums, int slabs) {
+    const int first_tap_end =
+        kHasShortPhases<Config> ? args.windows.in_column.value * own_slabs(args).count : 0;
     clear(sums);
+    for (int done = 0; done < slabs;) {
+      const int left = (done < first_tap_end ? first_tap_end : slabs) - done;
+      const int count = Config::kFlushes ? lesser(args.slabs_per_flush, left) : left;
+      done += count;
+      if constexpr (Config::kFlushes) {
+        Sums<Config> recent;
+        clear(recent);
+        multiply_slabs(recent, count, done == slabs);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          sums[i] += recent[i];
+        }
+      } else {
+        multiply_slabs(sums, count, done == slabs);
+      }
+      if constexpr (kHasShortPhases<Config>) {
+        static_assert(8 % Config::kBundle == 0);
+        const int phase = ptx::lane_index() / 4 % Config::kBundle;
+        const bool starts_again = done == first_tap_end && phase >= Config::kLongPhases;
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          sums[i] = starts_again ? 0 : sums[i];
+        }
+      }
+    }
+  }
+
+  DEVICE void multiply_slabs(Sums<Config>& sums, int slabs, bool ends_tile) {
     Core::pin(sums);
     const int last = queue_by_width(sums, slabs);
     if (Config::kCrews == 2 && ends_tile) {
@@ -104,7 +126,7 @@ class Multiplier {
     int previous = kNoSlot;
     do {
       if (slabs_left_in_window == 0) {
-        window = args.windows.at(window_index++, args.geometry);
+        window = args.windows.template at<Config>(window_index++, args.geometry);
         slabs_left_in_window = own_slabs(args).count;
       }
       --slabs_left_in_window;

@@ -32,7 +32,7 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const W
   const auto [window_index, slab] = packing.window_slabs.split(first_slab + pair / kPairs);
   const auto [tile_index, window_in_tile] = packing.tile_windows.split(window_index);
   const auto [group, tile] = packing.group_tiles.split(tile_index);
-  const Window window = windows.at(window_in_tile, geometry);
+  const Window window = windows.at<Config>(window_in_tile, geometry);
 
   const int tap = Steps::kPairsTaps ? half_step : step / Steps::kPerTap;
   const int chunk = Steps::kPairsTaps ? 0 : step % Steps::kPerTap * 2 + half;
@@ -40,11 +40,14 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const W
   const Index first_in = (slab * Config::kSlabChunks + chunk) * Operands::kChannels;
   const Point point = windows.tap_of(window, tap / window.columns, tap % window.columns);
   const Filter& filter = packing.filter;
-  const Index start = group * filter.group_stride + out / Config::kBundle * filter.out_stride +
-                      out % Config::kBundle * packing.bundle_stride + tap_offset(filter, point);
+  const auto [channel, phase] = unbundled<Config>(geometry, out);
+  const Index start = group * filter.group_stride + channel * filter.out_stride +
+                      phase * packing.bundle_stride + tap_offset(filter, point);
+  const bool lacks_tap = kHasShortPhases<Config> && point.x == 0 && phase >= Config::kLongPhases;
   // Only the store is under a branch, so that the loads of successive calls overlap.
   const bool needed = index < packing.chunks && (!Steps::kTight || step < Steps::count(window));
-  const bool exists = needed && tap < window.rows * window.columns && out < geometry.out_channels;
+  const bool exists =
+      needed && tap < window.rows * window.columns && out < geometry.out_channels && !lacks_tap;
 
   float values[Operands::kChannels];
 #pragma unroll

@@ -39,8 +39,10 @@ class Stager {
     return Operands::kLimbs * kLimbBytes;
   }
 
-  // By the whole block.
-  static DEVICE void prepare(const Args<Config>& args) {
+  static DEVICE void set_up(const Args<Config>&) {}
+
+  // What stays in shared memory, by the whole block.
+  static DEVICE void fill(const Args<Config>& args) {
     if constexpr (Config::kResidentWeights && Config::kPackRounds == 0) {
       constexpr int kRound = Config::kThreads * sizeof(Chunk);
       const char* packed = weights_of(args, tile_at(args, ptx::block_index()).channel_tile);
@@ -69,7 +71,7 @@ class Stager {
   DEVICE void load_tile(const Tile& tile) {
     weights = weights_of(args, tile.channel_tile);
     for (int index = 0; index < args.windows.count; ++index) {
-      const Window window = args.windows.at(index, args.geometry);
+      const Window window = args.windows.template at<Config>(index, args.geometry);
       const Own own(args, tile, window, first_position);
       if constexpr (Config::kSplits) {
         weights =

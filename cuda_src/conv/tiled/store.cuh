@@ -26,10 +26,10 @@ class TileStore {
   }
 
   DEVICE void store(const Sums<Config>& sums) const {
-    if constexpr (Config::kBundle > 1) {
-      store_bundles(sums);
-    } else if constexpr (Settings::kChannelsLast) {
+    if constexpr (Settings::kChannelsLast) {
       store_channels_last(sums);
+    } else if constexpr (Config::kBundle > 1) {
+      store_bundles(sums);
     } else {
       store_channels_first(sums);
     }
@@ -104,12 +104,17 @@ class TileStore {
     return {args, tile, share.first_position + first, lesser(kWidth / kPasses, left)};
   }
 
-  // Neighbouring lanes take the phases of one position, which are neighbours in the output.
+  // Neighbouring lanes take the phases of one position, which are neighbours in the output. If the
+  // warp's channels are not whole bundles, each lane keeps to one of them.
   DEVICE void store_bundles(const Sums<Config>& sums) const {
-    constexpr int kBundle = Config::kBundle;
-    constexpr int kRealChannels = 16 / kBundle;
-    constexpr int kPlaces = kWidth / kPasses * kBundle / 32;
-    const int phase = ptx::lane_index() % kBundle;
+    constexpr bool kWhole = 16 % Config::kBundle == 0;
+    constexpr int kAcross = kWhole ? Config::kBundle : 16;
+    constexpr int kRealChannels = 16 / kAcross;
+    constexpr int kPlaces = kWidth / kPasses * kAcross / 32;
+    const int across = ptx::lane_index() % kAcross;
+    const auto [channel, own_phase] =
+        unbundled<Config>(args.geometry, share.first_channel + (kWhole ? 0 : across));
+    const int phase = kWhole ? across : own_phase;
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
       const Outputs<Config> outputs = quarter(pass);
@@ -119,14 +124,14 @@ class TileStore {
 #pragma unroll
       for (int p = 0; p < kPlaces; ++p) {
         const int position =
-            outputs.locate(ptx::lane_index() / kBundle, 32 / kBundle * p, places, p, phase);
+            outputs.locate(ptx::lane_index() / kAcross, 32 / kAcross * p, places, p, phase);
 #pragma unroll
         for (int c = 0; c < kRealChannels; ++c) {
-          patch[c][p] = buffer[position * kQuarterPitch + c * kBundle + phase];
+          patch[c][p] = buffer[position * kQuarterPitch + c * kAcross + across];
         }
       }
-      PatchStore<Config, kRealChannels, kPlaces>(args.sink, places, share.first_channel / kBundle,
-                                                 share.channel_end / kBundle)
+      PatchStore<Config, kRealChannels, kPlaces>(args.sink, places, channel,
+                                                 share.channel_end / Config::kBundle)
           .store(patch);
     }
   }
@@ -134,7 +139,8 @@ class TileStore {
   DEVICE void store_channels_last(const Sums<Config>& sums) const {
     using Lanes = LaneGroup<8, 4, kChannels>;
     const int lane = ptx::lane_index();
-    const Index channel = share.first_channel + lane % 4 * kChannels;
+    const auto [channel, phase] =
+        unbundled<Config>(args.geometry, share.first_channel + lane % 4 * kChannels);
     Moments moments = {};
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -143,10 +149,10 @@ class TileStore {
       const float* sources[kPositions];
 #pragma unroll
       for (int p = 0; p < kPositions; ++p) {
-        sources[p] = buffer + outputs.locate(lane / 4, 8 * p, places, p) * kQuarterPitch +
+        sources[p] = buffer + outputs.locate(lane / 4, 8 * p, places, p, phase) * kQuarterPitch +
                      lane % 4 * kChannels;
       }
-      const Store store(args.sink, places, channel, share.channel_end);
+      const Store store(args.sink, places, channel, share.channel_end / Config::kBundle);
       turn_quarter(sums, pass);
       Patch patch;
 #pragma unroll
@@ -184,7 +190,7 @@ class TileStore {
 
 template <class Config>
 struct PatchEpilogue {
-  static DEVICE void prepare(const Args<Config>&) {}
+  static DEVICE void set_up(const Args<Config>&) {}
 
   DEVICE PatchEpilogue(const Args<Config>& args, int) : args(args) {}
 

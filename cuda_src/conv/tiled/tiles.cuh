@@ -48,13 +48,6 @@ struct SharedLayout {
   ARG int tile_slots;
 };
 
-// A transposed convolution computes kBundle neighbouring phases of its columns at once, as that
-// many output channels for each real one. The ends of a row may have phases outside the result.
-struct Bundle {
-  ARG int first_phase;  // In the first column.
-  ARG int phase_end;    // In the last column.
-};
-
 // The group norm that a kernel with kNormalizes applies to its own sums.
 struct HeldNorm {
   View weight;

@@ -11,6 +11,7 @@
 
 #include "conv/geometry.cuh"
 #include "conv/operands.cuh"
+#include "conv/tiled/bundles.cuh"
 
 // Window w of an axis takes up to `most_taps` taps of phase w % phases.
 struct WindowAxis {
@@ -58,13 +59,18 @@ struct SizeList {};
 struct Windows {
   WindowAxis height;
   WindowAxis width;
+  Divisor in_column;  // Windows with the same first column.
   ARG int count;
   ARG int slabs;             // Of each window.
   ARG int slab_bytes;        // Of packed weights, with room for the steps of the largest window.
   ARG long long tile_bytes;  // Of all the packed weights of a channel tile.
 
+  // Columns change fastest, unless some phases lack the first; see bundles.cuh.
+  template <class Config>
   DEVICE Window at(int index, const Geometry& geometry) const {
-    const auto [rest, column] = width.count.split(index);
+    const auto [outer, inner] = (kHasShortPhases<Config> ? in_column : width.count).split(index);
+    const int column = kHasShortPhases<Config> ? outer : inner;
+    const int rest = kHasShortPhases<Config> ? inner : outer;
     const auto [z, row] = height.count.split(rest);
     const int y = height.first_tap(row);
     const int x = width.first_tap(column);
@@ -76,9 +82,13 @@ struct Windows {
             window.first_tap.x + column * Index(width.phases.value)};
   }
 
+  template <class Config>
   DEVICE Index taps_before(const Window& window, const Geometry& geometry) const {
     const Index rows = window.first_tap.z * geometry.height.taps +
                        height.taps_before(window.first_tap.y, geometry.height);
+    if constexpr (kHasShortPhases<Config>) {  // Each window then has one column.
+      return window.first_tap.x * geometry.depth.taps * geometry.height.taps + rows;
+    }
     return rows * geometry.width.taps +
            window.rows * width.taps_before(window.first_tap.x, geometry.width);
   }
@@ -106,7 +116,7 @@ struct StepLayout {
   static DEVICE long long slab_start(const Windows& windows, const Geometry& geometry,
                                      const Window& window, int window_index, int slab) {
     if constexpr (kTight) {
-      const long long taps = windows.taps_before(window, geometry);
+      const long long taps = windows.taps_before<Config>(window, geometry);
       return (taps * windows.slabs * kPerTap + slab * count(window)) * kBytes;
     } else {
       return (1ll * window_index * windows.slabs + slab) * windows.slab_bytes;

@@ -12,6 +12,7 @@ import numpy as np
 from ..card import CYCLES_PER_SECOND, Card
 from ..chains import Chain
 from ..launch import ceil_div
+from ..views import INNER
 from .boxes import Box, Boxing
 from .direct import Blocking
 from .passes import Pass
@@ -40,6 +41,14 @@ Choice = Tiling | Boxing | Striping | Blocking
 def cycles(one: Pass, card: Card, choice: Choice) -> Column:
     if isinstance(choice, Tiling):
         return tiled_cycles(one, choice, card)
+    if one.bundle > 1:
+        # The others take a pass for each phase, and each of those touches all the result's sectors.
+        strided = memory_cycles(one, card, min(one.bundle, 8) if one.out.strides[INNER] == 1 else 1)
+        return overlapped(_plain_cycles(one, card, choice), strided) + (one.bundle - 1) * LAUNCH
+    return _plain_cycles(one, card, choice)
+
+
+def _plain_cycles(one: Pass, card: Card, choice: Boxing | Striping | Blocking) -> Column:
     if isinstance(choice, Boxing):
         return sliding_cycles(one, choice, card)
     if isinstance(choice, Striping):

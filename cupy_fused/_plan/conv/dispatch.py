@@ -17,7 +17,7 @@ from ..views import CHANNEL, CHANNELS_SECOND, SAMPLE, View
 from . import direct, menu, rolling, sliding, tiled
 from .boxes import Boxing
 from .cost import Choice
-from .passes import Pass, axes_of_passes, largest_bundle
+from .passes import Bundle, Pass, axes_of_passes, bundles_of
 from .strips import Striping
 from .tile_shapes import Tiling, reads_channels_last
 
@@ -49,29 +49,32 @@ class Convolver:
         )
         # Bundles are measured in the sums, before any step that depends on the position.
         late = any(step.waits_for_patch or step.varies_along(SAMPLE) for step in post)
-        bundle = 1 if out.strides[CHANNEL] == 1 or (norm and late) else largest_bundle(op, weight)
+        bundles = [] if norm and late else bundles_of(op, weight, out, norm is not None)
         target = menu.Target(builder.card, builder.index != "int", builder.real_bytes)
         group_channels = out.shape[CHANNEL] // norm.groups if norm and may_normalize else 1
         roles = norm is not None, per_sample, may_normalize, group_channels
 
-        def passes_for(x: View, pre: Chain, bundle: int) -> tuple[list[Pass], Iterable[Choice]]:
-            common = x, weight, builder.fold_chain(pre, CHANNELS_SECOND), post, out, *roles, bundle
-            passes = [Pass(op, axes, *common) for axes in axes_of_passes(op, x, weight, bundle)]
+        def passes_for(
+            x: View, pre: Chain, bundles: list[Bundle]
+        ) -> tuple[list[Pass], Iterable[Choice]]:
+            common = x, weight, builder.fold_chain(pre, CHANNELS_SECOND), post, out, *roles
+            passes = [Pass(op, axes, *common) for axes in axes_of_passes(op, x, weight, bundles)]
             # Not yet chosen, since it takes time that is lost if `pre` gets a pass of its own.
             choices = (_choose(target, one, builder.rank) for one in passes)
-            if bundle == 1:
+            if all(one.bundle == 1 for one in passes):
                 return passes, choices
             chosen = list(choices)
-            if all(isinstance(choice, Tiling) for choice in chosen):
+            pairs = zip(passes, chosen, strict=True)
+            if all(isinstance(choice, Tiling) or one.bundle == 1 for one, choice in pairs):
                 return passes, chosen
-            return passes_for(x, pre, bundle=1)
+            return passes_for(x, pre, [])
 
-        passes, choices = passes_for(x, pre, bundle)
+        passes, choices = passes_for(x, pre, bundles)
         if menu.separates_pre(target, passes[0]):
             order = axis_order(len(x.shape), reads_channels_last(passes[0]))
             applied = builder.dense(x.shape, result.dtype, order)
             two_pass.apply(builder, x, pre, applied)
-            passes, choices = passes_for(applied, [], bundle)
+            passes, choices = passes_for(applied, [], bundles)
         self._builder, self._passes, self._choices = builder, passes, list(choices)
         self._target = target
 
@@ -109,7 +112,7 @@ class Convolver:
                 start,
                 parts if one.per_sample else one.bundle * choice.panel_parts,
             )
-            with self._costing(one, choice):
+            with self._costing(one, choice), builder.temporaries():
                 if isinstance(choice, Tiling):
                     tiled.launch(builder, one, choice, partials)
                 elif isinstance(choice, Boxing):

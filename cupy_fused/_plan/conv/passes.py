@@ -12,8 +12,11 @@ from ..._problem.operations import Convolution
 from ..arguments import Address, Arguments, Struct
 from ..chains import Chain, chain_arguments, chain_code
 from ..kernels import Enumerator
-from ..launch import ceil_div
+from ..launch import ceil_div, round_up
 from ..views import CHANNEL, SAMPLE, View
+
+# With short phases each column of taps is staged apart, which pays only for a few.
+_MOST_LONE_COLUMNS = 3
 
 
 class Axis(NamedTuple):
@@ -32,6 +35,10 @@ class Axis(NamedTuple):
     first_output_offset: int = 0
     tap_counts: tuple[int, ...] = (1,)
     """Those that occur in the phases of the axis, which share their kernels."""
+    bundle: int = 1
+    """So many phases are computed at once; see conv/tiled/bundles.cuh."""
+    short_phases: int = 0
+    """Those of them that lack the first tap."""
 
     def arguments(self) -> Arguments:
         return Struct(
@@ -64,8 +71,10 @@ class Pass:
     """Whether the kernel could apply the norm itself, if it held a whole sample."""
     group_channels: int
     """How many channels share their statistics in that norm."""
-    bundle: int = 1
-    """How many phases of the columns are computed at once; see conv/tiled/tiles.cuh."""
+
+    @property
+    def bundle(self) -> int:
+        return self.axes[2].bundle
 
     @cached_property
     def samples(self) -> int:
@@ -161,13 +170,39 @@ def source_arguments(x: View) -> Arguments:
     }
 
 
-def largest_bundle(op: Convolution, weight: View) -> int:
-    """Phases can share their products if they have equally many taps, a column apart."""
-    return gcd(op.stride[-1], weight.shape[-1], 8) if op.transposed and op.dilation[-1] == 1 else 1
+class Bundle(NamedTuple):
+    """Phases of the columns, which are counted as their first taps are."""
+
+    first: int
+    size: int
+    short: int = 0
+
+
+def bundles_of(op: Convolution, weight: View, out: View, measures: bool) -> list[Bundle]:
+    """Phases can share their products if their taps are a column apart. None, if they cannot."""
+    stride, taps = op.stride[-1], weight.shape[-1]
+    if not op.transposed or op.dilation[-1] > 1 or stride == 1:
+        return []
+    longer = taps % stride
+    if out.strides[CHANNEL] == 1:
+        # A few passes through the copy engine's buffers beat one through patches.
+        if measures or stride < 4 or op.groups > 1 or out.shape[CHANNEL] % 16:
+            return []
+    elif 8 % stride == 0 and (not longer or taps < _MOST_LONE_COLUMNS * stride):
+        return [Bundle(0, stride, -taps % stride)]
+    elif measures or stride <= 2 * gcd(stride, taps, 8):
+        size = gcd(stride, taps, 8)
+        return [Bundle(first, size) for first in range(0, stride, size)]
+    # The packed weights of a third of the phases take less room than the filter, in any precision.
+    most = round_up(ceil_div(stride, 3), 64)
+    alike = [(0, longer), (longer, stride)] if taps >= stride else []
+    return [
+        Bundle(at, min(most, end - at)) for start, end in alike for at in range(start, end, most)
+    ]
 
 
 def axes_of_passes(
-    op: Convolution, x: View, weight: View, bundle: int
+    op: Convolution, x: View, weight: View, bundles: list[Bundle]
 ) -> Iterator[tuple[Axis, ...]]:
     sizes = op.result_shape[2:]
     choices = [[Axis()]] * (3 - len(sizes))
@@ -184,12 +219,12 @@ def axes_of_passes(
             tap_stride=weight.strides[2 + i],
             tap_counts=(weight.shape[2 + i],),
         )
-        together = bundle if i == len(sizes) - 1 else 1
+        together = bundles if i == len(sizes) - 1 else []
         choices.append(list(_phases(axis, together)) if op.transposed else [axis])
     return itertools.product(*choices)
 
 
-def _phases(axis: Axis, together: int) -> Iterator[Axis]:
+def _phases(axis: Axis, bundles: list[Bundle]) -> Iterator[Axis]:
     """Splits a transposed axis by output phase, so that no product meets an inserted zero.
 
     Outputs phase + u * stride are reached only by every `period`-th tap. Taken from the last to the
@@ -197,8 +232,13 @@ def _phases(axis: Axis, together: int) -> Iterator[Axis]:
     """
     common = gcd(axis.stride, axis.dilation)
     period = axis.stride // common
-    start = -(axis.padding % together)
-    for phase in range(start, min(start + axis.stride, axis.output_size), together):
+    singles = (
+        Bundle(phase + axis.padding, 1) for phase in range(min(axis.stride, axis.output_size))
+    )
+    for first, size, short in bundles or singles:
+        phase = (first - axis.padding + size - 1) % axis.stride - (size - 1)
+        if phase >= axis.output_size:
+            continue
         origin = phase + axis.padding
         firsts = (
             t
@@ -218,4 +258,6 @@ def _phases(axis: Axis, together: int) -> Iterator[Axis]:
             first_tap_offset=last * axis.tap_stride,
             first_output_offset=phase * axis.output_step,
             tap_counts=(max(1, axis.taps // period), ceil_div(axis.taps, period)),
+            bundle=size,
+            short_phases=short,
         )

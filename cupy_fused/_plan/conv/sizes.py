@@ -54,8 +54,9 @@ def _axis(axis: Axis, outputs: int, pair: tuple[int, int], transposed: bool, pha
     taps = max(axis.tap_counts)
     before, after = (0, 0) if phased else (axis.padding,) * 2 if transposed else pair
     inputs = max(2, (outputs - 1) * axis.stride + (taps - 1) * axis.dilation + 1 - before - after)
-    return Axis(
-        inputs, outputs, taps, axis.stride, axis.dilation, before, tap_counts=axis.tap_counts
+    plain = Axis(inputs, outputs, taps, axis.stride, axis.dilation, before)
+    return plain._replace(
+        tap_counts=axis.tap_counts, bundle=axis.bundle, short_phases=axis.short_phases
     )
 
 

@@ -34,14 +34,19 @@ _EVICTED = 0.35  # More for each load of lines that left L2 since the previous p
 _STAGE_INSTRUCTION = 1.7
 _FILL_SLAB = 310
 
-# Cycles of the tensor copy engine.
-_COPY_ROW = 1.5
-_COPY_SLAB = 100
-_COPY_LATENCY = 1100
+# With the tensor copy engine, which leaves the multiprocessor less to do at once.
+_COPY_ROW = 0.45
+_COPY_SLAB = 440
+_COPY_LATENCY = 1700
+_COPY_START = 4800
+_COPY_L2_RATE = 93
+_COPY_MEMORY = 0.94
+_TAKE_TAP = 42
+_SHARED_LOAD = 0.75  # What a block of a pair pays for its input.
 
 # Of clusters.
-_MERGE_SUMS = 2000
-_PAIR = 500
+_MERGE_SUMS = 2600
+_PAIR = 680
 _IN_CLUSTERS = 0.91
 
 # Cycles of a multiplying warp.
@@ -51,9 +56,11 @@ _UNBROKEN_STORE = 49
 _SCATTERED_STORE = 75
 _STORE_INSTRUCTION = 3.7
 _OPERAND_LATENCY = 1400
-_BUFFER_PASS = 300
-_BUFFERED_STORE = 6
-_BUFFERED_INSTRUCTION = 2
+_BUFFERED_TILE = 830
+_BUFFERED_OPERAND = 330
+_BUFFER_PASS = 410
+_BUFFERED_STORE = 3.9
+_BUFFERED_INSTRUCTION = 3.3
 _EXCHANGE = 11_000
 _MERGE_CHANNEL = 1400
 _MERGE_GROUP = 440  # For each further 8 channels of a group.
@@ -98,7 +105,7 @@ def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> Column:
     waves = ceil_div(tiling.tiles, at_once)
     traffic = (each / seating.splits for each in _traffic(one, tiling))
     on_chip = waves * overlapped(compute, stage, *traffic)
-    start = stage / slabs + tiling.resident_bytes / L2_RATE * (not copies) + store / 2
+    start = stage / slabs + (_COPY_START if copies else tiling.resident_bytes / L2_RATE) + store / 2
     start += (seating.splits > 1) * waves * _MERGE_SUMS + (seating.sharers > 1) * _PAIR
     launches = np.where(tiling.packs_ahead, 2 * LAUNCH, LAUNCH)
     second_pass = np.where(tiling.normalizes, 0, second_pass_cycles(one, card))
@@ -135,6 +142,10 @@ def _multiply(one: Pass, tiling: Tiling) -> Column:
     width = tiling.seating.width
     step = width / 2 if tiling.core == "wgmma" else width + 16
     slabs = tiling.cutting.windows * tiling.staging.slabs
+    if isinstance(tiling.staging, Copying):
+        taps = one.taps * tiling.staging.slabs
+        products = 2 // tiling.seating.crews * _steps(one, tiling) * step
+        return products + taps * _TAKE_TAP + slabs * _TAKE_SLAB
     return 2 // tiling.seating.crews * _steps(one, tiling) * step + slabs * _TAKE_SLAB
 
 
@@ -174,9 +185,11 @@ def _store(one: Pass, tiling: Tiling) -> Column:
     per_value = np.where(tiling.cutting.unbroken, _UNBROKEN_STORE, _SCATTERED_STORE)
     per_value = per_value + instructions * _STORE_INSTRUCTION
     patches = _TILE + (width + tiling.seating.spare) / 2 * per_value
-    patches += _OPERAND_LATENCY * any(step.varies_along(INNER) for step in one.post)
+    has_operand = any(step.varies_along(INNER) for step in one.post)
+    patches += _OPERAND_LATENCY * has_operand
     buffered: Column = ceil_div(width * one.out.item_size, 128) * _BUFFER_PASS
     buffered = buffered + width / 2 * (_BUFFERED_STORE + instructions * _BUFFERED_INSTRUCTION)
+    buffered = buffered + _BUFFERED_TILE + _BUFFERED_OPERAND * has_operand
     cycles = np.where(tiling.buffers, buffered, patches)
     exchange = _EXCHANGE + _MERGE_CHANNEL * (ceil_div(16, tiling.panel_parts) - 1)
     exchange += _MERGE_GROUP * (ceil_div(one.group_channels, 8) - 1)
@@ -191,11 +204,11 @@ def _traffic(one: Pass, tiling: Tiling) -> tuple[Column, Column]:
     staged = (seating.positions + cutting.halo) * cutting.windows * one.in_channels
     copies = isinstance(tiling.staging, Copying)
     waste = 1 if copies else min(one.axes[2].stride, 8)
-    fetched = staged * one.x.item_size * waste / seating.sharers + streamed
+    fetched = staged * one.x.item_size * waste * _SHARED_LOAD ** (seating.sharers - 1) + streamed
     operands = steps * (2048 + 32 * seating.width)
     written = (2 - copies) * staged * 16 / OPERANDS[one.op.precision].channels + streamed
     shared = 2 // seating.crews * (operands + 1024 * seating.width) + written
-    return fetched / L2_RATE, shared / SHARED_RATE
+    return fetched / (_COPY_L2_RATE if copies else L2_RATE), shared / SHARED_RATE
 
 
 def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> Column:
@@ -212,4 +225,5 @@ def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> Column:
             * one.out.item_size
         )
         results += np.minimum(1, tile_bytes / _L2_TILE_BYTES) if again else 1
-    return memory_cycles(one, card, results) * np.where(seating.crews == 1, _BURSTS, 1)
+    engine = _COPY_MEMORY if isinstance(tiling.staging, Copying) else 1
+    return memory_cycles(one, card, results) * np.where(seating.crews == 1, _BURSTS, 1) * engine

@@ -15,6 +15,9 @@ MOST_PANEL_POSITIONS = 2**30
 
 
 def _windowings(axis: Axis) -> Iterator[Windowing]:
+    if axis.short_phases:
+        yield windowing_of(axis, 1)
+        return
     longest = ceil_div(max(axis.tap_counts), axis.stride // gcd(axis.stride, axis.dilation))
     for most in sorted({1, *(min(ceil_div(longest, pieces), 64) for pieces in (1, 2, 4))}):
         yield windowing_of(axis, most)

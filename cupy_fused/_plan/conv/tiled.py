@@ -3,12 +3,12 @@
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import kernels
 from ..arguments import Address, Arguments, Scalar, Struct, TensorMap
 from ..builder import Builder
-from ..chains import Chain, Step, chain_arguments, chain_code, in_primitives
+from ..chains import Chain, Step, chain_arguments, chain_code, in_primitives, length_of
 from ..code import Code
 from ..kernels import MmaCore, WgmmaCore
 from ..launch import ceil_div, divisor, round_up
@@ -33,6 +33,9 @@ from .tile_shapes import (
 # For each sum. Beside more, copying the sums costs little.
 _MOST_UNROLLED_INSTRUCTIONS = 12
 
+# Steps whose operands wait in registers during the products.
+_MOST_FETCHED_AHEAD = 8
+
 
 class HeldNorm(NamedTuple):
     """A group norm that the kernel applies to its own sums, and the steps after it."""
@@ -54,8 +57,15 @@ def launch(
     one = replace(one, post=norm.after if norm else late, measures=one.measures and bool(late))
     kernel = replace(_kernel(one, tiling), early=chain_code(early), measures_sums=measures_sums)
     weight, bias = (norm.weight, norm.bias) if norm else (None, None)
+    # Where a tile takes little time, setting up is much of it. Cooperative grids start as a whole.
+    quick = isinstance(tiling.staging, Copying) or tiling.seating.splits > 1
+    starts_early = quick and builder.card.starts_early and not tiling.normalizes
     kernel = replace(
-        kernel, norm_weight=optional_tensor(weight, 1), norm_bias=optional_tensor(bias, 0)
+        kernel,
+        starts_early=starts_early,
+        fetches_ahead=quick and length_of(early) <= _MOST_FETCHED_AHEAD,
+        norm_weight=optional_tensor(weight, 1),
+        norm_bias=optional_tensor(bias, 0),
     )
 
     arguments = {
@@ -82,7 +92,14 @@ def launch(
         "sink": one.sink(partials),
     }
     cluster = tiling.seating.splits * tiling.seating.sharers
-    builder.launch(kernel, tiling.blocks, arguments, tiling.shared_bytes, cluster=cluster)
+    builder.launch(
+        kernel,
+        tiling.blocks,
+        arguments,
+        tiling.shared_bytes,
+        cluster=cluster,
+        starts_early=starts_early,
+    )
 
 
 def _tiling(one: Pass, tiling: Tiling) -> Arguments:
@@ -165,7 +182,7 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         tiling.buffers and tile_maps.suits_buffers(one) and tile_maps.can_buffer(one, cutting)
     )
     kernel = kernels.Tiled(
-        **one.configuration(one.out.longest_run(CHANNEL, one.out_channels, most=4)),
+        **one.configuration(one.out.longest_run(CHANNEL, one.out_channels // one.bundle, most=4)),
         pre=chain_code(one.pre, CHANNEL, staging.run if isinstance(staging, Staging) else 1),
         loader=_loader(one, staging),
         core=WgmmaCore(loader_registers) if tiling.core == "wgmma" else MmaCore(),
@@ -181,7 +198,7 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         splits=seating.splits > 1,
         normalizes=tiling.normalizes,
         weight=one.weight.element,
-        bundle=one.bundle,
+        **_bundling(one),
         pack_rounds=tiling.pack_rounds,
         operands="ConvertedTf32Operands" if converts else OPERANDS[one.op.precision].name,
         window_sizes="SizeList<>" if copies else f"SizeList<{', '.join(sizes)}>",
@@ -226,12 +243,21 @@ def _buffered_code(one: Pass) -> Code:
     return replace(code, loads=tuple(loads))
 
 
+def _bundling(one: Pass) -> dict[str, Any]:
+    """See conv/tiled/bundles.cuh."""
+    return {
+        "bundle": one.bundle,
+        "long_phases": one.bundle - one.axes[2].short_phases,
+        "phases_outermost": one.bundle > 1 and writes_channels_last(one),
+    }
+
+
 def _pack(builder: Builder, one: Pass, tiling: Tiling) -> Address:
     channel_tiles = one.op.groups * tiling.group_tiles
     packed = builder.allocate(channel_tiles * _tile_bytes(one, tiling))
     kernel = kernels.Pack(
         weight=one.weight.element,
-        bundle=one.bundle,
+        **_bundling(one),
         operands=OPERANDS[one.op.precision].name,
         slab_chunks=tiling.staging.slab_chunks,
         channel_blocks=tiling.seating.channel_blocks,
@@ -274,6 +300,7 @@ def _windows(one: Pass, tiling: Tiling) -> Arguments:
     return {
         "height": axis(tiling.cutting.rows, tiling.cutting.row_pitch),
         "width": axis(tiling.cutting.columns, 1),
+        "in_column": divisor(tiling.cutting.windows // tiling.cutting.columns.windows),
         "count": tiling.cutting.windows,
         "slabs": tiling.staging.slabs,
         "slab_bytes": tiling.slab_weight_bytes,

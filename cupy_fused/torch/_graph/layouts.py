@@ -13,6 +13,7 @@ from math import prod
 import torch
 from torch import Tensor, fx
 
+from .. import _compat
 from . import layers
 from .effects import Effects
 from .outline import Join
@@ -42,10 +43,14 @@ def choose_layouts(
     results |= {node for node, join in joins.items() if join.layout is None}
     ties = [*slices.items(), *((node, *node.all_input_nodes) for node in joins)]
     grouped = {node for each in free if _is_grouped(each) for node in (each.x, each.result)}
+    staged = {
+        each.x for each in free if each.pre and each.layer and layers.is_convolution(each.layer)
+    }
     chosen: Layouts = {}
     for group in _alike(free, ties):
         users = {user for node in group for user in node.users} - members
-        wanted, *others = {_wanted(value_of(node), not grouped.isdisjoint(group)) for node in group}
+        readers = not grouped.isdisjoint(group), not staged.isdisjoint(group)
+        wanted, *others = {_wanted(value_of(node), *readers) for node in group}
         if wanted and not others and group <= results and not users:
             chosen |= {node: wanted for node in group if wanted != layout_of(value_of(node))}
     for nodes in (*(region.members for region in free), *([node] for node in joins)):
@@ -122,8 +127,15 @@ def _is_grouped(region: Region) -> bool:
     return hint(value_of(groups)) > 1
 
 
-def _wanted(value: Tensor, is_grouped: bool) -> str | None:
+def _wanted(value: Tensor, is_grouped: bool, has_pre: bool) -> str | None:
     _, channels, *sizes = *map(hint, value.shape), 1, 1
-    if prod(sizes) > _SMALL_PLANE:
+    if prod(sizes) > _SMALL_PLANE and (has_pre or not _suits_copy_engine(value)):
         return "first" if is_grouped else None
     return "last" if prod(sizes) > 1 and channels * value.itemsize % CHUNK_BYTES == 0 else None
+
+
+def _suits_copy_engine(value: Tensor) -> bool:
+    """Whether Hopper's can load it for a convolution, given the channels last."""
+    allows_tf32 = _compat.fp32_precision("cuda", "conv") == "tf32"
+    rounds = value.itemsize == 2 or (value.itemsize == 4 and allows_tf32)
+    return rounds and value.is_cuda and torch.cuda.get_device_capability(value.device) == (9, 0)

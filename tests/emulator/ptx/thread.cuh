@@ -42,6 +42,10 @@ DEVICE int warp_index() {
   return shuffle(thread_index() / 32, 0);
 }
 
+DEVICE bool take_turn() {
+  return true;
+}
+
 DEVICE bool is_elected() {
   return shuffle(0, 0) == lane_index();
 }

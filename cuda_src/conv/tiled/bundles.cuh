@@ -1,0 +1,33 @@
+// A transposed convolution computes kBundle neighbouring phases of its columns at once, as that
+// many output channels for each real one.
+//
+// The phases from kLongPhases lack the first tap. Zero weights alone would let a NaN through, so
+// that tap's windows come first, and the sums of those phases then start again.
+#pragma once
+
+#include "conv/geometry.cuh"
+
+// The ends of a row may have phases outside the result.
+struct Bundle {
+  ARG int first_phase;  // In the first column.
+  ARG int phase_end;    // In the last column.
+};
+
+struct Unbundled {
+  Index channel;
+  int phase;
+};
+
+// A bundle's channels are in the order of the result's memory.
+template <class Config>
+DEVICE Unbundled unbundled(const Geometry& geometry, Index channel) {
+  if constexpr (Config::kPhasesOutermost) {
+    const Index channels = geometry.out_channels / Config::kBundle;
+    return {channel % channels, int(channel / channels)};
+  } else {
+    return {channel / Config::kBundle, int(channel % Config::kBundle)};
+  }
+}
+
+template <class Config>
+constexpr bool kHasShortPhases = Config::kLongPhases < Config::kBundle;
