@@ -1,11 +1,13 @@
 """The clock cycles of a pass on the tiled kernel; see cost.py."""
 
+from math import prod
+
 import numpy as np
 
 from ..card import Card
 from ..chains import operands_of
 from ..launch import ceil_div
-from ..views import INNER
+from ..views import INNER, SAMPLE
 from .passes import Pass
 from .rates import (
     L2_RATE,
@@ -35,18 +37,22 @@ _STAGE_INSTRUCTION = 1.7
 _FILL_SLAB = 310
 
 # With the tensor copy engine, which leaves the multiprocessor less to do at once.
-_COPY_ROW = 0.45
-_COPY_SLAB = 440
-_COPY_LATENCY = 1700
-_COPY_START = 4800
-_COPY_L2_RATE = 93
+_COPY_ROW = 0.43
+_COPY_SLAB = 460
+_COPY_LATENCY = 1600
+_COPY_START = 2100
+_COPY_L2_RATE = 60
+_L2_BYTES = 25e6  # Each half of the card keeps its own copy.
+_REREAD = 0.33
 _COPY_MEMORY = 0.94
-_TAKE_TAP = 42
+_TAKE_TAP = 32
 _SHARED_LOAD = 0.75  # What a block of a pair pays for its input.
 
+_PACKING = 0.3  # Cycles of a multiprocessor for a byte of weights.
+
 # Of clusters.
-_MERGE_SUMS = 2600
-_PAIR = 680
+_MERGE_SUMS = 720
+_PAIR = 710
 _IN_CLUSTERS = 0.91
 
 # Cycles of a multiplying warp.
@@ -56,11 +62,11 @@ _UNBROKEN_STORE = 49
 _SCATTERED_STORE = 75
 _STORE_INSTRUCTION = 3.7
 _OPERAND_LATENCY = 1400
-_BUFFERED_TILE = 830
-_BUFFERED_OPERAND = 330
-_BUFFER_PASS = 410
-_BUFFERED_STORE = 3.9
-_BUFFERED_INSTRUCTION = 3.3
+_BUFFERED_TILE = 1000
+_BUFFERED_OPERAND = 270
+_BUFFER_PASS = 500
+_BUFFERED_STORE = 2.1
+_BUFFERED_INSTRUCTION = 3.4
 _EXCHANGE = 11_000
 _MERGE_CHANNEL = 1400
 _MERGE_GROUP = 440  # For each further 8 channels of a group.
@@ -107,7 +113,10 @@ def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> Column:
     on_chip = waves * overlapped(compute, stage, *traffic)
     start = stage / slabs + (_COPY_START if copies else tiling.resident_bytes / L2_RATE) + store / 2
     start += (seating.splits > 1) * waves * _MERGE_SUMS + (seating.sharers > 1) * _PAIR
-    launches = np.where(tiling.packs_ahead, 2 * LAUNCH, LAUNCH)
+    packing = (
+        LAUNCH + _PACKING * prod(one.weight.shape) * one.weight.item_size / card.multiprocessors
+    )
+    launches = LAUNCH + np.where(tiling.packs_ahead, packing, 0)
     second_pass = np.where(tiling.normalizes, 0, second_pass_cycles(one, card))
     return overlapped(on_chip, _tiled_memory(one, tiling, card)) + start + launches + second_pass
 
@@ -168,6 +177,8 @@ def _stage(one: Pass, tiling: Tiling) -> Column:
         # Nothing is prefetched, and a chunk's operands are all in registers at once.
         latency = _CHANNELS_LAST_LATENCY
         loads += turns * operands.channels * len(operands_of(one.pre))
+        per_sample = sum(each.strides[SAMPLE] != 0 for each in operands_of(one.pre))
+        loads += cutting.spans_samples * per_sample * turns * turn_values
         instructions *= _SPILLING if operands_of(one.pre) else 1
     return cutting.windows * (
         _WINDOW
@@ -225,5 +236,13 @@ def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> Column:
             * one.out.item_size
         )
         results += np.minimum(1, tile_bytes / _L2_TILE_BYTES) if again else 1
-    engine = _COPY_MEMORY if isinstance(tiling.staging, Copying) else 1
+    engine = _COPY_MEMORY * _rereading(one, tiling) if isinstance(tiling.staging, Copying) else 1
     return memory_cycles(one, card, results) * np.where(seating.crews == 1, _BURSTS, 1) * engine
+
+
+def _rereading(one: Pass, tiling: Tiling) -> Column:
+    """What memory pays for later windows, if the running tiles' input does not stay in L2."""
+    cutting, area = tiling.cutting, prod(min(axis.stride, axis.taps) for axis in one.axes)
+    tile_bytes = tiling.seating.positions * area * float(one.in_channels * one.x.item_size)
+    evicted = tile_bytes * tiling.blocks / tiling.group_tiles / _L2_BYTES - 1
+    return 1 + _REREAD * np.clip(evicted, 0, 1) * np.maximum(0, cutting.windows / area - 1)

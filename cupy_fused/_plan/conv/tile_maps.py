@@ -116,9 +116,12 @@ def _slab_row(one: Pass, slab_chunks: int) -> tuple[str, int]:
 
 def has_rows(view: View) -> bool:
     """Whether channels lie in runs of 16 bytes, and all else at plain steps from there."""
-    axes = list(zip(view.shape, view.strides, strict=True))
-    return view.packs(CHANNEL, 16 // view.item_size) and all(
-        size < 2**31 and (size == 1 or 0 < stride < 2**36) for size, stride in axes
+    moving = (view.strides[axis] for axis in view.axes_in_memory() if axis != CHANNEL)
+    return (
+        view.strides[CHANNEL] == 1
+        and view.alignment >= 16
+        and max(view.shape) < 2**31
+        and all(0 < stride < 2**36 and stride * view.item_size % 16 == 0 for stride in moving)
     )
 
 

@@ -1,9 +1,9 @@
 """Chooses the layouts of values that only our regions see.
 
-On small planes the convolutions run faster with the channels last. On large ones, grouped layers
-and the gated ones after them do with the channels first. A region may read one layout and write
-the other, but its operands follow its result. A `cat` lies as its pieces do, and a slice as the
-value that it is taken from.
+The convolutions run faster with the channels last where the tensor copy engine can load them, and
+on small planes. Otherwise grouped layers and the gated ones after them do with the channels first.
+A region may read one layout and write the other, but its operands follow its result. A `cat` lies
+as its pieces do, and a slice as the value that it is taken from.
 """
 
 from collections import defaultdict
@@ -21,7 +21,7 @@ from .region import Region
 from .values import CHUNK_BYTES, hint, layout_of, name_of, value_of
 from .views import part_of
 
-# ResNet's layers gain up to half their time at 28 x 28, and lose up to a quarter at 56 x 56.
+# Without the engine, ResNet's layers gain up to half at 28 x 28, and lose a quarter at 56 x 56.
 _SMALL_PLANE = 1024
 
 Layouts = dict[fx.Node, str | None]
@@ -43,14 +43,10 @@ def choose_layouts(
     results |= {node for node, join in joins.items() if join.layout is None}
     ties = [*slices.items(), *((node, *node.all_input_nodes) for node in joins)]
     grouped = {node for each in free if _is_grouped(each) for node in (each.x, each.result)}
-    staged = {
-        each.x for each in free if each.pre and each.layer and layers.is_convolution(each.layer)
-    }
     chosen: Layouts = {}
     for group in _alike(free, ties):
         users = {user for node in group for user in node.users} - members
-        readers = not grouped.isdisjoint(group), not staged.isdisjoint(group)
-        wanted, *others = {_wanted(value_of(node), *readers) for node in group}
+        wanted, *others = {_wanted(value_of(node), not grouped.isdisjoint(group)) for node in group}
         if wanted and not others and group <= results and not users:
             chosen |= {node: wanted for node in group if wanted != layout_of(value_of(node))}
     for nodes in (*(region.members for region in free), *([node] for node in joins)):
@@ -127,9 +123,9 @@ def _is_grouped(region: Region) -> bool:
     return hint(value_of(groups)) > 1
 
 
-def _wanted(value: Tensor, is_grouped: bool, has_pre: bool) -> str | None:
+def _wanted(value: Tensor, is_grouped: bool) -> str | None:
     _, channels, *sizes = *map(hint, value.shape), 1, 1
-    if prod(sizes) > _SMALL_PLANE and (has_pre or not _suits_copy_engine(value)):
+    if prod(sizes) > _SMALL_PLANE and not _suits_copy_engine(value):
         return "first" if is_grouped else None
     return "last" if prod(sizes) > 1 and channels * value.itemsize % CHUNK_BYTES == 0 else None
 
