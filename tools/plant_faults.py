@@ -25,7 +25,7 @@ FAULTS = {
         "cuda_src/conv/tiled/stage.cuh", "return tile.group * channels + ", "return ", "conv"
     ),
     "halo one short": Fault(
-        "cupy_fused/_plan/conv/tiled.py", "+ cutting.halo,", "+ cutting.halo - 1,", "conv"
+        "cupy_fused/_plan/conv/tiled.py", "+ cutting.halo\n", "+ cutting.halo - 1\n", "conv"
     ),
     "swapped filter strides": Fault(
         "cuda_src/conv/geometry.cuh",
@@ -46,13 +46,34 @@ FAULTS = {
         "cuda_src/conv/tiled/packing.cuh", " && first_in + i < geometry.in_channels", "", "conv"
     ),
     "no wait for copied weights": Fault(
-        "cuda_src/conv/tiled.cu", "ptx::wait_for_own_copies();", "", "conv tiled"
+        "cuda_src/conv/tiled/stage.cuh", "ptx::wait_for_own_copies();", "", "conv tiled"
     ),
     "bulk copy that no consumer waits for": Fault(
         "cuda_src/conv/tiled/stage.cuh",
         "bytes, filled_barrier(ring.slot));",
         "bytes, emptied_barrier(ring.slot));",
         "tiled conv",
+    ),
+    "a buffer filled before its store has left": Fault(
+        "cuda_src/conv/tiled/buffers.cuh",
+        "  ptx::wait_for_own_stores();\n      }\n      ptx::sync_warpgroup",
+        "}\n      ptx::sync_warpgroup",
+        "tensor_copies",
+    ),
+    "an operand read before it lands": Fault(
+        "cuda_src/conv/tiled/buffers.cuh",
+        "ptx::barrier_wait(barrier_of(present), lap);",
+        "",
+        "tensor_copies",
+    ),
+    "a slot that a pair's other block still reads": Fault(
+        "cuda_src/conv/tiled/ring.cuh", " * (is_paired(args) ? 2 : 1)", "", "tensor_copies"
+    ),
+    "split sums merged before they arrive": Fault(
+        "cuda_src/conv/tiled/merge.cuh", "ptx::sync_cluster();", "", "tensor_copies"
+    ),
+    "a short phase keeps the first tap's NaN": Fault(
+        "cuda_src/conv/tiled/multiply.cuh", "starts_again ? 0 : sums[i]", "sums[i]", "tiled"
     ),
     "non-coherent load of the result": Fault(
         "cupy_fused/_plan/builder.py", " or writes_what_it_reads(arguments)", "", "norm"

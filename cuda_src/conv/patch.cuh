@@ -54,6 +54,7 @@ class PatchStore {
   }
 
   // Leaves the stored values in `patch`.
+  template <bool kStores = true>
   DEVICE void store(Real (&patch)[kChannels][kPositions]) const {
 #pragma unroll
     for (int p = 0; p < kPositions; ++p) {
@@ -65,8 +66,10 @@ class PatchStore {
           run[i] = patch[c + i][p];
         }
         sink.post.finish(fetched[p][c / kRun], run);
-        Output::store_if(places.valid[p] && exists(c), sink.out,
-                         Output::address(sink.out, site(channel + c, p)), run);
+        if constexpr (kStores) {
+          Output::store_if(places.valid[p] && exists(c), sink.out,
+                           Output::address(sink.out, site(channel + c, p)), run);
+        }
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
           patch[c + i][p] = Output::as_stored(run[i]);

@@ -3,10 +3,8 @@
 // kSharers threads share a line, or a part of a long one. They are neighbours and load runs along
 // it. If kAcrossChannels, neighbours have neighbouring lines instead, and a run holds one element
 // of each of kRun lines. Softmax keeps its lines in registers, and so needs them to fit one batch.
-#include "shapes/infinity.cuh"
+#include "shapes/reductions.cuh"
 #include "steps/steps.cuh"
-
-enum Kind { kSum, kMax, kMin, kLogsumexp, kSoftmax };
 
 template <class Config>
 struct Args {
@@ -21,16 +19,6 @@ struct Args {
   Divisor channel_runs;
   ARG Real sum_divisor;
 };
-
-template <Kind kKind>
-DEVICE Real combined(Real a, Real b) {
-  return kKind == kSum ? a + b : kKind == kMin ? minimum(a, b) : maximum(a, b);
-}
-
-template <Kind kKind>
-DEVICE Real neutral() {
-  return kKind == kSum ? 0 : kKind == kMin ? infinity() : -infinity();
-}
 
 // The threads that share a unit of work: the same part of kLines lines.
 template <class Config>

@@ -131,6 +131,10 @@ class Builder:
         yield
         self._scratch_used = used
 
+    def trial(self) -> "Builder":
+        """For stages that may come to nothing."""
+        return Builder(self.card, self.index, self.real, self.rank)
+
     def reuse_scratch(self) -> None:
         """Later stages need nothing that earlier ones left in scratch memory."""
         self._scratch_used = 0

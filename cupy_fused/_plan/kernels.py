@@ -318,6 +318,8 @@ class Copier(Part):
 class PatchEpilogue(Part):
     channels_last: bool = False
     transpose_bytes: int = 2176
+    shrinks: Enumerator = Enumerator("nothing")
+    kind: Enumerator = Enumerator("sum")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,12 +11,13 @@ from itertools import takewhile
 from math import prod
 from typing import Any
 
-from .._problem.layout import COMPLEX_TYPES, Shape, axis_order, is_channels_last
+from .._problem.layout import COMPLEX_TYPES, Shape, axis_order, dense_strides, is_channels_last
 from .._problem.operations import (
     AlongAxes,
     ChannelNorm,
     Convolution,
     NormInputs,
+    Reduction,
     RowNorm,
     StoredNorm,
 )
@@ -24,11 +25,14 @@ from .._problem.operations.adjoint import Adjoint
 from .._problem.problem import Problem
 from .._problem.values import Argument, Nodes, Operation, leaves, sections
 from . import adjoint, complex_conv, shapes
+from .arguments import Address
 from .builder import Builder
 from .chains import MOST_FUSED_STEPS, Chain, Step, length_of, operands_of, size_of
 from .conv.dispatch import Convolver
 from .conv.narrowing import narrowed
+from .conv.shrinking import shrinking_of
 from .conv.tiled import HeldNorm
+from .launch import SCRATCH
 from .norm import functions, one_pass, two_pass
 from .norm.two_pass import Partials
 from .slots import Slots
@@ -107,6 +111,8 @@ class _Planner:
         # Then a grouped layer's threads keep to their channels too.
         few_channels = op.groups == 1 or channels_last
         post = self.following_steps(op.result_shape, few_channels, earlier=rescaling)
+        if self.convolves_and_reduces(op, weight, post):
+            return
         result = self.destination(op.result_shape, CHANNELS_SECOND)
         arguments = self.builder, op, self.value, weight, self.pending, post, result
         self.value, self.pending = result, []
@@ -121,6 +127,23 @@ class _Planner:
             convolver.launch_normalizing(HeldNorm(norm.groups, *affine, given.eps.slot, after))
         else:
             self.finalize(norm, given, convolver.launch())
+
+    def convolves_and_reduces(self, op: Convolution, weight: View, post: Chain) -> bool:
+        """Does both, if a reduction follows that the convolution's kernel can begin."""
+        reduction = self.sections[0][0].op if self.sections else None
+        if not isinstance(reduction, Reduction) or self.builder.real != "float":
+            return False
+        shape, shrinking = op.result_shape, shrinking_of(op, reduction)
+        unstored = View(Address(SCRATCH, -1), shape, dense_strides(shape), "float32")
+        arguments = op, self.value, weight, self.pending, post, unstored, None, False, shrinking
+        if shrinking is None or not Convolver(self.builder.trial(), *arguments).shrinks:
+            return False
+        left = Convolver(self.builder, *arguments).launch_shrinking(shrinking)
+        self.sections.popleft()
+        after = self.following_steps(reduction.shape(shape))
+        self.value, self.pending = self.destination(reduction.shape(shape)), []
+        shapes.reduction(self.builder, reduction, shapes.Pass(left, self.value, (), after), shape)
+        return True
 
     def spread(self, op: Adjoint, inputs: tuple[Any, Argument]) -> None:
         """No steps come before it."""

@@ -245,6 +245,28 @@ def _rolled(layer, members):
     )
 
 
+def _copied(layer, members, other_view):
+    """The channels last, in whole rows and with nothing before, as the tensor copy engine needs."""
+    return replace(
+        layer,
+        channels=layer.groups * members,
+        out_channels=layer.groups * (layer.out_channels // layer.groups + 7 & -8),
+        mode="tf32" if layer.mode == "float32" else layer.mode,
+        padding_mode="zeros",
+        pre=(),
+        x_view="channels_last",
+        other_view=other_view,
+        result_view="channels_last",
+        positions=min(layer.positions, 200),
+    )
+
+
+def _reduced(layer, kind, axes):
+    """Samples large enough that the tiled kernel begins the reduction."""
+    few = {"channels": layer.groups * 3, "out_channels": min(layer.out_channels, layer.groups * 20)}
+    return replace(layer, post=(*layer.post[:1], f"{kind} {axes}"), positions=5000, **few)
+
+
 def _of_integers(layer, name):
     gradients = "none" if layer.gradients == "none" else "parameters"
     out = "given" if layer.out == "in place" else layer.out
@@ -296,7 +318,7 @@ SORTS = [
 ]
 SORTS += [
     *(convolutions(core, False, False).map(_before_a_norm) for core in ("wgmma", "mma")),
-    st.builds(_upsampling, convolutions("wgmma", True, False), one_of(2, 4)),
+    st.builds(_upsampling, convolutions("wgmma", True, False), one_of(2, 3, 4)),
     convolutions("sliding", False, False).map(_long_filter),
     *(
         st.builds(_rows_in_one_pass, norms(operator, True), one_of(*rows))
@@ -390,3 +412,20 @@ def cases_of_layer(index, search_seed, count, degenerate=False):
     number = search_seed * 100_000 + index
     (layer,) = examples(SORTS[index % len(SORTS)], 1, number)
     return examples(cases_of(layer, degenerate), count, number)
+
+
+SORTS += [
+    st.builds(
+        _copied, convolutions("wgmma", *way), one_of(16, 24, 64), one_of("channels_last", "dense")
+    )
+    for way in ((False, False), (False, True), (True, False))
+]
+SORTS += [
+    st.builds(
+        _reduced,
+        convolutions("wgmma", transposed, False),
+        one_of("sum", "mean", "max", "min", "logsumexp"),
+        one_of("channels", "planes"),
+    )
+    for transposed in (False, True)
+]

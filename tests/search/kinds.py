@@ -12,8 +12,8 @@ FAMILIES += Rolling, *shapes.FAMILIES
 
 # A switch is two kinds, on and off. Any other field is followed by the texts that it may contain.
 _SWITCHES = {
-    "Tiled": "measures measures_sums normalizes spans_samples resident_weights flushes whole_slabs "
-    "pack_rounds unbroken_input unbroken_output input_channels_last output_channels_last",
+    "Tiled": "measures measures_sums normalizes spans_samples resident_weights flushes splits "
+    "pack_rounds unbroken_output phases_outermost",
     "Sliding": "measures flushes skew",
     "Rolling": "measures",
     "Direct": "measures",
@@ -30,13 +30,19 @@ _SWITCHES = {
 }
 _TEXTS = [
     ("Tiled", "core", "Wgmma Mma"),
+    ("Tiled", "loader", "whole_slabs=True whole_slabs=False unbroken=True unbroken=False"),
+    ("Tiled", "loader", "channels_last=True channels_last=False"),
+    ("Tiled", "loader", "maps_weights=True maps_weights=False"),
+    ("Tiled", "epilogue", "channels_last=True channels_last=False"),
+    ("Tiled", "epilogue", "has_operand=True has_operand=False has_long_steps=True"),
+    ("Tiled", "epilogue", "positions some"),
     ("Tiled", "operands", "Split Tf32 kHalf kBfloat"),
     ("Tiled", "rank", "1 2 3"),
     ("Tiled", "width", "64 128 256"),
     ("Tiled", "crews", "2"),
     ("Tiled", "channel_blocks", "2"),
     ("Tiled", "position_blocks", "2"),
-    ("Tiled", "bundle", "1 2 4"),
+    ("Tiled", "bundle", "1 2 3 4"),
     ("Sliding", "rank", "1 2 3"),
     ("Sliding", "real", "float double"),
     ("Rolling", "rank", "1 2 3"),

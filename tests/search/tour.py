@@ -27,6 +27,7 @@ def _conv(core, mode, shape, out_channels, taps, stride=1, transposed=False, **f
 
 
 _LAST = {"x_view": "channels_last", "result_view": "channels_last"}
+_ALL_LAST = _LAST | {"other_view": "channels_last"}
 _HELD = {"post": ("gelu", "group_norm"), "holds_norm": True}
 
 TOUR = {
@@ -36,6 +37,13 @@ TOUR = {
     ),
     "wgmma, held norm": _conv("wgmma", "float16", (4, 16, 19, 21), 24, (3, 3), **_HELD, **_LAST),
     "wgmma, bundles": _conv("wgmma", "bfloat16", (3, 20, 99), 10, (8,), 4, transposed=True),
+    "wgmma, short phases": _conv("wgmma", "tf32", (2, 20, 5, 40), 10, (3, 3), 2, transposed=True),
+    "wgmma, copy engine": _conv(
+        "wgmma", "bfloat16", (3, 40, 3, 90), 72, (3, 3), post=("add whole",), **_ALL_LAST
+    ),
+    "wgmma, split sums": _conv(
+        "wgmma", "tf32", (1, 256, 5, 6), 72, (3, 3), small_card=False, **_ALL_LAST
+    ),
     "mma, streamed weights": _conv("mma", "tf32", (2, 36, 3, 9, 10), 40, (3, 3, 3), 2),
     "mma, held norm": _conv(
         "mma", "float16", (4, 11, 13, 15), 24, (3, 3), small_card=False, **_HELD

@@ -15,12 +15,15 @@ from .tour import TOUR
 FOR_RACECHECK = {
     "conv/tiled/ring.cuh": {
         "if (ptx::lane_index() == 0) {": "{",
-        "8 / kCrews);": "256 / kCrews);",
+        "8 / Config::kCrews": "256 / Config::kCrews",
+        "if (ptx::lane_index() < 2) {": "for (int rank = 0; rank < 2; ++rank) {",
+        "(slot), ptx::lane_index())": "(slot), rank)",
         "(index), 4);": "(index), 128);",
     },
     "conv/tiled/stage.cuh": {
-        "put(own.target(p), limbs);": "if (!Config::kUnbrokenInput || own.target(p) != "
-        "16 * args.tiling.staged_positions) put(own.target(p), limbs);"
+        "kArrivals = 4;": "kArrivals = 128;",
+        "put(own.target(p), limbs);": "if (!Settings::kUnbroken || own.target(p) != "
+        "16 * args.tiling.staged_positions) put(own.target(p), limbs);",
     },
 }
 

@@ -5,7 +5,7 @@
 // through its own buffer in shared memory, into patches whose lanes are neighbours in the output.
 #pragma once
 
-#include "conv/tiled/measure.cuh"
+#include "conv/tiled/shrink.cuh"
 
 template <class Config>
 class TileStore {
@@ -73,7 +73,7 @@ class TileStore {
       for (int i = 0; i < kChannels * kPositions; ++i) {
         patch[i % kChannels][i / kChannels] = sources[i / kChannels][i % kChannels * kPitch];
       }
-      store.store(patch);
+      send(store, patch, places, channel, share.part);
       if constexpr (Config::kMeasures) {
         record<Lanes>(Lanes::moments(patch, places.valid, outputs.size()), channel);
       }
@@ -130,9 +130,9 @@ class TileStore {
           patch[c][p] = buffer[position * kQuarterPitch + c * kAcross + across];
         }
       }
-      PatchStore<Config, kRealChannels, kPlaces>(args.sink, places, channel,
-                                                 share.channel_end / Config::kBundle)
-          .store(patch);
+      const PatchStore<Config, kRealChannels, kPlaces> store(args.sink, places, channel,
+                                                             share.channel_end / Config::kBundle);
+      send(store, patch, places, channel, share.part * kPasses + pass);
     }
   }
 
@@ -171,6 +171,20 @@ class TileStore {
     }
     if constexpr (Config::kMeasures) {
       record<Lanes>(moments, channel);
+    }
+  }
+
+  // `part` numbers a sample's patches of these channels.
+  template <int kRows, int kPlaces>
+  DEVICE void send(const PatchStore<Config, kRows, kPlaces>& store, float (&patch)[kRows][kPlaces],
+                   const Places<kPlaces>& places, Index channel, Index part) const {
+    store.template store<Settings::kShrinks == kNothing>(patch);
+    const Index channel_end = share.channel_end / Config::kBundle;
+    if constexpr (Settings::kShrinks == kAllPositions) {
+      const Site site = {tile.panel, channel, Index(args.sink.partials.first_part) + part};
+      shrink_positions<Config, Settings::kKind>(args.sink.out, patch, places, site, channel_end);
+    } else if constexpr (Settings::kShrinks == kSomeChannels) {
+      shrink_channels<Config, Settings::kKind>(args.sink.out, patch, places, channel, channel_end);
     }
   }
 

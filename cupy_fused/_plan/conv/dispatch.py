@@ -18,6 +18,7 @@ from . import direct, menu, rolling, sliding, tiled
 from .boxes import Boxing
 from .cost import Choice
 from .passes import Bundle, Pass, axes_of_passes, bundles_of
+from .shrinking import Shrinking
 from .strips import Striping
 from .tile_shapes import Tiling, reads_channels_last
 
@@ -36,10 +37,11 @@ class Convolver:
         result: View,
         norm: ChannelNorm | None,
         updates: bool = False,
+        shrinking: Shrinking | None = None,
     ) -> None:
         """`updates` is whether the norm that follows has running statistics."""
         post, out = builder.fold_chain(post, CHANNELS_SECOND), builder.fold(result, CHANNELS_SECOND)
-        per_sample = norm is not None and not norm.pooled
+        per_sample = not norm.pooled if norm else bool(shrinking and shrinking.of_positions)
         may_normalize = (
             norm is not None
             and per_sample
@@ -49,10 +51,10 @@ class Convolver:
         )
         # Bundles are measured in the sums, before any step that depends on the position.
         late = any(step.waits_for_patch or step.varies_along(SAMPLE) for step in post)
-        bundles = [] if norm and late else bundles_of(op, weight, out, norm is not None)
+        bundles = [] if norm and late else bundles_of(op, weight, out, bool(norm or shrinking))
         target = menu.Target(builder.card, builder.index != "int", builder.real_bytes)
         group_channels = out.shape[CHANNEL] // norm.groups if norm and may_normalize else 1
-        roles = norm is not None, per_sample, may_normalize, group_channels
+        roles = norm is not None, per_sample, may_normalize, group_channels, shrinking
 
         def passes_for(
             x: View, pre: Chain, bundles: list[Bundle]
@@ -81,6 +83,24 @@ class Convolver:
     @property
     def normalizes(self) -> bool:
         return isinstance(self._choices[0], Tiling) and self._choices[0].normalizes
+
+    @property
+    def shrinks(self) -> bool:
+        return all(isinstance(choice, Tiling) for choice in self._choices)
+
+    def launch_shrinking(self, shrinking: Shrinking) -> View:
+        """Returns what is left to reduce."""
+        builder, first = self._builder, self._passes[0]
+        counts = [shrinking.parts(choice.panel_parts, first.bundle) for choice in self._choices]
+        shape = shrinking.shape(first.op.result_shape, sum(counts), first.bundle)
+        left = builder.dense(shape, "float32")
+        starts = accumulate(counts, initial=0)
+        for one, tiling, start in zip(self._passes, self._choices, starts, strict=False):
+            assert isinstance(tiling, Tiling)
+            with self._costing(one, tiling), builder.temporaries():
+                partials = _partials(left.address, 0, start, 0)
+                tiled.launch(builder, one, tiling, partials, shrunk=left.fold(CHANNELS_SECOND))
+        return left
 
     def launch_normalizing(self, norm: tiled.HeldNorm) -> None:
         (one,), (tiling,) = self._passes, self._choices

@@ -14,6 +14,7 @@ from ..chains import Chain, chain_arguments, chain_code
 from ..kernels import Enumerator
 from ..launch import ceil_div, round_up
 from ..views import CHANNEL, SAMPLE, View
+from .shrinking import Shrinking
 
 # With short phases each column of taps is staged apart, which pays only for a few.
 _MOST_LONE_COLUMNS = 3
@@ -66,11 +67,13 @@ class Pass:
     """Folded, as are the operands of the chains."""
     measures: bool
     per_sample: bool
-    """Whether a part's moments must come from one sample."""
+    """Whether a part's moments or totals must come from one sample."""
     may_normalize: bool
     """Whether the kernel could apply the norm itself, if it held a whole sample."""
     group_channels: int
     """How many channels share their statistics in that norm."""
+    shrinking: Shrinking | None = None
+    """With it `out` is only a shape until the launch."""
 
     @property
     def bundle(self) -> int:

@@ -72,6 +72,9 @@ _MERGE_CHANNEL = 1400
 _MERGE_GROUP = 440  # For each further 8 channels of a group.
 _STARVED_SLAB = 330
 
+# What a shrinking leaves at most to store. Such a patch still takes twice that share of the time.
+_SHRUNK = 0.25
+
 # Sectors that two warps share cost as much as this many more elements at each edge.
 _TILE_EDGE = 23
 _STRIP_EDGE = 32
@@ -194,7 +197,9 @@ def _store(one: Pass, tiling: Tiling) -> Column:
     """From the last product to the last store."""
     width, instructions = tiling.seating.width, instructions_of(one.post) + 6 * one.measures
     per_value = np.where(tiling.cutting.unbroken, _UNBROKEN_STORE, _SCATTERED_STORE)
-    per_value = per_value + instructions * _STORE_INSTRUCTION
+    per_value = (
+        per_value * (2 * _SHRUNK if one.shrinking else 1) + instructions * _STORE_INSTRUCTION
+    )
     patches = _TILE + (width + tiling.seating.spare) / 2 * per_value
     has_operand = any(step.varies_along(INNER) for step in one.post)
     patches += _OPERAND_LATENCY * has_operand
@@ -228,6 +233,7 @@ def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> Column:
     whole_sectors = cutting.unbroken & no_junk_columns & (one.positions % 8 == 0)
     results = np.where(whole_sectors | (tiling.buffers > 0), 1, 1 + _TILE_EDGE / seating.width)
     results += (cutting.strips > 1) * _STRIP_EDGE / cutting.strip_width
+    results *= _SHRUNK if one.shrinking else 1
     for operand in (view for view in operands_of(one.post) if view.strides[INNER]):
         again = operand.address == one.x.address
         tile_bytes = (

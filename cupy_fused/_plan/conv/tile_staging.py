@@ -15,6 +15,7 @@ from .tile_shapes import OPERANDS, Cutting, Seating, Staging, reads_channels_las
 # What a staging thread can hold of loads in flight, beside the offsets of its positions.
 _STAGE_REGISTERS = 64
 _MOST_STAGE_POSITIONS = 16
+_MOST_CROWDED_POSITIONS = 10  # Beside the operands of a whole chunk, more would spill.
 
 
 class Registers(NamedTuple):
@@ -25,10 +26,7 @@ class Registers(NamedTuple):
     """For each of its positions."""
     of_turn: int
     run: int
-
-    @property
-    def most_positions(self) -> int:
-        return min(_MOST_STAGE_POSITIONS, self.budget // max(4, self.of_chunk))
+    most_positions: int
 
 
 def follows_memory(one: Pass, cutting: Cutting, loaded: Column) -> Column:
@@ -62,7 +60,11 @@ def registers_of(one: Pass, wide: bool) -> Registers:
     of_chunk += channels * sum(count for varies, count in operands if varies)
     of_turn = channels * sum(count for varies, count in operands if not varies)
     budget = _STAGE_REGISTERS * 3 // 4 if wide else _STAGE_REGISTERS
-    return Registers(budget, of_chunk, of_turn, run)
+    crowded = reads_channels_last(one) and bool(operands)
+    most = min(
+        _MOST_CROWDED_POSITIONS if crowded else _MOST_STAGE_POSITIONS, budget // max(4, of_chunk)
+    )
+    return Registers(budget, of_chunk, of_turn, run, most)
 
 
 def with_stagings(

@@ -48,8 +48,14 @@ class HeldNorm(NamedTuple):
 
 
 def launch(
-    builder: Builder, one: Pass, tiling: Tiling, partials: Arguments, norm: HeldNorm | None = None
+    builder: Builder,
+    one: Pass,
+    tiling: Tiling,
+    partials: Arguments,
+    norm: HeldNorm | None = None,
+    shrunk: View | None = None,
 ) -> None:
+    """`shrunk` takes the place of the result, for a pass that has a shrinking."""
     early = list(takewhile(partial(_runs_on_sums, tiling), one.post))
     late = one.post[len(early) :]
     # Moments are cheaper to take from the sums, but only a patch knows the steps that come late.
@@ -89,7 +95,7 @@ def launch(
             "parts": divisor(tiling.panel_parts),
             "spread": max(1, tiling.panel_parts // one.out.shape[CHANNEL]),
         },
-        "sink": one.sink(partials),
+        "sink": one.sink(partials) | ({"out": shrunk.arguments()} if shrunk else {}),
     }
     cluster = tiling.seating.splits * tiling.seating.sharers
     builder.launch(
@@ -181,14 +187,15 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
     buffered = (
         tiling.buffers and tile_maps.suits_buffers(one) and tile_maps.can_buffer(one, cutting)
     )
+    patches = kernels.PatchEpilogue(
+        channels_last=writes_channels_last(one), transpose_bytes=transpose_bytes(one, seating)
+    )
     kernel = kernels.Tiled(
         **one.configuration(one.out.longest_run(CHANNEL, one.out_channels // one.bundle, most=4)),
         pre=chain_code(one.pre, CHANNEL, staging.run if isinstance(staging, Staging) else 1),
         loader=_loader(one, staging),
         core=WgmmaCore(loader_registers) if tiling.core == "wgmma" else MmaCore(),
-        epilogue=kernels.PatchEpilogue(
-            channels_last=writes_channels_last(one), transpose_bytes=transpose_bytes(one, seating)
-        ),
+        epilogue=patches,
         maps="TensorMaps" if copies or buffered else "NoMaps",
         width=width,
         least_width=width // 2 + 32 if copies else width,
@@ -209,6 +216,10 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         whole_patches=one.out_channels % (16 if turns_quarters(one) else 4) == 0,
         unbroken_output=cutting.unbroken and not copies,
     )
+    if one.shrinking:
+        kind, shrinks = map(kernels.Enumerator, (one.shrinking.kind, one.shrinking.name))
+        patches = replace(patches, shrinks=shrinks, kind=kind)
+        return replace(kernel, epilogue=patches, output=kernels.FLOATS)
     if not buffered:
         return kernel
     epilogue = kernels.BufferedEpilogue(

@@ -7,9 +7,10 @@ from ..._problem.values import Operation
 from ..builder import Builder
 from . import lines, windows
 from .kernels import FAMILIES
+from .lines import reduction
 from .passes import Pass
 
-__all__ = ["FAMILIES", "Pass", "add_pass"]
+__all__ = ["FAMILIES", "Pass", "add_pass", "reduction"]
 
 
 def add_pass(builder: Builder, op: Operation, inputs: tuple[Any, ...], work: Pass) -> None:
@@ -19,7 +20,7 @@ def add_pass(builder: Builder, op: Operation, inputs: tuple[Any, ...], work: Pas
         case Upsampling():
             windows.upsample(builder, op, work)
         case Reduction():
-            lines.reduction(builder, op, work)
+            reduction(builder, op, work, work.x.shape)
         case SoftmaxAlong():
             lines.softmax(builder, op.axes, work)
         case _:

@@ -67,8 +67,9 @@ class _Sharing(NamedTuple):
         return count
 
 
-def reduction(builder: Builder, op: Reduction, work: Pass) -> None:
-    count = op.length(work.x.shape) if op.kind == "mean" else 1
+def reduction(builder: Builder, op: Reduction, work: Pass, whole: Shape) -> None:
+    """`whole` is the shape of the value, which may since have been partly reduced."""
+    count = op.length(whole) if op.kind == "mean" else 1
     work = work.with_results(lambda view: with_all_axes(op, work.x.shape, view))
     reduce(builder, "sum" if op.kind == "mean" else op.kind, op.axes, work, count)
 

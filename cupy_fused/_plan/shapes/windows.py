@@ -91,7 +91,7 @@ def pool(builder: Builder, op: Pool, work: Pass) -> None:
     axes = zip(op.windows, work.x.shape[2:], strict=True)
     if all((w.taps, w.padding) == (size, (0, 0)) for w, size in axes):
         whole = Reduction(tuple(range(2, len(work.x.shape))), kind, keepdims=True)
-        lines.reduction(builder, whole, work)
+        lines.reduction(builder, whole, work, work.x.shape)
     else:
         _pool(builder, kind, _Geometry.of(op, work, work.x.shape), work)
 
