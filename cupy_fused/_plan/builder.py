@@ -70,7 +70,6 @@ class Builder:
         shared_bytes: int = 0,
         threads: int = 0,
         cluster: int = 1,
-        starts_early: bool = False,
     ) -> None:
         """Without `threads`, a block has all that the kernel is compiled for."""
         if blocks > _MOST_BLOCKS:
@@ -87,15 +86,7 @@ class Builder:
             argument_layout=ArgumentLayout(arguments, self.real_bytes),
         )
         self._stages.append(
-            Launch(
-                kernel,
-                blocks,
-                threads or kernel.threads,
-                arguments,
-                shared_bytes,
-                cluster,
-                starts_early,
-            )
+            Launch(kernel, blocks, threads or kernel.threads, arguments, shared_bytes, cluster)
         )
 
     def allocate(self, size: int, fill: int | None = None) -> Address:

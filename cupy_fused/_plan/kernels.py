@@ -74,6 +74,11 @@ class Kernel:
         return False
 
     @property
+    def waits_by_itself(self) -> bool:
+        """For the kernel before it to end. It may then be started sooner."""
+        return False
+
+    @property
     def definitions(self) -> str:
         """Of the user's expressions."""
         used = (each for code in self._codes().values() for each in code.expressions())
@@ -369,6 +374,10 @@ class Tiled(Convolving):
     @property
     def cooperative(self) -> bool:
         return self.normalizes
+
+    @property
+    def waits_by_itself(self) -> bool:
+        return self.starts_early
 
 
 @dataclass(frozen=True, kw_only=True)

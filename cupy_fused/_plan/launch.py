@@ -55,8 +55,6 @@ class Launch:
     shared_bytes: int = 0
     cluster: int = 1
     """So many neighbouring blocks run together."""
-    starts_early: bool = False
-    """Whether it may start before the launch that it follows has ended."""
 
     def __repr__(self) -> str:
         return f"{self.kernel.name}<<<{self.blocks}, {self.threads}, {self.shared_bytes}>>>"

@@ -41,7 +41,11 @@ class DriverGraph:
             for plan, scalars, pointers in calls:
                 for stage in plan.stages:
                     node = c_void_p()
-                    early = follows_kernel and isinstance(stage, Launch) and stage.starts_early
+                    early = (
+                        follows_kernel
+                        and isinstance(stage, Launch)
+                        and stage.kernel.waits_by_itself
+                    )
                     waits = bool(last) and not early
                     place = byref(node), graph, byref(last) if waits else None, c_size_t(waits)
                     if isinstance(stage, Fill):

@@ -3,6 +3,7 @@
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from emulator import card_with
@@ -141,6 +142,16 @@ def test_a_nan_reaches_only_its_own_results(hopper_path, among, seed):
     result = conv(channels_last(x), weight, padding=1, groups=2, precision="tf32")
     expected = torch.conv2d(x.double().cpu(), weight.double().cpu(), padding=1, groups=2)
     assert torch.equal(result.isnan().cpu(), expected.isnan())
+
+
+def test_samples_in_reverse_are_left_to_the_threads(emulated_conv_path):
+    def drawn(*shape):
+        return np.moveaxis(np.random.default_rng(0).standard_normal(shape).astype("float16"), -1, 1)
+
+    x, weight, out = drawn(2, 40, 40, 3), drawn(64, 3, 3, 3), drawn(2, 40, 40, 64)[::-1]
+    cf.conv2d(x, weight, padding=1, out=out)
+    expected = torch.conv2d(torch.tensor(x).double(), torch.tensor(weight).double(), padding=1)
+    np.testing.assert_allclose(out, expected, rtol=1e-3, atol=1e-3)
 
 
 def test_a_filter_with_the_channels_last_is_not_packed():

@@ -63,6 +63,8 @@ def _axis(axis: Axis, outputs: int, pair: tuple[int, int], transposed: bool, pha
 def _dense(view: View, shape: Shape) -> View:
     strides = dense_strides(shape, axis_order(len(shape), view.strides[CHANNEL] == 1))
     alignment = view.longest_run(CHANNEL, shape[CHANNEL]) * view.item_size
+    if not has_rows(view):  # Then the copy engine must not take the other sizes either.
+        alignment = min(alignment, 8)
     return View(Address(view.address.slot), shape, strides, view.dtype, alignment)
 
 

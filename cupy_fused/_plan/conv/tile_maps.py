@@ -6,7 +6,7 @@ from ..arguments import TensorMap, Walk
 from ..chains import operands_of
 from ..views import CHANNEL, INNER, SAMPLE, View
 from .passes import Axis, Pass
-from .tile_shapes import BUFFER_BYTES, OPERANDS, Cutting
+from .tile_shapes import BLOCK_CHANNELS, BUFFER_BYTES, OPERANDS, Cutting
 
 # The engine rounds the largest float32 values up to infinity. From here cuDNN does too (measured on
 # an H100), and rows of fewer channels would be mostly padding.
@@ -20,8 +20,6 @@ _COPIED_TYPES = {"tf32": "float32", "float16": "float16", "bfloat16": "bfloat16"
 
 # Of a corner and of a shift, by the number of spatial axes.
 _COORDINATE_BITS = {1: 16, 2: 8, 3: 5}
-
-_BLOCK_CHANNELS = 64
 
 
 def copies_input(one: Pass) -> bool:
@@ -51,7 +49,7 @@ def suits_buffers(one: Pass) -> bool:
         has_rows(out)
         and one.bundle == 1
         and one.out_channels * out.item_size % 16 == 0
-        and (one.op.groups == 1 or one.out_channels % _BLOCK_CHANNELS == 0)
+        and (one.op.groups == 1 or one.out_channels % BLOCK_CHANNELS == 0)
         and len(whole) <= 1
         and all(each.dtype == out.dtype and has_rows(each) for each in whole)
         and not (one.measures and any(step.waits_for_patch for step in one.post))
@@ -73,9 +71,9 @@ def can_walk_input(one: Pass, cutting: Cutting) -> bool:
 
 
 def can_buffer(one: Pass, cutting: Cutting) -> bool:
-    """For a pass that `suits_buffers`."""
     return (
         cutting.strips == 1
+        and suits_buffers(one)
         and not (cutting.spans_samples and follows_samples(one))
         and (not whole_operands(one) or _within_bits(_output_walks(one, cutting)))
     )
@@ -91,7 +89,7 @@ def weight_map(one: Pass, slab_chunks: int, channel_blocks: int) -> TensorMap:
     weight = one.weight
     axes = [(axis.taps, axis.tap_stride) for axis in reversed(one.axes)]
     axes.append((weight.shape[0], weight.strides[0]))
-    return _map(weight, axes, *_slab_row(one, slab_chunks), _BLOCK_CHANNELS * channel_blocks, ())
+    return _map(weight, axes, *_slab_row(one, slab_chunks), BLOCK_CHANNELS * channel_blocks, ())
 
 
 def output_map(one: Pass, view: View, cutting: Cutting | None = None) -> TensorMap:
@@ -100,7 +98,7 @@ def output_map(one: Pass, view: View, cutting: Cutting | None = None) -> TensorM
     axes = [(axis.output_size, axis.output_step * view.strides[INNER]) for axis in _axes(one)]
     axes.append((view.shape[SAMPLE], view.strides[SAMPLE]))
     walks = _output_walks(one, cutting) if cutting else (Walk(0, 0, 1),) * len(_axes(one))
-    pixels = BUFFER_BYTES // (_BLOCK_CHANNELS * view.item_size)
+    pixels = BUFFER_BYTES // (BLOCK_CHANNELS * view.item_size)
     return _map(view.moved(first), axes, view.dtype, 128 // view.item_size, pixels, walks)
 
 

@@ -20,6 +20,7 @@ from .tile_cuts import (
     windowing_of,
 )
 from .tile_shapes import (
+    BLOCK_CHANNELS,
     BUFFER_BYTES,
     CACHE_STEP_BYTES,
     OPERANDS,
@@ -174,14 +175,14 @@ def _seated(
     if has_engine and tile_maps.suits_buffers(one):
         cuttings = [each._replace(buffered=tile_maps.can_buffer(one, each)) for each in cuttings]
     cutting = stacked(cuttings)
-    channel_tiles = ceil_div(one.out_channels, 64 * seating.channel_blocks)
+    channel_tiles = ceil_div(one.out_channels, BLOCK_CHANNELS * seating.channel_blocks)
     sums = one.samples * one.positions * one.out_channels * one.op.groups
     # With more, the narrowest tiles fill the card as they are.
     is_small = sums <= card.multiprocessors * 128 * _SPLIT_WIDTH
     panel, halo = (np.reshape(each, (-1, 1)) for each in (cutting.panel_positions, cutting.halo))
     of, option = np.nonzero(
         (seating.width + seating.spare <= widest)
-        & ((seating.channel_blocks == 1) | (one.out_channels > 64))
+        & ((seating.channel_blocks == 1) | (one.out_channels > BLOCK_CHANNELS))
         & (seating.splits <= (card.largest_cluster if has_engine and is_small else 1))
         & (channel_tiles % seating.sharers == 0)
         & ((seating.width == 64) | (seating.width < 2 * panel))
@@ -223,7 +224,7 @@ def _fitted(
     buffers, epilogue_bytes = _epilogue(one, cutting, seating, cutting.windows * staging.slabs)
     room = card.shared_bytes - fixed_bytes(seating, staging, buffers, epilogue_bytes)
 
-    group_tiles = ceil_div(one.out_channels, 64 * seating.channel_blocks)
+    group_tiles = ceil_div(one.out_channels, BLOCK_CHANNELS * seating.channel_blocks)
     channel_tiles = group_tiles * one.op.groups
     panels: Column = np.where(cutting.spans_samples, 1, one.samples)
     panel_tiles = ceil_div(cutting.panel_positions, seating.positions)

@@ -12,6 +12,8 @@ SWIZZLE_BYTES = 1024
 
 BUFFER_BYTES = 8192
 
+BLOCK_CHANNELS = 64
+
 # L1 gets what shared memory leaves, in steps. This is the last of them.
 CACHE_STEP_BYTES = 32 * 1024
 
@@ -146,12 +148,12 @@ class Tiling(NamedTuple):
     resident_bytes: int
     """0 when weights stream through the ring."""
     buffers: int
-    """Of each warpgroup. 0 when the epilogue stores patches."""
+    """Of each warpgroup. 0 when the epilogue has no room for them."""
     epilogue_bytes: int
     slot_bytes: int
     slots: int
     pack_rounds: int
-    """0 when a kernel of its own packs the weights."""
+    """0 when the blocks do not pack their own weights."""
     normalizes: bool = False
     """Whether whole samples are held in the sums of the grid, and normalised there."""
 

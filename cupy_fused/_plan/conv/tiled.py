@@ -98,14 +98,7 @@ def launch(
         "sink": one.sink(partials) | ({"out": shrunk.arguments()} if shrunk else {}),
     }
     cluster = tiling.seating.splits * tiling.seating.sharers
-    builder.launch(
-        kernel,
-        tiling.blocks,
-        arguments,
-        tiling.shared_bytes,
-        cluster=cluster,
-        starts_early=starts_early,
-    )
+    builder.launch(kernel, tiling.blocks, arguments, tiling.shared_bytes, cluster=cluster)
 
 
 def _tiling(one: Pass, tiling: Tiling) -> Arguments:
@@ -184,9 +177,7 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
     full = width * (2 if tiling.slabs_per_flush else 1) == 256
     loader_registers = 56 if copies else 104 if full else 152
     converts = one.op.precision == "tf32" and one.in_channels >= tile_maps.LEAST_CONVERTED_CHANNELS
-    buffered = (
-        tiling.buffers and tile_maps.suits_buffers(one) and tile_maps.can_buffer(one, cutting)
-    )
+    buffered = tiling.buffers and tile_maps.can_buffer(one, cutting)
     patches = kernels.PatchEpilogue(
         channels_last=writes_channels_last(one), transpose_bytes=transpose_bytes(one, seating)
     )
@@ -216,6 +207,7 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         whole_patches=one.out_channels % (16 if turns_quarters(one) else 4) == 0,
         unbroken_output=cutting.unbroken and not copies,
     )
+    assert buffered or 8 * patches.transpose_bytes <= tiling.epilogue_bytes
     if one.shrinking:
         kind, shrinks = map(kernels.Enumerator, (one.shrinking.kind, one.shrinking.name))
         patches = replace(patches, shrinks=shrinks, kind=kind)
