@@ -180,6 +180,7 @@ class Started(NamedTuple):
     cooperative: bool
     stream: int
     arguments: bytes
+    cluster: int = 1
 
 
 class FakeDriver(FakeCard):
@@ -205,6 +206,7 @@ class FakeDriver(FakeCard):
             monkeypatch.setattr(module, "cupy", gpu.cupy)
         monkeypatch.setattr(gpu, "_read_card", lambda device: card)
         monkeypatch.setattr(launches, "function_of", self._function_of)
+        monkeypatch.setattr(launches, "encoded", emulator.tensor_maps.encoded)
         monkeypatch.setattr(contexts, "driver", lambda: self)
         pointer = ctypes.c_void_p
         parameters = ctypes.POINTER(LaunchConfig), pointer, ctypes.POINTER(pointer), pointer
@@ -244,14 +246,17 @@ class FakeDriver(FakeCard):
     def _start(self, configs, function, parameters, extra):
         config = configs[0]
         (blocks, *grid), (threads, *block) = config.grid, config.block
-        attributes = [(each.id, each.value[0]) for each in config.attributes[: config.count]]
-        valid = {*grid, *block} == {1} and attributes in ([], [(2, 1)]) and not extra
+        attributes = {each.id: each.value[0] for each in config.attributes[: config.count]}
+        cooperative, cluster, early = (attributes.pop(kind, 0) for kind in (2, 4, 6))
+        valid = {*grid, *block} == {1} and not attributes and not extra
         if self.status or not self.has_context or not valid:
             return self.status or 1
         kernel = self._kernels[(function >> 40) - 1]
         arguments = ctypes.string_at(parameters[0], kernel.argument_layout.size)
-        how = config.shared_bytes, bool(attributes), config.stream or 0
-        launch = Started(kernel, blocks, threads, *how, arguments)
+        if early and not kernel.waits_by_itself:
+            return 1
+        how = config.shared_bytes, bool(cooperative), config.stream or 0
+        launch = Started(kernel, blocks, threads, *how, arguments, cluster or 1)
         with self.lock:
             self.started.append(launch)
             if self._emulates:

@@ -30,13 +30,14 @@ class GraphDriver(FakeDriver):
 
     def __init__(self, monkeypatch, core="direct"):
         super().__init__(monkeypatch, emulator.card_with(core), emulates=True)
-        self.given = ()
+        self.given, self._lacks_edge = (), False
         self.graphs, self.launched, self.pool, self.taken = [], 0, {}, 0
         place = ctypes.POINTER(POINTER), POINTER, ctypes.POINTER(POINTER), SIZE
         self.cuGraphAddKernelNode_v2 = foreign(self._add, *place, ctypes.POINTER(KernelNode))
         self.cuGraphDestroy = self.cuGraphExecDestroy = lambda graph: 0
         self.take_tensors(monkeypatch)
         monkeypatch.setattr(driver_graphs, "function_of", self._function_of)
+        monkeypatch.setattr(driver_graphs, "encoded", emulator.tensor_maps.encoded)
         monkeypatch.setattr(gathering, "is_on_a_card", lambda value: True)
         monkeypatch.setattr(warming.Warmer, "warm", lambda *_: None)
         monkeypatch.setattr(private, "empty_on_card", self._empty)
@@ -62,18 +63,29 @@ class GraphDriver(FakeDriver):
 
     def _add(self, node, graph, earlier, count, settings):
         nodes, settings = self.graphs[graph - 1], settings[0]
-        if earlier[:count] != [len(nodes)][: len(nodes)] or any(settings.unused):
-            return 1
         kernel = self._kernels[(settings.function >> 40) - 1]
+        self._lacks_edge = bool(nodes) and not count and kernel.waits_by_itself
+        follows = self._lacks_edge or earlier[:count] == [len(nodes)][: len(nodes)]
+        if not follows or any(settings.unused):
+            return 1
         arguments = ctypes.string_at(settings.parameters[0], kernel.argument_layout.size)
         geometry = settings.grid[0], settings.block[0], settings.shared_bytes
         nodes.append(Started(kernel, *geometry, False, 0, arguments))
         node[0] = len(nodes)
         return 0
 
+    def cuGraphAddDependencies_v2(self, graph, earlier, later, edge, count):
+        self._lacks_edge &= later._obj.value != earlier._obj.value + 1
+        return self._lacks_edge
+
+    def cuGraphKernelNodeSetAttribute(self, node, kind, value):
+        nodes, number = self.graphs[-1], ctypes.cast(value, ctypes.POINTER(ctypes.c_int))[0]
+        nodes[-1] = nodes[-1]._replace(**{{2: "cooperative", 4: "cluster"}[kind]: number})
+        return 0
+
     def cuGraphInstantiateWithFlags(self, ready, graph, flags):
         ready._obj.value = graph.value
-        return 0
+        return self._lacks_edge
 
     def cuGraphLaunch(self, ready, stream):
         self.launched += 1
