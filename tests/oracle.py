@@ -8,6 +8,7 @@ import shape_steps
 import torch
 import torch.nn.functional as F
 from formulas import Formula
+from layers import channels_last
 
 import cupy_fused as cf
 
@@ -53,7 +54,7 @@ def check(function, x, *args, out="poisoned", **kwargs):
 def check_last(function, x, *args, **kwargs):
     """Into a result with the channels last."""
     result = torch.full_like(function(x, *args, **kwargs), torch.nan)
-    check(function, x, *args, **kwargs, out=result.movedim(1, -1).contiguous().movedim(-1, 1))
+    check(function, x, *args, **kwargs, out=channels_last(result))
 
 
 class Oracle:
