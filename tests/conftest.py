@@ -14,9 +14,11 @@ from paths import Path
 from planning import forget_plans
 
 from cupy_fused import _host
+from cupy_fused._call import entry
 from cupy_fused._large.streaming import cuts
 from cupy_fused._plan.conv import menu
 from cupy_fused._runtime import gpu
+from cupy_fused.torch import _autograd
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 GPU_REQUIRED = os.environ.get("CUPY_FUSED_DEVICE") == "gpu"
@@ -50,6 +52,11 @@ def _enter(path, monkeypatch):
         card = emulator.card_with(path.core or "wgmma")
         monkeypatch.setattr(_host, "compute", partial(emulator.compute, card))
         monkeypatch.setattr(cuts, "NUMPY_PIECE_ELEMENTS", 1 << 62)  # Kernels get the whole call.
+        monkeypatch.setattr(_autograd, "_is_whole", lambda prepared: True)
+        entry.remembered.cache_clear()  # A call remembers what it keeps for its gradients.
+        yield path
+        entry.remembered.cache_clear()
+        return
     if path.place != "gpu" or path.core is None:
         yield path
         return

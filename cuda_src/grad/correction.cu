@@ -2,6 +2,9 @@
 //
 // Products that were taken before the statistics were known (kLate) become those with the
 // normalised value here, and are stored if the weight's gradient needs them (kRewrites).
+//
+// A batch norm's group is one channel of all samples, so its sums are the gradients of the norm's
+// bias and weight too.
 #include "grad/totals.cuh"
 
 template <class Config>
@@ -11,6 +14,8 @@ struct Args {
   ARG const Moments* partials;
   ARG const Coefficients* norm;  // [set][channel]
   ARG Coefficients* table;
+  ARG typename Config::Sum* bias_gradient;  // This and the next may be null.
+  ARG typename Config::Product* weight_gradient;
   View weight;
   ARG long long count;  // Of one group's elements.
   ARG Index total_groups;
@@ -31,6 +36,9 @@ DEVICE void run(const Args<Config>& args) {
   const Index first_channel = group * group_channels;
 
   const Coefficients norm = args.norm[set * args.channels + first_channel];
+  const auto weight_of = [&](Index channel) {
+    return Config::Weight::load_one(args.weight, {0, channel, 0});
+  };
 
   Real sum = 0;
   Real product = 0;
@@ -40,7 +48,7 @@ DEVICE void run(const Args<Config>& args) {
     const auto [part, in_group] = args.group_channels.split(i);
     const Index channel = first_channel + in_group;
     const long long place = (set * args.parts + part) * args.channels + channel;
-    const Real weight = Config::Weight::load_one(args.weight, {0, channel, 0});
+    const Real weight = Config::kPooled ? 1 : weight_of(channel);
     const Real own_sum = args.sums[place];
     Real own_product = args.products[place];
     if constexpr (Config::kLate) {
@@ -55,6 +63,17 @@ DEVICE void run(const Args<Config>& args) {
     product += weight * own_product;
   }
   sum_pair<kMembers>(sum, product);
+  if constexpr (Config::kPooled) {
+    const bool leads = member == 0 && own < args.total_groups;
+    if (leads && args.bias_gradient != nullptr) {
+      args.bias_gradient[own] = from_real<typename Config::Sum>(sum);
+    }
+    if (leads && args.weight_gradient != nullptr) {
+      args.weight_gradient[own] = from_real<typename Config::Product>(product);
+    }
+    sum *= weight_of(first_channel);
+    product *= weight_of(first_channel);
+  }
 
   const Coefficients correction =
       correction_of<Config::kCentred>(sum, product, Real(1) / args.count);

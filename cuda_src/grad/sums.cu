@@ -20,6 +20,19 @@ struct Args {
   Lines<Config> lines;
 };
 
+template <class Config>
+DEVICE Totals merged(Totals first, Totals second) {
+  if constexpr (Config::kMeasures) {
+    const Moments moments = merge(first.moments, second.moments);
+    first.recentre(moments);
+    second.recentre(moments);
+    first.moments = moments;
+  }
+  first.sum += second.sum;
+  first.product += second.product;
+  return first;
+}
+
 // To one lane's share of one part of a channel. The moments are those of all the part's lanes.
 template <class Config, int kCount>
 DEVICE void add(Totals& totals, const Real (&gradients)[kCount], const Real (&values)[1][kCount],
@@ -35,14 +48,7 @@ DEVICE void add(Totals& totals, const Real (&gradients)[kCount], const Real (&va
     recent.sum += valid[i] ? gradients[i] : 0;
     recent.product += valid[i] ? gradients[i] * distance : 0;
   }
-  if constexpr (Config::kMeasures) {
-    const Moments merged = merge(totals.moments, recent.moments);
-    totals.recentre(merged);
-    recent.recentre(merged);
-    totals.moments = merged;
-  }
-  totals.sum += recent.sum;
-  totals.product += recent.product;
+  totals = merged<Config>(totals, recent);
 }
 
 template <class Config>
@@ -51,25 +57,21 @@ DEVICE void run(const Args<Config>& args) {
   constexpr int kRun = Config::kRun;
   constexpr int kChannels = Config::kAcrossChannels ? kRun : 1;
   constexpr int kSpan = kRun / kChannels;  // Positions of the line in one run.
-  constexpr int kRound = Config::kLanes * kSpan;
   constexpr int kCount = Config::kRuns * kSpan;
   const Lines<Config>& lines = args.lines;
 
-  Part part = lines.own_part();
-  const bool spare = part.set >= lines.sets;
-  part.set = lesser(part.set, lines.sets - 1);
-  const int lane = ptx::thread_index() % Config::kLanes;
-  const Index start = part.index * lines.part_length + lane * kSpan;
+  const Part part = lines.own_part();
+  const Index start = part.index * lines.part_length + part.sharer * kSpan;
+  const int round = lines.sharers() * kSpan;
 
   Totals totals[kChannels] = {};
-  for (Index done = 0; done < lines.part_length; done += Config::kRuns * kRound) {
+  for (Index done = 0; done < lines.part_length; done += Config::kRuns * round) {
     Site sites[Config::kRuns];
     Real runs[Config::kRuns][kRun];
     typename Config::Steps::template Fetched<kRun> operands[Config::kRuns];
 #pragma unroll
     for (int r = 0; r < Config::kRuns; ++r) {
-      sites[r] = lines.site(part, start + done + r * kRound);
-      sites[r].wanted &= !spare;
+      sites[r] = lines.site(part, start + done + r * round);
       Config::Input::load(args.x, sites[r], runs[r]);
       args.steps.fetch(sites[r], operands[r]);
     }
@@ -96,7 +98,10 @@ DEVICE void run(const Args<Config>& args) {
     }
   }
 
-  const bool leads = !spare && lane == 0;
+  if constexpr (Config::kAcrossChannels) {
+    lines.merge_rows(part, totals, [](Totals a, Totals b) { return merged<Config>(a, b); });
+  }
+  const bool leads = !part.spare && part.sharer == 0;
 #pragma unroll
   for (int c = 0; c < kChannels; ++c) {
     sum_pair<Config::kLanes>(totals[c].sum, totals[c].product);

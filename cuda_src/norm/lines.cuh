@@ -1,8 +1,8 @@
 // How a kernel that sums over each channel divides its work.
 //
 // A set is one sample, or the whole batch when kPooled. A channel's elements in a set form a line,
-// which is cut into parts. Lanes run along the line, or, when kAcrossChannels, each thread walks
-// down the line of its own few channels.
+// which is cut into parts. Several threads share a part, and take its positions in turn: kLanes
+// lanes, or when kAcrossChannels a column of the block. Its rows then lie along the channels.
 #pragma once
 
 #include "common/tensor.cuh"
@@ -11,6 +11,8 @@ struct Part {
   Index set;
   Index index;
   Index channel;
+  int sharer;  // Which of those that share it this thread is.
+  bool spare;  // Such a thread loads nothing, and is only there for the others to meet.
 };
 
 template <class Config>
@@ -20,31 +22,65 @@ struct Lines {
   ARG Index line_length;
   ARG Index part_length;
   Divisor parts;
-  Divisor channel_runs;
+  Divisor tiles;  // Of channels: single ones, or those of a block's row.
+  Divisor row_threads;
+  ARG int rows;
   Divisor inner;
+
+  DEVICE int sharers() const {
+    return Config::kAcrossChannels ? rows : Config::kLanes;
+  }
 
   // Neighbouring threads take parts that are neighbours in memory.
   DEVICE Part own_part() const {
-    const Index unit = Index(ptx::block_index()) * (Config::kThreads / Config::kLanes) +
-                       ptx::thread_index() / Config::kLanes;
     if constexpr (Config::kAcrossChannels) {
-      const auto [rest, channel_run] = channel_runs.split(unit);
+      const auto [rest, tile] = tiles.split(Index(ptx::block_index()));
       const auto [set, index] = parts.split(rest);
-      return {set, index, channel_run * Config::kRun};
+      const auto [row, column] = row_threads.split(ptx::thread_index());
+      const Index channel = (tile * Index(row_threads.value) + column) * Config::kRun;
+      return {set, index, lesser(channel, channels - Config::kRun), row,
+              row >= rows || channel >= channels};
     } else {
+      const Index unit = Index(ptx::block_index()) * (Config::kThreads / Config::kLanes) +
+                         ptx::thread_index() / Config::kLanes;
       const auto [rest, index] = parts.split(unit);
-      const auto [set, channel] = channel_runs.split(rest);
-      return {set, index, channel};
+      const auto [set, channel] = tiles.split(rest);
+      return {lesser(set, sets - 1), index, channel, ptx::thread_index() % Config::kLanes,
+              set >= sets};
     }
   }
 
   DEVICE Site site(const Part& part, Index position) const {
-    const bool inside = position < line_length;
+    const bool inside = position < line_length && !part.spare;
     if constexpr (Config::kPooled) {
       const auto [sample, in_sample] = inner.split(inside ? position : part.index * part_length);
       return {sample, part.channel, in_sample, inside};
     } else {
       return {part.set, part.channel, position, inside};
+    }
+  }
+
+  // Leaves the totals of each column in the first row. The whole block must call.
+  template <class Total, int kCount, class Merge>
+  DEVICE void merge_rows(const Part& part, Total (&totals)[kCount], Merge merge) const {
+    const auto posted = [](int thread, int i) -> Total& {
+      return shared_at<Total>((i * Config::kThreads + thread) * sizeof(Total));
+    };
+    for (int left = rows; left > 1; left = (left + 1) / 2) {
+      const int half = (left + 1) / 2;
+      if (part.sharer >= half && part.sharer < left) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          posted(ptx::thread_index(), i) = totals[i];
+        }
+      }
+      ptx::sync_block();
+      if (part.sharer + half < left) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          totals[i] = merge(totals[i], posted(ptx::thread_index() + half * row_threads.value, i));
+        }
+      }
     }
   }
 

@@ -19,19 +19,17 @@ DEVICE void run(const Args<Config>& args) {
   using Lanes = LaneGroup<Config::kLanes>;
   const Lines<Config>& lines = args.lines;
 
-  // Spare threads of the last block repeat the last set, so that every shuffle has its partners.
-  Part part = lines.own_part();
-  const bool spare = part.set >= lines.sets;
-  part.set = lesser(part.set, lines.sets - 1);
-  const Index start = part.index * lines.part_length + ptx::thread_index() % Config::kLanes * kSpan;
+  const Part part = lines.own_part();
+  const Index start = part.index * lines.part_length + part.sharer * kSpan;
+  const int round = lines.sharers() * kSpan;
 
   Moments totals[kChannels] = {};
-  for (Index done = 0; done < lines.part_length; done += Config::kLanes * kCount) {
+  for (Index done = 0; done < lines.part_length; done += Config::kRuns * round) {
     Real values[kChannels][1][kCount];
     bool valid[kCount];
 #pragma unroll
     for (int r = 0; r < Config::kRuns; ++r) {
-      const Site site = lines.site(part, start + done + r * Config::kLanes * kSpan);
+      const Site site = lines.site(part, start + done + r * round);
       Real run[Config::kRun];
       Config::Input::load(args.x, site, run);
       args.pre.apply(site, run);
@@ -47,7 +45,10 @@ DEVICE void run(const Args<Config>& args) {
     }
   }
 
-  if (!spare && Lanes::leads()) {
+  if constexpr (Config::kAcrossChannels) {
+    lines.merge_rows(part, totals, [](const Moments& a, const Moments& b) { return merge(a, b); });
+  }
+  if (!part.spare && part.sharer == 0) {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
       args.partials[lines.place(part) + c] = totals[c];

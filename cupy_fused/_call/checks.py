@@ -8,7 +8,8 @@ from typing import Any
 
 from .._problem import complex_numbers, conv, functions, jumps, norm, precision, scalars, shapes
 from .._problem import steps as step_rules
-from .._problem.gradients import Gradients, check_differentiable
+from .._problem.gradients import Gradients, check_differentiable, with_kept
+from .._problem.kept import Kept
 from .._problem.layout import (
     COMPLEX_TYPES,
     WIDE_INTEGERS,
@@ -188,6 +189,10 @@ class Checker:
         strides = dense_strides(self.shape, axis_order(len(self.shape), channels_last))
         return Layout(self.shape[unbatched:], strides[unbatched:], self._settle_types())
 
+    def problem(self) -> Problem:
+        """For a caller that only looks at the graph."""
+        return self._problem(self._settle_types(), len(self.arguments.arrays))
+
     def finish(self, out: object) -> Prepared:
         arguments, layout = self.arguments, self.result_layout()
         target = len(arguments.arrays)
@@ -201,17 +206,27 @@ class Checker:
         return arguments.prepare(problem, self._numbers(), result, recorded=bool(tracked))
 
     def finish_gradients(
-        self, upstream: object, pairs: Sequence[tuple[object, object]]
+        self,
+        upstream: object,
+        pairs: Sequence[tuple[object, object]],
+        kept: Sequence[tuple[Kept, object]] = (),
+        terms: Sequence[object] = (),
     ) -> Prepared:
         arguments = self.arguments
-        slot = arguments.add("the result's gradient", upstream, Role.OPERAND).slot
+
+        def slot_of(name: str, array: object) -> int:
+            return arguments.add(name, array, Role.OPERAND).slot
+
+        slot = slot_of("the result's gradient", upstream)
         targets = tuple(
             (arguments.slot_of(source), arguments.add("a gradient", target, Role.OUT).slot)
             for source, target in pairs
         )
         problem = self._problem(self._settle_types(), slot, backward=True)
         check_differentiable(problem, dict(targets))
-        return arguments.prepare(Gradients(problem, targets), self._numbers(), None)
+        problem = with_kept(problem, [(each, slot_of("a saved tensor", a)) for each, a in kept])
+        task = Gradients(problem, targets, tuple(slot_of("a gradient", each) for each in terms))
+        return arguments.prepare(task, self._numbers(), None)
 
     def finish_weight_gradient(
         self, size: object, upstream: object, asked: object, settings: conv.Settings

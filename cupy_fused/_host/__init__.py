@@ -78,6 +78,8 @@ def _differentiate(task: Gradients, memory: Memory) -> None:
                 target = targets[0 if each == ENTRY else each.slot]
                 share = _summed_to(gradient, memory[each].shape).conj()
                 totals[target] = totals[target] + share.reshape(totals[target].shape)
+    for slot in task.terms:
+        totals[targets[0]] = totals[targets[0]] + widened(memory.read(slot))
     for target, total in totals.items():
         memory.write(target, total)
 

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from math import prod
 
-from .._problem.layout import Shape, axis_order
+from .._problem.layout import Shape, axis_order, is_channels_last
 from .._problem.operations import Convolution
 from .._problem.operations.adjoint import Adjoint
 from . import kernels
 from .arguments import Arguments
 from .builder import Builder
+from .chains import Chain
 from .conv.dispatch import Convolver
 from .conv.narrowing import narrowed
 from .conv.tile_shapes import OPERANDS
@@ -32,13 +33,19 @@ def spread(builder: Builder, op: Adjoint, x: View, weight: View, target: View) -
 
 
 def input_gradient(
-    builder: Builder, op: Convolution, gradient: View, weight: View, target: View
+    builder: Builder, op: Convolution, gradient: View, weight: View, target: View, post: Chain = ()
 ) -> None:
-    """`target` must fold."""
+    """`target` must fold. `post` comes on the way to it."""
     transposed = op.adjoint(target.shape)
     apart = _axes_apart(builder, op, weight.shape)
     if not apart and transposed.result_shape == target.shape:
-        Convolver(builder, transposed, gradient, weight, [], [], target, None).launch()
+        Convolver(builder, transposed, gradient, weight, [], post, target, None).launch()
+        return
+    if post:
+        order = axis_order(len(target.shape), is_channels_last(target.shape, target.strides))
+        found = builder.dense(target.shape, builder.real_type, order)
+        input_gradient(builder, op, gradient, weight, found)
+        two_pass.apply(builder, found, post, target)
         return
 
     taps = (*weight.shape[2 : 2 + apart], *[1] * (len(op.stride) - apart))

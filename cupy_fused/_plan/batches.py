@@ -85,7 +85,7 @@ def _samples_are_independent(problem: Problem) -> bool:
 
 def _sliced_slots(problem: Problem, layouts: Sequence[Layout]) -> set[int]:
     """The arrays whose first axis is the batch in every use."""
-    sliced = {0, problem.out}
+    sliced = {0, problem.out, *(slot for _, slot in problem.kept)}
     others: set[int] = set()
     for array in leaves(problem.nodes, Argument):
         along_batch = array.first_axis == 0 and layouts[array.slot].shape[0] > 1

@@ -401,6 +401,9 @@ class Correction(Kernel):
     centred: bool = True
     late: bool = False
     rewrites: bool = False
+    pooled: bool = True
+    sum: str = "float"
+    product: str = "float"
     group_threads: int = 32
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .._problem.layout import Shape
+from .._problem.problem import Problem
 from .._problem.values import Argument, Nodes, Value, leaves
 from .chains import Step
 from .views import View
@@ -23,6 +24,17 @@ class Slots(NamedTuple):
 
     def per_channel(self, array: Argument | None) -> View | None:
         return self.view(array.slot, (1, *self.views[array.slot].shape, 1), 1) if array else None
+
+    def kept(self, problem: Problem) -> tuple[dict[int, View], dict[int, View]]:
+        """The values that it keeps and the tables of its norms, each by the value's index."""
+        values, tables = {}, {}
+        for kept, slot in problem.kept:
+            view, shape = self.views[slot], problem.shapes[kept.value]
+            if not kept.is_table:
+                values[kept.value] = self.view(slot, shape)
+            elif view.packs(0, 4):  # A hook on saved tensors may have moved it.
+                tables[kept.value] = view.as_table(shape, kept.kind == "sample", self.first_sample)
+        return values, tables
 
     def step(self, section: Nodes, shape: Shape) -> Step:
         views = {array: self.operand(array, shape) for array in leaves(section, Argument)}

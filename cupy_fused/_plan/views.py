@@ -91,6 +91,12 @@ class View(NamedTuple):
     def as_dense(self, shape: Shape) -> "View":
         return self._replace(shape=shape, strides=dense_strides(shape))
 
+    def as_table(self, shape: Shape, batched: bool, first_sample: int) -> "View":
+        """Its numbers as the coefficients of a norm, for a value of this shape."""
+        table = self.as_dense((shape[0] if batched else 1, shape[1]))
+        table = table._replace(dtype=f"coefficients of {self.element}", batched=batched)
+        return table.from_sample(first_sample)
+
     def from_sample(self, sample: int) -> "View":
         return self.moved(sample * self.strides[0])
 

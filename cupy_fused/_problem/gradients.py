@@ -1,12 +1,22 @@
 """A request for a call's gradients, and the rules that both implementations follow."""
 
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 
 from . import conv
+from .functions import relu, where
+from .kept import Kept
 from .layout import Shape
 from .operations import Convolution, Expression
 from .problem import Problem
+from .terms import Function
+from .values import Argument, Node
+
+_known_relu = Function(
+    "relu",
+    expression=lambda x, result: relu(x),
+    derivatives=(lambda g, x, result: where(result <= 0, 0, g),),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,10 +24,9 @@ class Gradients:
     forward: Problem
     """Its `out` holds the gradient of the result. No array is used twice."""
     targets: tuple[tuple[int, int], ...]
-    """The slot of each argument that needs a gradient, and that of a dense array for it.
-
-    If the last operation adds `x` itself, that use may share the array of `x`, which gets the sum.
-    """
+    """The slot of each argument that needs a gradient, and that of a dense array for it."""
+    terms: Shape = ()
+    """The slots of other gradients of `x`, which are added to it."""
 
     @property
     def results(self) -> Shape:
@@ -26,6 +35,19 @@ class Gradients:
     @property
     def real(self) -> str:
         return self.forward.real
+
+
+def with_kept(problem: Problem, kept: Sequence[tuple[Kept, int]]) -> Problem:
+    """For its gradients. Each comes with its slot."""
+    for slot in (slot for each, slot in kept if each.kind == "result"):
+        problem = with_known_result(problem, slot)
+    return replace(problem, kept=tuple(each for each in kept if each[0].kind != "result"))
+
+
+def with_known_result(problem: Problem, slot: int) -> Problem:
+    """Its last operation, a ReLU, takes its slope from the result in this slot."""
+    last = Node(_known_relu, (*problem.nodes[-1].inputs, Argument(slot, None)))
+    return replace(problem, nodes=(*problem.nodes[:-1], last))
 
 
 def check_differentiable(problem: Problem, wanted: Container[int]) -> None:

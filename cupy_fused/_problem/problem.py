@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
+from .kept import Kept
 from .layout import Shape
 from .values import Argument, Node, Nodes, Operation, Value, numbered
 
@@ -23,6 +24,8 @@ class Problem:
     """The result's slot, which an argument shares when `out=` is exactly that argument."""
     wide: bool = False
     """Whether arithmetic is done in float64, whatever the result's type."""
+    kept: tuple[tuple[Kept, int], ...] = ()
+    """Each with its slot. Kernels write them, and those of the gradients read them."""
 
     @property
     def real(self) -> str:

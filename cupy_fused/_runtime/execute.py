@@ -105,11 +105,14 @@ def plan_of(prepared: Prepared, card: Card) -> Plan:
     return plan_for(prepared.problem, prepared.layouts, card)
 
 
-def _plan(prepared: Prepared, device: int, part: int | None = None) -> Launches:
-    """For the whole card, or for so many of its multiprocessors."""
+def part_of_card(device: int, part: int | None) -> Card:
+    """So many of its multiprocessors, or all."""
     card = card_of(device)
-    if part is not None:
-        card = replace(card, multiprocessors=part, largest_cluster=PAIR)
+    return card if part is None else replace(card, multiprocessors=part, largest_cluster=PAIR)
+
+
+def _plan(prepared: Prepared, device: int, part: int | None = None) -> Launches:
+    card = part_of_card(device, part)
     launches = launches_of(plan_of(prepared, card), prepared.scalars, device, card)
     prepared.launches[device if part is None else (device, part)] = launches
     return launches

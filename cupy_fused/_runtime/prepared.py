@@ -1,14 +1,15 @@
 """A prepared call, and the arrays that one run of it is given."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 from .._plan import Card, Plan
 from .._problem.gradients import Gradients
-from .._problem.layout import Layout, in_bytes
+from .._problem.kept import Kept
+from .._problem.layout import Layout, in_bytes, is_channels_last
 from .._problem.problem import Problem
 from .arrays import Allocate, Array, Library
 from .launches import Launches
@@ -92,14 +93,12 @@ class Prepared:
     @cached_property
     def every_form(self) -> list[Array]:
         """With that of a new result."""
-        if self.result is None:
-            return list(self.forms)
-        shape, strides, dtype, _ = self.result
+        return [*self.forms, *([] if self.result is None else [self._form_of(self.result)])]
+
+    def _form_of(self, layout: Layout) -> Array:
+        shape, strides, dtype, _ = layout
         device = self.forms[0].device
-        return [
-            *self.forms,
-            Array(None, self.library, 0, shape, in_bytes(strides, dtype), dtype, device),
-        ]
+        return Array(None, self.library, 0, shape, in_bytes(strides, dtype), dtype, device)
 
     @cached_property
     def layouts(self) -> tuple[Layout, ...]:
@@ -117,6 +116,25 @@ class Prepared:
         if self.result is None:
             return lambda: (None, 0)
         return self.library.allocator(self.forms[0], self.result)
+
+    def layout_of(self, kept: Kept) -> Layout:
+        assert isinstance(self.problem, Problem)
+        shape, strides, *_ = self.layouts[-1 if kept.follows_result else 0]
+        return kept.layout(self.problem.shapes[kept.value], is_channels_last(shape, strides))
+
+    def keeping(self, kept: Sequence[Kept], first: int) -> "Prepared":
+        """The same call, which is also given a new array for each of these, from index `first`."""
+        problem, slots = self.problem, range(len(self.forms), len(self.forms) + len(kept))
+        assert isinstance(problem, Problem) and self.result is not None
+        return replace(
+            self,
+            problem=replace(problem, out=slots.stop, kept=tuple(zip(kept, slots, strict=True))),
+            slots=[*self.slots, *range(first, first + len(kept))],
+            forms=[*self.forms, *(self._form_of(self.layout_of(each)) for each in kept)],
+            written={*self.written, *slots, slots.stop},
+            runner=None,
+            launches={},
+        )
 
     def check_overlap(self, given: Given) -> None:
         for hazard in self.hazards:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from .._plan.launch import round_up
 from .contexts import enter_context, multiprocessors_of
 from .driver_graphs import DriverGraph
-from .execute import plan_of
-from .gpu import card_of
+from .execute import part_of_card, plan_of
 from .launches import launches_of
 from .prepared import Prepared
 from .watching import tell_call, watchers
@@ -49,9 +48,15 @@ class Series:
     """
 
     def __init__(
-        self, members: Sequence[Member], outer: int, inner_bytes: Sequence[int], device: int
+        self,
+        members: Sequence[Member],
+        outer: int,
+        inner_bytes: Sequence[int],
+        device: int,
+        part: int | None = None,
     ) -> None:
-        card = card_of(device)
+        """For the whole card, or for so many of its multiprocessors."""
+        card = part_of_card(device, part)
         plans = [plan_of(member.prepared, card) for member in members]
         scratches = [_Stay(plan.scratch_bytes, at, at) for at, plan in enumerate(plans)]
         offsets, self.block_bytes = _packed([*_stays(members, outer, inner_bytes), *scratches])
@@ -69,15 +74,17 @@ class Series:
         ]
         self._prepared = [member.prepared for member in members]
         self._device, self._multiprocessors = device, card.multiprocessors
-        self._makes_graphs = sum(len(plan.stages) for plan in plans) >= _LEAST_GRAPH_STAGES
+        stages = sum(len(plan.stages) for plan in plans)
+        self._makes_graphs = part is None and stages >= _LEAST_GRAPH_STAGES
         self._needs_the_card = self._makes_graphs or any(a.multiprocessors for a, _ in self._calls)
 
-    def fits(self, stream: int) -> bool:
-        """Whether the stream has the whole card, for which the grids and the graphs are made."""
+    def lesser_part(self, stream: int) -> int | None:
+        """The stream's multiprocessors, if they are too few for the grids and the graphs."""
         enter_context(self._device)
         if not self._needs_the_card:
-            return True
-        return multiprocessors_of(stream, self._device) >= self._multiprocessors
+            return None
+        present = multiprocessors_of(stream, self._device)
+        return present if present < self._multiprocessors else None
 
     def queue(self, pointers: list[int], stream: int, is_capturing: bool) -> None:
         if watchers:  # They would see no launch within a graph.

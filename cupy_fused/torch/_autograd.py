@@ -1,4 +1,4 @@
-"""Calls that autograd records. They save their arguments, and nothing else."""
+"""Calls that autograd records. They save their arguments, and what is dear to compute again."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +11,9 @@ from .. import _runtime
 from .._call import entry
 from .._call.checks import Checker
 from .._call.signature import Signature
+from .._plan.backward.keeping import kept_of
+from .._problem.kept import Kept
+from .._problem.problem import Problem
 from .._runtime import Prepared, is_array
 from .._runtime.arrays import Allocate
 from ._compat import is_functorch_active, version_of
@@ -53,16 +56,18 @@ class Call(NamedTuple):
         arrays: Sequence[Any],
         upstream: torch.Tensor,
         wanted: Sequence[int],
-        residual: int | None = None,
+        adds_upstream: bool = False,
+        kept: Sequence[tuple[Kept, torch.Tensor]] = (),
     ) -> list[torch.Tensor]:
-        """The gradient of the `residual` is added to that of `x`, which must be wanted first."""
+        """`adds_upstream` to the gradient of `x`, which must then be wanted first."""
         if self.describe in _FILTERS:
             found = self.filter_gradients(arrays, upstream, wanted)
-            return found if residual is None else [found[0].add_(upstream), *found[1:]]
-        signature = Signature((*arrays, upstream), every_use=True)
-        known = entry.known_as(signature, (self, residual, *wanted))
+            return [found[0].add_(upstream), *found[1:]] if adds_upstream else found
+        terms, (kinds, values) = [upstream] * adds_upstream, [*zip(*kept, strict=True)] or ((), ())
+        signature = Signature((*arrays, upstream, *values, *terms), every_use=True)
+        known = entry.known_as(signature, (self, adds_upstream, kinds, *wanted))
         if not known:
-            known.append(self.prepare_gradients(arrays, upstream, wanted, residual))
+            known.append(self.prepare_gradients(arrays, upstream, wanted, kept, terms))
         assert signature.library, "the checks refuse whatever a signature leaves out here"
         prepared, allocators = known[0]
         for allocate in allocators:
@@ -89,20 +94,23 @@ class Call(NamedTuple):
         arrays: Sequence[Any],
         upstream: torch.Tensor,
         wanted: Sequence[int],
-        residual: int | None,
+        kept: Sequence[tuple[Kept, torch.Tensor]] = (),
+        terms: Sequence[torch.Tensor] = (),
     ) -> tuple[Prepared, list[Allocate]]:
-        """It is to be given the arrays, `upstream`, and a new array from each allocator."""
+        """It is to be given the arrays, `upstream`, what was kept, the terms for the gradient of
+        `x`, and a new array from each allocator."""
         # Each use of a tensor becomes an object of its own, and so gets a gradient of its own.
         own = [each.detach() if isinstance(each, torch.Tensor) else each for each in arrays]
-        upstream = upstream.detach()
+        upstream, *terms = (each.detach() for each in (upstream, *terms))
+        kept = [(each, value.detach()) for each, value in kept]
         gradients = [torch.empty_like(own[index]) for index in wanted]
-        signature = Signature((*own, upstream, *gradients), every_use=True)
+        given = *own, upstream, *(value for _, value in kept), *terms, *gradients
+        signature = Signature(given, every_use=True)
         checker = Checker(signature, own[0], merges_views=False)
         pairs = [(own[index], each) for index, each in zip(wanted, gradients, strict=True)]
-        pairs += [] if residual is None else [(own[residual], gradients[0])]
         with self.in_autocast(own[0]):
             self.describe(checker, *decode(self.tree, own))
-            prepared = checker.finish_gradients(upstream, pairs)
+            prepared = checker.finish_gradients(upstream, pairs, kept, terms)
         views = signature.arrays[-len(gradients) :]
         return prepared, [
             view.library.allocator(view, view.layout()._replace(strides=view.source.stride()))
@@ -110,10 +118,7 @@ class Call(NamedTuple):
         ]
 
     def needs_pytorch(self, upstream: torch.Tensor) -> bool:
-        """Whether this is a layer's backward pass, and will be differentiated or is batched."""
-        return self.stands_for_layer and (
-            torch.is_grad_enabled() or is_transformed() or is_wrapped(upstream)
-        )
+        return self.stands_for_layer and is_beyond_kernels(upstream)
 
     def pytorch_gradients(
         self,
@@ -126,21 +131,47 @@ class Call(NamedTuple):
 
         `moved` has running statistics that were updated since. PyTorch's backward pass reads those.
         """
-        x, differentiable = arrays[0], torch.is_grad_enabled()
-        with torch.enable_grad(), self.in_autocast(x):
-            # Autograd stops at these views, even if one argument was computed from another.
-            own = [each.view_as(each) for each in arrays]
-            # Unlike our calls, PyTorch's operations take no mix of types or devices.
-            dtype = reduce(torch.promote_types, [each.dtype for each in own])
-            alike = [each.to(x.device, dtype) for each in own]
-            for index, _ in moved:
-                alike[index] = alike[index].clone()
-            result = evaluate(alike[0], *decode(self.tree, alike)).to(upstream.dtype)
+
+        def compute(own: list[torch.Tensor]) -> torch.Tensor:
+            return self.in_pytorch(own, moved).to(upstream.dtype)
+
+        return gradients_through(compute, arrays, upstream, needed)
+
+    def in_pytorch(
+        self, arrays: Sequence[torch.Tensor], moved: Sequence[tuple[int, torch.Tensor]] = ()
+    ) -> torch.Tensor:
+        # Unlike our calls, PyTorch's operations take no mix of types or devices.
+        dtype = reduce(torch.promote_types, [each.dtype for each in arrays])
+        alike = [each.to(arrays[0].device, dtype) for each in arrays]
+        for index, _ in moved:
+            alike[index] = alike[index].clone()
+        with self.in_autocast(arrays[0]):
+            result = evaluate(alike[0], *decode(self.tree, alike))
         for index, statistic in moved:
             alike[index].data.copy_(statistic)
-        wanted = [each for each, needs in zip(own, needed, strict=True) if needs]
-        found = iter(torch.autograd.grad(result, wanted, upstream, create_graph=differentiable))
-        return [next(found) if needs else None for needs in needed]
+        return result
+
+
+def is_beyond_kernels(upstream: torch.Tensor) -> bool:
+    """Whether this backward pass will be differentiated, or is batched."""
+    return torch.is_grad_enabled() or is_transformed() or is_wrapped(upstream)
+
+
+def gradients_through(
+    compute: Callable[[list[Any]], torch.Tensor],
+    arrays: Sequence[torch.Tensor | None],
+    upstream: torch.Tensor,
+    needed: Sequence[bool],
+) -> list[torch.Tensor | None]:
+    """One for each array, by autograd, of a result that is computed again."""
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Autograd stops at these views, even if one argument was computed from another.
+        own: list[Any] = [None if each is None else each.view_as(each) for each in arrays]
+        result = compute(own)
+    wanted = [each for each, needs in zip(own, needed, strict=True) if needs]
+    found = iter(torch.autograd.grad(result, wanted, upstream, create_graph=differentiable))
+    return [next(found) if needs else None for needs in needed]
 
 
 def lasting(arrays: Sequence[Any], statistics: Iterable[int]) -> list[Any]:
@@ -190,6 +221,10 @@ class Recording(NamedTuple):
     term: int | None
     residual: int | None
     """The last term, if that is `x`. Autograd would take a pass to add its two gradients."""
+    kept: tuple[Kept, ...]
+    keeper: Prepared
+    """The call that also writes those."""
+    allocators: list[Allocate]
 
     @classmethod
     def of(
@@ -204,6 +239,7 @@ class Recording(NamedTuple):
         term = last_term(recipe.tree)
         adds_x = term is not None and recipe.arrays[term] is x and x.requires_grad
         alike = (result.shape, result.dtype) == (like.shape, like.dtype)
+        kept = _kept_by(prepared, signature) if describe not in _FILTERS else ()
         return cls(
             Call(describe, recipe.tree, autocast_type(x)),
             [signature.indices.get(id(each)) for each in recipe.arrays],
@@ -211,7 +247,23 @@ class Recording(NamedTuple):
             all(isinstance(each, torch.Tensor) for each in recipe.arrays),
             term,
             term if adds_x and alike else None,
+            kept,
+            prepared.keeping(kept, len(signature.sources)) if kept else prepared,
+            [prepared.library.allocator(like, prepared.layout_of(each)) for each in kept],
         )
+
+
+def _is_whole(prepared: Prepared) -> bool:
+    """A call with host arrays may run in pieces, and so keeps nothing."""
+    return prepared.resident
+
+
+def _kept_by(prepared: Prepared, signature: Signature) -> tuple[Kept, ...]:
+    if not _is_whole(prepared):
+        return ()
+    assert isinstance(prepared.problem, Problem)
+    wanted = {slot for slot, index in enumerate(prepared.slots) if signature.array(index).tracked}
+    return kept_of(prepared.problem, prepared.layouts, wanted)
 
 
 def record(
@@ -229,23 +281,27 @@ class Fused(torch.autograd.Function):
     def forward(
         context: Any, prepared: Prepared, signature: Signature, *arrays: Any
     ) -> torch.Tensor:
-        result = entry.run(prepared, signature)
         recording = context.recording = prepared.recording
-        kept: Sequence[Any] = arrays
+        first = len(signature.sources)
+        for allocate in recording.allocators:
+            signature.add(*allocate())
+        result = entry.run(recording.keeper, signature)
+        saved: Sequence[Any] = arrays
         watched = recording.statistics if recording.call.stands_for_layer else ()
         context.watched = [(index, arrays[index], version_of(arrays[index])) for index in watched]
         if recording.statistics or not recording.all_tensors:
-            kept = lasting(arrays, recording.statistics)
+            saved = lasting(arrays, recording.statistics)
         if not recording.all_tensors:
-            context.others = [None if isinstance(each, torch.Tensor) else each for each in kept]
-            kept = [each if isinstance(each, torch.Tensor) else None for each in kept]
-        context.save_for_backward(*kept)
+            context.others = [None if isinstance(each, torch.Tensor) else each for each in saved]
+            saved = [each if isinstance(each, torch.Tensor) else None for each in saved]
+        context.save_for_backward(*saved, *signature.sources[first:])
         return result
 
     @staticmethod
     def backward(context: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        call, _, _, all_tensors, term, residual = context.recording
-        arrays = context.saved_tensors
+        call, uses, _, all_tensors, term, residual, kinds, *_ = context.recording
+        saved = context.saved_tensors
+        arrays, kept = saved[: len(uses)], [*zip(kinds, saved[len(uses) :], strict=True)]
         if not all_tensors:
             pairs = zip(arrays, context.others, strict=True)
             arrays = [other if tensor is None else tensor for tensor, other in pairs]
@@ -262,7 +318,7 @@ class Fused(torch.autograd.Function):
             if is_wrapped(upstream) or is_functorch_active():
                 refuse_transform("the result's gradient")
             check_ordinary("the result's gradient", upstream)
-            run = partial(call.gradients, arrays, upstream, wanted, residual)
+            run = partial(call.gradients, arrays, upstream, wanted, residual is not None, kept)
             return (
                 FusedGradients.apply(run, upstream, *arrays) if torch.is_grad_enabled() else run()
             )

@@ -139,14 +139,23 @@ def _backward(
 class _Shapes(Signature):
     """Of tensors that have no data, and whose sizes may be symbols."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: Callable[[Any], Any]) -> None:
         super().__init__(())
+        self._size = size
 
     def index_of(self, name: str, source: Any) -> int:
-        shape, dtype = tuple(source.shape), type_name(source.dtype)
-        strides = tuple(stride * source.element_size() for stride in source.stride())
+        shape, dtype = tuple(map(self._size, source.shape)), type_name(source.dtype)
+        strides = tuple(self._size(stride) * source.element_size() for stride in source.stride())
         self.arrays.append(Array(source, TORCH, 0, shape, strides, dtype, source.device.index))
         return len(self.arrays) - 1
+
+
+def checked(
+    call: Call, arrays: Sequence[torch.Tensor], size: Callable[[Any], Any] = lambda size: size
+) -> tuple[Checker, Any]:
+    """Of fake tensors, with the strides that the call has chosen. `size` may settle symbols."""
+    checker = Checker(_Shapes(size), arrays[0], merges_views=False)
+    return checker, call.describe(checker, *decode(call.tree, arrays))
 
 
 def forward_shapes(
@@ -157,8 +166,7 @@ def forward_shapes(
 ) -> list[torch.Tensor]:
     call, x = _read(recipe, autocast), arrays[0]
     with call.in_autocast(x):
-        checker = Checker(_Shapes(), x, merges_views=False)
-        chosen = call.describe(checker, *decode(call.tree, arrays))
+        checker, chosen = checked(call, arrays)
         shape, strides, dtype, _ = checker.result_layout()
     result = x.new_empty_strided(shape, chosen or strides, dtype=getattr(torch, dtype))
     return [result, *map(torch.empty_like, statistics)]
@@ -174,11 +182,9 @@ def _backward_shapes(
     return [torch.empty_like(arrays[index]) for index in wanted]
 
 
-def _forward_flops(recipe: str, arrays: list[torch.Tensor], *_: Any, **__: Any) -> int:
+def _forward_flops(recipe: str, arrays: list[torch.Tensor], *_others: Any, **__: Any) -> int:
     """As PyTorch counts them: those of the convolution alone."""
-    call, x = _read(recipe, None), arrays[0]
-    checker = Checker(_Shapes(), x, merges_views=False)
-    call.describe(checker, *decode(call.tree, arrays))
+    checker, _ = checked(_read(recipe, None), arrays)
     shape = checker.input_shape
     for op, inputs in checker.nodes:
         if isinstance(op, Convolution):
@@ -222,7 +228,13 @@ def _differentiate(ctx: Any, upstreams: list[torch.Tensor]) -> tuple[Any, ...]:
 _LIBRARY = torch.library.Library("cupy_fused", "FRAGMENT")
 
 
-def define(name: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+def define(
+    name: str,
+    run: Callable[..., Any],
+    shapes: Callable[..., Any],
+    differentiate: Callable[..., Any] | None = None,
+    save: Callable[..., Any] | None = None,
+) -> Any:
     """As `custom_op`, which searches every loaded module for its caller's line of source.
 
     That takes ten times as long as a first plain call, which also imports this.
@@ -231,11 +243,12 @@ def define(name: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> An
     _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     register_fake(f"cupy_fused::{name}", shapes, _LIBRARY)
-    return getattr(torch.ops.cupy_fused, name).default
+    op = getattr(torch.ops.cupy_fused, name).default
+    if differentiate:
+        torch.library.register_autograd(op, differentiate, setup_context=save, lib=_LIBRARY)
+    return op
 
 
-forward = define("forward", _forward, forward_shapes)
-backward = define("backward", _backward, _backward_shapes)
+forward = define("forward", _forward, forward_shapes, _differentiate, _save)
+backward = define("backward", _backward, _backward_shapes, FusedGradients.backward)
 FLOP_FORMULAS: dict[Any, Callable[..., int]] = {forward: _forward_flops, backward: _backward_flops}
-torch.library.register_autograd(forward, _differentiate, setup_context=_save, lib=_LIBRARY)
-torch.library.register_autograd(backward, FusedGradients.backward, lib=_LIBRARY)

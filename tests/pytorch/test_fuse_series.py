@@ -59,9 +59,9 @@ def test_a_series_at_the_same_addresses_becomes_one_graph(driver, route, monkeyp
 
 def test_a_series_takes_no_more_memory_than_its_regions_one_by_one(driver, monkeypatch):
     monkeypatch.setattr(budget, "_SPARE_BYTES", 0)
-    lengths, prepare = [], launcher._prepare_series
+    lengths, arrange = [], launcher.arrange
     monkeypatch.setattr(
-        launcher, "_prepare_series", lambda a, b: lengths.append(len(a.forms)) or prepare(a, b)
+        launcher, "arrange", lambda a, b: lengths.append(len(a.forms)) or arrange(a, b)
     )
     monkeypatch.setattr(driver, "_emulates", False)
     layers = (nn.Conv2d(4, 4, 3, stride, 1) for stride in (1, 1, 1, 2, 1, 1, 1))

@@ -1,4 +1,4 @@
-"""Plans for gradients. They recompute what they need from the forward call's arguments."""
+"""Plans for gradients. They compute again whatever they need and the call has not kept."""
 
 from .planner import add_gradient_stages
 

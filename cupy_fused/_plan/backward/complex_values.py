@@ -25,11 +25,16 @@ class ComplexBackward:
         self._builder, self._slots, self._targets = builder, slots, targets
 
     def go_back(
-        self, parts: Sequence[Nodes], x: View, upstream: View, target: View | None, adds_x: bool
+        self,
+        parts: Sequence[Nodes],
+        x: View,
+        upstream: View,
+        target: View | None,
+        terms: Sequence[View],
     ) -> None:
         """Writes the gradients of the sections' arrays, and to `target` that of `x`."""
         builder, gradient = self._builder, Parts.of(upstream)
-        last = [Arithmetic(False, gradient)] if adds_x else []
+        last = [Arithmetic(False, Parts.of(each)) for each in terms]
         at = place_of_convolution(parts)
         if at is not None:
             parts, section, post = parts[:at], parts[at], parts[at + 1 :]

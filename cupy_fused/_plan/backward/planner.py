@@ -1,22 +1,22 @@
 """The stages of a call's gradients: forward again as far as needed, and then back.
 
-Only the convolution's result is kept in memory. Every other value is recomputed from it, or from
-`x`, by the kernel that needs it.
+Only the values around the convolution wait in memory. Every other is computed again from them, or
+from `x`, by the kernel that needs it.
 """
 
 from dataclasses import replace
-from itertools import pairwise, takewhile
+from itertools import accumulate, pairwise, takewhile
 from math import prod
 
 from ..._problem.functions import add, bias
 from ..._problem.gradients import Gradients
 from ..._problem.layout import COMPLEX_TYPES, Shape, axis_order, is_channels_last
-from ..._problem.operations import Convolution, NormInputs, StoredNorm
+from ..._problem.operations import Convolution
 from ..._problem.problem import Problem
 from ..._problem.values import ENTRY, Argument, Node, Nodes, Value, leaves, part_of, sections
 from ..adjoint import input_gradient
 from ..builder import Builder
-from ..chains import MOST_FUSED_STEPS, Chain, Step, length_of, size_of
+from ..chains import MOST_FUSED_STEPS, Chain, Step, length_of, operands_of, size_of
 from ..complex_conv import real_start
 from ..conv.dispatch import Convolver
 from ..norm import two_pass
@@ -24,7 +24,7 @@ from ..planner import computed, is_step
 from ..slots import Slots
 from ..views import CHANNELS_SECOND, View
 from .complex_values import ComplexBackward
-from .derivation import Derivation
+from .keeping import is_bias, needs_value, only_adds, summed_type
 from .shapes import go_back, is_linear
 from .tape import Tape
 from .weights import weight_gradient
@@ -48,18 +48,15 @@ class _Backward:
         self.targets = {
             slot: target for slot, target in gradients.targets if 0 not in slots.views[target].shape
         }
-        self.residual: Chain = []
-        for slot, target in list(self.targets.items()):
-            if slot and target == self.targets.get(0):
-                del self.targets[slot]
-                upstream = slots.view(problem.out, problem.result_shape)
-                self.residual = [Step.of(add, upstream)]
+        self.residual = [Step.of(add, slots.view(a, problem.shape)) for a in gradients.terms]
         self.sections = sections(problem.nodes)
+        self.ends = list(accumulate(map(len, self.sections)))
+        """The index of each section's value."""
+        self.kept, self.tables = slots.kept(problem)
         users = (index for index in range(len(self.sections)) if self.wanted_arrays(index))
         self.first = -1 if 0 in self.targets else next(users, len(self.sections))
         """The first section with an array that needs a gradient, or -1 for `x`."""
         self.x = slots.view(0, problem.shape)
-        self.channels_last = is_channels_last(self.x.shape, self.x.strides)
 
     def add_stages(self) -> None:
         problem = self.problem
@@ -81,24 +78,39 @@ class _Backward:
             self.finish(self.record(self.x, places), upstream)
             return
 
+        self.through_convolution(at, upstream)
+
+    def through_convolution(self, at: int, upstream: View) -> None:
         op, (_, weight) = self.sections[at][0]
         assert isinstance(op, Convolution)
-        self.weight = self.slots.views[weight.slot]
-        head = self.record(self.x, places[:at] if 0 not in self.x.shape else range(0))
-        gradient = self.through_post(op, head[-1], places[at + 1 :], upstream)
+        self.weight, places = self.slots.views[weight.slot], range(len(self.sections))
+        kept = self.kept.get(self.ends[at] - 1)
+        is_skipped = 0 in self.x.shape or (kept and self.first >= at)
+        head = self.record(self.x, places[: 0 if is_skipped else at])
+        x, pre = (kept, []) if kept else (head[-1].x, head[-1].forward)
+        gradient = self.through_post(op, x, pre, places[at + 1 :], upstream)
         if self.first > at or 0 in self.x.shape:
             return
         if weight.slot in self.targets:
             target = self.slots.views[self.targets[weight.slot]]
-            x, pre = head[-1].x, head[-1].forward
-            weight_gradient(self.builder, op, x, pre, gradient, target, problem.temporary_type)
+            dtype = summed_type(self.problem, op)
+            weight_gradient(self.builder, op, x, pre, gradient, target, dtype)
         if self.first < at:
-            x_target = self.x_target()
-            rounds = at > 0 and problem.temporary_type != problem.dtype
-            fits = x_target is not None and x_target.fold(CHANNELS_SECOND) and not rounds
-            inner = x_target if x_target and fits else self.temporary(self.x.shape)
-            input_gradient(self.builder, op, gradient, self.weight, inner)
-            self.finish(head, inner)
+            self.through_pre(op, head, gradient)
+
+    def through_pre(self, op: Convolution, head: list[Tape], gradient: View) -> None:
+        """Slopes and further terms join the convolution's kernel, unless a sum needs its result."""
+        target = self.x_target()
+        target = target if target and target.fold(CHANNELS_SECOND) else None
+        if target and len(head) == 1 and not head[0].has_duties:
+            post = [*head[0].slopes(), *self.residual]
+            if length_of(post) <= MOST_FUSED_STEPS:
+                input_gradient(self.builder, op, gradient, self.weight, target, post)
+                return
+        dtype = summed_type(self.problem, op)
+        inner = target if target and target.dtype == dtype else self.temporary(self.x, dtype)
+        input_gradient(self.builder, op, gradient, self.weight, inner)
+        self.finish(head, inner)
 
     def through_complex(self, upstream: View) -> None:
         """What comes before anything is complex is a call of its own."""
@@ -110,7 +122,7 @@ class _Backward:
         if start.nodes and targets:
             target = builder.dense(x.shape, start.dtype)
         way = ComplexBackward(builder, slots, self.targets)
-        way.go_back(parts, x, upstream, target, adds_x=bool(self.residual))
+        way.go_back(parts, x, upstream, target, operands_of(self.residual))
         if start.nodes and target:
             add_gradient_stages(builder, [*slots.views, target], Gradients(start, targets))
 
@@ -131,7 +143,7 @@ class _Backward:
             if end == parts[0][1] and ENTRY in wanted:
                 target = self.x_target()
             elif Value(start) in wanted:
-                target = self.temporary(shapes[start])
+                target = self.temporary(self.x, shape=shapes[start])
             if start == end or not nodes[start].op.stands_alone:
                 self.through_call(start, end, values[start], gradient, target)
             elif target and 0 not in target.shape:
@@ -159,30 +171,37 @@ class _Backward:
         dtype, wide = self.problem.temporary_type, self.problem.wide
         return Slots(views), Problem(x.shape, nodes, dtype, len(views), wide)
 
-    def through_post(self, op: Convolution, head: Tape, post: range, upstream: View) -> View:
+    def through_post(
+        self, op: Convolution, x: View, pre: Chain, post: range, upstream: View
+    ) -> View:
         """The gradient at the convolution's own result."""
-        biases = post[: len(list(takewhile(self.only_adds, post)))]
-        rest = post[len(biases) :]
+        dtype, needed = summed_type(self.problem, op), self.first < post.start
+        biases = post[: len(list(takewhile(lambda i: only_adds(self.sections[i]), post)))]
+        if not any(map(self.needs_value, post)):
+            tapes = self.record(upstream, post[max(0, self.first - post.start) :])
+            return self.pull_back(tapes, upstream, needed, dtype)
+        own_bias = post[: is_bias(self.sections[post.start])]
+        if result := self.kept.get(self.ends[own_bias.stop - 1]):
+            biases = own_bias
         added = [self.slots.step(self.sections[index], op.result_shape) for index in biases]
-        if not any(map(self.needs_value, rest)):
-            tapes = self.record(upstream, rest[max(0, self.first - rest.start) :])
-            gradient = self.pull_back(tapes, upstream, needed=self.first < rest.start)
+        if length_of(added) > _MOST_TAPED_STEPS:
+            added, biases = [], post[:0]
+        rest = post[len(biases) :]
+        size = sum(size_of(self.sections[index]) for index in post)
+        like = upstream if upstream.distinct == prod(upstream.shape) else self.x
+        if not result and size <= _MOST_FUSED_OPERATIONS and all(map(self.only_passes, rest)):
+            gradient = self.temporary(like, dtype, op.result_shape)
+            (tape,) = self.record(gradient, rest)
+            self.convolve(op, x, pre, [*added, *tape.backward(upstream)], gradient)
         else:
-            result = self.temporary(op.result_shape)
-            if length_of(added) > _MOST_TAPED_STEPS:
-                added, biases, rest = [], post[:0], post
-            size = sum(size_of(self.sections[index]) for index in post)
-            if size <= _MOST_FUSED_OPERATIONS and all(map(self.only_passes, rest)):
-                (tape,) = self.record(result, rest)
-                self.convolve(op, head, [*added, *tape.backward(upstream)], result)
-                gradient = result
-            else:
-                self.convolve(op, head, added, result)
-                tapes = self.record(result, rest)
-                if biases and (terms := leaves(self.sections[biases[0]], Argument)):
-                    tapes[0].recall_term(*terms)
-                    biases = biases[1:]
-                gradient = self.pull_back(tapes, upstream, needed=self.first < rest.start)
+            if not result:
+                result = self.temporary(like, shape=op.result_shape)
+                self.convolve(op, x, pre, added, result)
+            tapes = self.record(result, rest)
+            if biases and (terms := leaves(self.sections[biases[0]], Argument)):
+                tapes[0].recall_term(*terms)
+                biases = biases[1:]
+            gradient = self.pull_back(tapes, upstream, self.first < rest.start, dtype)
         for i in biases:
             self.record(gradient, range(i, i + 1))[0].go_back(gradient)
         return gradient
@@ -192,27 +211,8 @@ class _Backward:
             each for each in leaves(self.sections[index], Argument) if each.slot in self.targets
         ]
 
-    def only_adds(self, index: int) -> bool:
-        """Whether a section adds one array or number, whose gradient is then that of the result."""
-        (op, inputs), *others = self.sections[index]
-        return not others and op in (add, bias) and inputs[0] != inputs[1]
-
     def needs_value(self, index: int) -> bool:
-        """Whether any gradient that a section must give depends on the value that enters it."""
-        section, shape = self.sections[index], self.problem.result_shape
-        if index < self.first:
-            return False
-        op, inputs = section[0]
-        if type(op) is StoredNorm:
-            return NormInputs(*inputs).weight in self.wanted_arrays(index)
-        if not op.pointwise:
-            return True
-        derivation = Derivation(
-            [self.slots.step(section, shape)], self.slots.view(self.problem.out, shape)
-        )
-        operands = (self.slots.operand(array, shape) for array in self.wanted_arrays(index))
-        shares = map(derivation.gradient_of, operands)
-        return derivation.step(derivation.gradient(0), *shares).uses_entry
+        return index >= self.first and needs_value(self.sections[index], self.targets)
 
     def only_passes(self, index: int) -> bool:
         """Whether a section is a step, and none of its arrays needs a gradient."""
@@ -225,48 +225,55 @@ class _Backward:
         for index in places:
             section, last = self.sections[index], tapes[-1]
             if last.steps and length_of(last.steps) + size_of(section) > _MOST_TAPED_STEPS + 1:
-                value = self.temporary(x.shape)
+                value = self.temporary(x)
                 two_pass.apply(self.builder, last.x, last.forward, value)
                 tapes.append(Tape(self.builder, self.slots, self.targets, value))
-            tapes[-1].record(section, index > self.first, ends=index == len(self.sections) - 1)
+            ends = index == len(self.sections) - 1
+            tapes[-1].record(section, index > self.first, ends, self.tables.get(self.ends[index]))
         return tapes
 
     def pull_back(
-        self, tapes: list[Tape], gradient: View, needed: bool, target: View | None = None
+        self, tapes: list[Tape], gradient: View, needed: bool, place: View | str | None
     ) -> View:
         """Returns the gradient at the first tape's value, if that is `needed`.
 
-        Only the way back to `x` has a `target`.
+        Its `place` is the target on the way back to `x`, and otherwise a type for it to wait in.
         """
         for index, tape in reversed(list(enumerate(tapes))):
+            gradient = tape.hand_over(gradient)
             if not needed and not any(earlier.has_duties for earlier in tapes[:index]):
                 tape.go_back(gradient)
                 break
-            if target and index == 0:
-                tape.go_back(gradient, target, self.residual)
-                return target
-            place = self.overwritable(tape.x, gradient) if tape.backward(gradient) else gradient
-            tape.go_back(gradient, place)
-            gradient = place
+            if isinstance(place, View) and index == 0:
+                tape.go_back(gradient, place, self.residual)
+                return place
+            dtype = place if isinstance(place, str) and index == 0 else self.problem.temporary_type
+            found = (
+                self.overwritable(dtype, tape.x, gradient) if tape.backward(gradient) else gradient
+            )
+            tape.go_back(gradient, found)
+            gradient = found
         return gradient
 
     def finish(self, tapes: list[Tape], gradient: View) -> None:
         target = self.x_target()
         self.pull_back(tapes, gradient, target is not None, target)
 
-    def convolve(self, op: Convolution, head: Tape, post: Chain, result: View) -> None:
-        Convolver(self.builder, op, head.x, self.weight, head.forward, post, result, None).launch()
+    def convolve(self, op: Convolution, x: View, pre: Chain, post: Chain, result: View) -> None:
+        Convolver(self.builder, op, x, self.weight, pre, post, result, None).launch()
 
     def x_target(self) -> View | None:
         return self.slots.view(self.targets[0], self.x.shape) if 0 in self.targets else None
 
-    def overwritable(self, *views: View) -> View:
-        own = (view for view in views if view.in_scratch)
-        return next(own, None) or self.temporary(views[0].shape)
+    def overwritable(self, dtype: str, *views: View) -> View:
+        own = (view for view in views if view.in_scratch and view.dtype == dtype)
+        return next(own, None) or self.temporary(views[0], dtype)
 
-    def temporary(self, shape: Shape) -> View:
-        order = axis_order(len(shape), self.channels_last and len(shape) == len(self.x.shape))
-        return self.builder.dense(shape, self.problem.temporary_type, order)
+    def temporary(self, like: View, dtype: str | None = None, shape: Shape | None = None) -> View:
+        shape = shape or like.shape
+        channels_last = len(shape) == len(like.shape) and is_channels_last(like.shape, like.strides)
+        order = axis_order(len(shape), channels_last)
+        return self.builder.dense(shape, dtype or self.problem.temporary_type, order)
 
 
 def _edges(nodes: Nodes) -> list[int]:

@@ -1,7 +1,8 @@
 """Sums of a gradient over some of its axes."""
 
+from dataclasses import replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._problem.layout import Shape, dense_strides
 from ..._problem.values import ENTRY
@@ -52,6 +53,10 @@ def reduce_into(
     """
     first = targets[0] or targets[1]
     assert first is not None
+    if first.distinct == prod(first.shape) and not targets[1] and not reading.of_partials:
+        term = replace(reading.step, results=reading.step.results[:1])
+        two_pass.apply(builder, reading.x, [term], first)
+        return False
     kept = tuple(axis for axis in first.axes_in_memory() if first.strides[axis])
     summed = tuple(axis for axis in reading.x.axes_in_memory() if axis not in kept)
     ways = [
@@ -100,7 +105,9 @@ def _in_parts(
 ) -> tuple[Pair, Partials]:
     """Arrays of [set][part][channel]. Given `totals`, only those, and there if in one part."""
     x, steps = builder.fold(reading.x, cuts), builder.fold_chain([reading.step], cuts)
-    lines = lines_of(builder, x, pooled, _THREAD_BYTES, reading.of_partials)
+    # Storing takes more registers than three blocks leave. Without it, four fill whole waves.
+    resident = 2 if out else 4 if measured and x.fast_axis() == INNER else 3
+    lines = lines_of(builder, x, pooled, _THREAD_BYTES, reading.of_partials, resident)
     shape = lines.sets, lines.parts, x.shape[CHANNEL]
     partials = builder.allocate(prod(shape) * builder.moments_bytes if measured else 0)
 
@@ -111,11 +118,8 @@ def _in_parts(
         return total and total.as_dense(shape)
 
     sums, products = place(0), place(1)
-    # Storing takes more registers than three blocks leave. Without it, four fill whole waves.
-    resident = 2 if out else 4 if measured and lines.axis == INNER else 3
-    configuration: dict[str, Any] = lines.configuration | {"resident_blocks": resident}
     kernel = kernels.Sums(
-        **configuration,
+        **lines.configuration,
         steps=chain_code(steps, lines.axis, lines.run),
         sum=sums.element if sums else "Real",
         product=products.element if products else "Real",
@@ -135,7 +139,7 @@ def _in_parts(
         "out": optional_arguments(out),
         "lines": lines.arguments,
     }
-    builder.launch(kernel, lines.blocks, arguments)
+    builder.launch(kernel, lines.blocks, arguments, lines.shared_totals * 2 * builder.moments_bytes)
     return (sums, products), Partials(partials, *shape)
 
 
@@ -146,24 +150,31 @@ def correct(
     tables: list[View],
     late: bool,
     weight: View | None = None,
-) -> Pair:
+    affine: Pair = (None, None),
+    store: View | None = None,
+) -> bool:
     """Fills the table of a `through_moments` step, and if `late` that of the norm before it.
 
-    Returns the sums in parts. Without `weight`, the products serve nothing else.
+    `affine` takes the gradients of a channel norm's bias and weight. Returns whether the same pass
+    could `store` the reading's third result.
     """
-    measured = rows if late else None
-    (sums, products), partials = _in_parts(builder, reading, *rows[:2], measured=measured)
+    measured, out = rows if late else None, store and store.fold(rows.cuts)
+    (sums, products), partials = _in_parts(builder, reading, *rows[:2], None, out, measured)
     assert sums and products
     norm, table = tables
     groups = rows.groups
     if late:
         two_pass.finalize(builder, partials, groups, norm, rows.eps)
     sets, count, channels = sums.shape
+    bias_gradient, weight_gradient = affine if rows.pooled else (None, None)
     kernel = kernels.Correction(
         weight=optional_tensor(weight, 1),
         centred=rows.centred,
         late=late,
-        rewrites=late and weight is not None,
+        rewrites=late and weight is not None and not rows.pooled,
+        pooled=rows.pooled,
+        sum=bias_gradient.element if bias_gradient else "Real",
+        product=weight_gradient.element if weight_gradient else "Real",
         group_threads=1 if count * channels // groups <= 4 else 32,
     )
     arguments = {
@@ -172,6 +183,8 @@ def correct(
         "partials": partials.address,
         "norm": norm.address,
         "table": table.address,
+        "bias_gradient": bias_gradient and bias_gradient.address,
+        "weight_gradient": weight_gradient and weight_gradient.address,
         "weight": optional_arguments(weight),
         "count": prod(reading.x.shape) // (sets * groups),
         "total_groups": sets * groups,
@@ -183,4 +196,7 @@ def correct(
     builder.launch(
         kernel, ceil_div(sets * groups * kernel.group_threads, kernel.threads), arguments
     )
-    return sums, products
+    for part, target in zip((sums, products), affine, strict=True):
+        if target and not rows.pooled:
+            add_up(builder, part, target.as_dense((1, 1, channels)))
+    return out is not None

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 from ..._problem.layout import Shape
-from ..._problem.operations import ChannelNorm, NormInputs, RowNorm, StoredNorm
-from ..._problem.values import Argument, Nodes, leaves
+from ..._problem.operations import ChannelNorm, NormInputs, RowNorm
+from ..._problem.values import ENTRY, Argument, Nodes, leaves
 from ..builder import Builder
 from ..chains import Chain, Step, operands_of
 from ..norm import functions, two_pass
@@ -14,6 +15,7 @@ from ..slots import Slots
 from ..views import CHANNEL, CHANNELS_SECOND, View, fold_shape
 from . import sums
 from .derivation import Derivation
+from .keeping import only_adds
 from .rows import Arrays, in_one_pass
 from .sums import Pair, Reading
 
@@ -21,9 +23,18 @@ Terms = Callable[[Derivation], tuple[Any, Any]]
 """Picks a term to sum, and its factor in a second sum."""
 
 
-class Tape:
-    """A norm's statistics are measured again."""
+class _Store(NamedTuple):
+    """The gradient at a point of the steps, and where it goes."""
 
+    point: int
+    target: View
+
+
+_Duty = Callable[[View, _Store | None], bool]
+"""A pass over the value and the given gradient. Returns whether it could store on its way."""
+
+
+class Tape:
     def __init__(self, builder: Builder, slots: Slots, targets: dict[int, int], x: View) -> None:
         self.x = x
         self.steps: list[Step] = []
@@ -32,58 +43,83 @@ class Tape:
         self._builder = builder
         self._slots = slots
         self._targets = targets
-        self._corrections: list[Callable[[View], None]] = []
-        self._reductions: list[tuple[Terms, Pair]] = []
+        self._corrections: list[_Duty] = []
+        self._reductions: list[_Duty] = []
+        self._last_term: _Store | None = None
+        """A term of the value's size, as long as the last reduction is the one for it."""
         self._lone_norm: tuple[RowNorm, NormInputs] | None = None
 
     @property
     def has_duties(self) -> bool:
         return bool(self._corrections or self._reductions)
 
-    def record(self, section: Nodes, passes: bool, ends: bool = False) -> None:
+    def record(
+        self, section: Nodes, passes: bool, ends: bool = False, table: View | None = None
+    ) -> None:
         """`passes` is whether the gradient is needed before the section too.
 
-        Nothing needs the result of one that `ends` the call, so a norm there is measured in the
-        pass that sums its gradient.
+        A norm without its `table` is measured again. Nothing needs the result of one that `ends`
+        the call, so that is done in the pass that sums its gradient.
         """
         op, inputs = section[0]
         if op.pointwise:
-            self._add(self._slots.step(section, self.x.shape))
-            for array in leaves(section, Argument):
-                operand = self._slots.operand(array, self.x.shape)
-                self._reduce(partial(_share_of, operand), (self._target(array), None))
+            self._pointwise(section)
             return
-        norms: dict[type, Callable[[Any, NormInputs, bool, bool], None]] = {
-            StoredNorm: self._stored_norm,
-            ChannelNorm: self._channel_norm,
-            RowNorm: self._row_norm,
-        }
-        norms[type(op)](op, NormInputs(*inputs), passes, passes and ends)
+        self._last_term, given, late = None, NormInputs(*inputs), passes and ends
+        if isinstance(op, ChannelNorm):
+            self._channel_norm(op, given, passes, late and not table, table)
+        elif isinstance(op, RowNorm):
+            self._row_norm(op, given, passes, late)
+        else:
+            self._stored_norm(given)
 
     def recall_term(self, array: Argument) -> None:
         """Of an array that is already added to `x`."""
-        self._reduce(partial(_at, 0, 0), (self._target(array), None))
-        if self._target(array):
+        if target := self._target(array):
+            last_term = self._last_term
+            self._reduce(partial(_at, 0, 0), (target, None))
+            if last_term:  # Its reduction stays the last.
+                self._reductions[-2:], self._last_term = self._reductions[:-3:-1], last_term
             self._lone_norm = None  # Its one pass has no room for this sum.
+
+    def hand_over(self, upstream: View) -> View:
+        """A residual's gradient is the value's too. The first pass stores it, and the others start
+        from there, without the later steps. Returns the gradient at the tape's end."""
+        store = self._last_term
+        if store is None or store.target.dtype != upstream.dtype:
+            return upstream
+        self._reductions.pop()
+        duties = self._corrections or self._reductions
+        if not (duties and duties.pop()(upstream, store)):
+            derivation = Derivation(self.steps, upstream)
+            step = derivation.step(derivation.gradient(store.point))
+            two_pass.apply(self._builder, self.x, [step], store.target)
+        del self.steps[store.point :]
+        self._last_term = None
+        return store.target
 
     def go_back(self, upstream: View, target: View | None = None, last: Chain = ()) -> None:
         """Writes the gradients of the steps' arrays, and to `target` that of `x`, after `last`."""
         if target and not last and self._in_one_pass(upstream, target):
             return
         for correct in reversed(self._corrections):
-            correct(upstream)
+            correct(upstream, None)
         chain = self.backward(upstream)
-        for index, (terms, targets) in enumerate(self._reductions, 1):
+        store = _Store(0, target) if target and chain and not last else None
+        for reduce in self._reductions:
             # The target may be what the others read, so only the last can write it on its way.
-            store = target if chain and not last and index == len(self._reductions) else None
-            reading = self._reading(self.steps, upstream, terms, stores=store is not None)
-            if sums.reduce_into(self._builder, reading, targets, store):
+            if reduce(upstream, store if reduce is self._reductions[-1] else None):
                 return
         if target and (chain or last or target != upstream):
             source = self.x if chain else upstream
             two_pass.apply(self._builder, source, [*chain, *last], target)
 
-    def backward(self, upstream: View) -> Chain:
+    def slopes(self) -> Chain:
+        """From the gradient at its end to that at its start, with the value as an operand."""
+        upstream = Argument(-1, None)
+        return [step.renamed({ENTRY: self.x, upstream: ENTRY}) for step in self.backward(upstream)]
+
+    def backward(self, upstream: View | Argument) -> Chain:
         """From the value to its gradient. Empty if that is `upstream` itself."""
         derivation = Derivation(self.steps, upstream)
         step = derivation.step(derivation.gradient(0))
@@ -97,7 +133,16 @@ class Tape:
         arrays = Arrays(self.x, upstream, target, weight, *self._affine_targets(given))
         return in_one_pass(self._builder, op, given.eps.slot, arrays)
 
-    def _stored_norm(self, _op: StoredNorm, given: NormInputs, _passes: bool, _late: bool) -> None:
+    def _pointwise(self, section: Nodes) -> None:
+        point = len(self.steps)
+        self._add(self._slots.step(section, self.x.shape))
+        for array in leaves(section, Argument):
+            operand, target = self._slots.operand(array, self.x.shape), self._target(array)
+            self._reduce(partial(_share_of, operand), (target, None))
+            if target and only_adds(section) and target.distinct == prod(target.shape):
+                self._last_term = _Store(point, target)
+
+    def _stored_norm(self, given: NormInputs) -> None:
         table = self._builder.table(self.x.shape[1:2])
         mean, variance = map(self._slots.per_channel, (given.mean, given.variance))
         assert mean and variance
@@ -105,26 +150,26 @@ class Tape:
         self._add(Step.of(functions.normalize, table.broadcast(self.x.shape, 1)))
         self._reduce(self._affine(given), self._affine_targets(given))
 
-    def _channel_norm(self, op: ChannelNorm, given: NormInputs, passes: bool, late: bool) -> None:
+    def _channel_norm(
+        self, op: ChannelNorm, given: NormInputs, passes: bool, late: bool, table: View | None
+    ) -> None:
         shape = self.x.shape
         rows = sums.Rows(CHANNELS_SECOND, op.pooled, op.groups, True, given.eps.slot)
         before = [*self.forward]
-        tables = self._normalize(rows, (1 if op.pooled else shape[0], shape[1]), passes, late)
+        sizes = 1 if op.pooled else shape[0], shape[1]
+        tables = self._normalize(rows, sizes, passes, late, table)
         terms, targets = self._affine(given), self._affine_targets(given)
         if not passes:
             self._reduce(terms, targets)
             return
 
-        def correct(upstream: View) -> None:
+        def correct(upstream: View, store: _Store | None) -> bool:
             if late:
                 reading = self._reading(before, upstream, partial(_at, len(before), len(before)))
             else:
-                reading = self._reading(self.steps, upstream, terms)
-            weight = self._slots.per_channel(given.weight)
-            parts = sums.correct(self._builder, reading, rows, tables, late, weight)
-            for part, target in zip(parts, targets, strict=True):
-                if part and target:
-                    sums.add_up(self._builder, part, target.as_dense((1, 1, shape[1])))
+                reading = self._reading(self.steps, upstream, terms, store)
+            weight, out = self._slots.per_channel(given.weight), store and store.target
+            return sums.correct(self._builder, reading, rows, tables, late, weight, targets, out)
 
         self._corrections.append(correct)
 
@@ -140,20 +185,22 @@ class Tape:
         normalized = len(self.steps)
         self._reduce(self._affine(given), self._affine_targets(given))
 
-        def correct(upstream: View) -> None:
+        def correct(upstream: View, _store: _Store | None) -> bool:
             steps = [*before, *self.steps[normalized:]] if late else self.steps
             point = len(before) if late else normalized
             reading = self._reading(steps, upstream, partial(_at, point, point))
-            sums.correct(self._builder, reading, rows, tables, late)
+            return sums.correct(self._builder, reading, rows, tables, late)
 
         if passes:
             self._corrections.append(correct)
 
-    def _normalize(self, rows: sums.Rows, shape: Shape, passes: bool, late: bool) -> list[View]:
+    def _normalize(
+        self, rows: sums.Rows, shape: Shape, passes: bool, late: bool, kept: View | None = None
+    ) -> list[View]:
         """Records a norm without its weight and bias. Returns the tables of its steps."""
         builder = self._builder
-        tables = [builder.table(shape) for _ in range(1 + passes)]
-        if not late:
+        tables = [kept or builder.table(shape), *(builder.table(shape) for _ in range(passes))]
+        if not late and not kept:
             x, pre = builder.fold(self.x, rows.cuts), builder.fold_chain(self.forward, rows.cuts)
             partials = two_pass.measure(builder, x, pre, rows.pooled, rows.centred)
             two_pass.finalize(builder, partials, rows.groups, tables[0], rows.eps)
@@ -184,12 +231,19 @@ class Tape:
         return self._slots.view(self._targets[array.slot], self.x.shape, array.first_axis)
 
     def _reduce(self, terms: Terms, targets: Pair) -> None:
-        if any(targets):
-            self._reductions.append((terms, targets))
+        def reduce(upstream: View, store: _Store | None) -> bool:
+            reading = self._reading(self.steps, upstream, terms, store)
+            return sums.reduce_into(self._builder, reading, targets, store and store.target)
 
-    def _reading(self, steps: Chain, upstream: View, terms: Terms, stores: bool = False) -> Reading:
+        if any(targets):
+            self._reductions.append(reduce)
+            self._last_term = None
+
+    def _reading(
+        self, steps: Chain, upstream: View, terms: Terms, store: _Store | None = None
+    ) -> Reading:
         derivation = Derivation(steps, upstream)
-        stored = derivation.gradient(0) if stores else 0.0
+        stored = derivation.gradient(store.point) if store else 0.0
         return Reading(self.x, derivation.step(*terms(derivation), stored))
 
 

@@ -18,13 +18,13 @@ _SHORT_LINE = 128
 # This many elements keep a part's sums small beside it.
 _LEAST_PART = 128
 
-# Unless so few threads would each wait for one load after another, and leave memory idle.
-_SHORT_PART = 32
+# A thread adds up at most so many terms, which keeps its rounding errors small.
+_MOST_TERMS = 1024
 
-# Partial sums are too few to fill the card with longer parts.
-_PART_OF_PARTIALS = 32
+# Across channels, a row of a block has so many threads. It takes up to twice as many runs whole.
+_ROW_THREADS = 32
 
-# Up to this many of them, a pass is brief: it takes as long as its longest chain of loads.
+# Up to this many partial sums, a pass is brief: it takes as long as its longest chain of loads.
 _FEW_PARTIALS = 2**19
 
 # A warp sums this many elements sooner than a second launch could start.
@@ -37,6 +37,8 @@ class Lines(NamedTuple):
     sets: int
     parts: int
     blocks: int
+    shared_totals: int
+    """So many pass through a block's shared memory."""
     configuration: dict[str, Any]
     """The fields of `kernels.Summing`."""
     arguments: Arguments
@@ -48,7 +50,7 @@ def lines_of(
     pooled: bool,
     thread_bytes: int,
     of_partials: bool = False,
-    may_shorten: bool = False,
+    resident_blocks: int = 3,
 ) -> Lines:
     """`x` is folded, and a thread loads `thread_bytes` of its values at a time.
 
@@ -63,22 +65,22 @@ def lines_of(
     short_lines = not across_channels and line_length <= _SHORT_LINE
     run = 1 if short_lines else run
     runs = min(thread_bytes // 8, max(1, thread_bytes // builder.real_bytes // run))
+    multiprocessors = builder.card.multiprocessors
     if across_channels:
-        lanes, channel_runs, stretch = 1, channels // run, runs
+        lanes, (tiles, row_threads) = 1, _rows_of(channels // run, ceil_div(line_length, runs))
+        rows = min(Summing.threads // row_threads, line_length)
+        # Equal blocks that all run at once end together. Otherwise two waves even them out.
+        waves = 1 if sets * tiles <= multiprocessors else 2
+        wanted = max(1, waves * multiprocessors * resident_blocks // (sets * tiles))
+        stretch = rows * runs
+        length = min(max(2 * stretch, ceil_div(line_length, wanted)), rows * _MOST_TERMS)
     else:
-        lanes = 8 if short_lines else 32
-        channel_runs, stretch = channels, lanes * run * runs
-
-    wanted = ceil_div(builder.card.multiprocessors * THREADS_TO_FILL, sets * channel_runs * lanes)
-    few_threads = builder.card.multiprocessors * THREADS_TO_FILL // 8
-    least = _BRIEF_PART if brief else _PART_OF_PARTIALS if of_partials else _LEAST_PART
-    if (
-        may_shorten
-        and across_channels
-        and sets * channel_runs * lanes * ceil_div(line_length, least) < few_threads
-    ):
-        least = _SHORT_PART
-    part_length = round_up(min(line_length, max(least, ceil_div(line_length, wanted))), stretch)
+        lanes, tiles, row_threads, rows = 8 if short_lines else 32, channels, 1, 1
+        wanted = ceil_div(multiprocessors * THREADS_TO_FILL, sets * channels * lanes)
+        stretch = lanes * run * runs
+        least = _BRIEF_PART if brief else _LEAST_PART
+        length = max(least, ceil_div(line_length, wanted))
+    part_length = round_up(min(line_length, length), stretch)
     parts = ceil_div(line_length, part_length)
     configuration = {
         "input": x.tensor(axis, run),
@@ -87,7 +89,7 @@ def lines_of(
         "lanes": lanes,
         "run": run,
         "runs": runs,
-        "resident_blocks": 3,
+        "resident_blocks": resident_blocks,
     }
     arguments = {
         "sets": sets,
@@ -95,8 +97,21 @@ def lines_of(
         "line_length": line_length,
         "part_length": part_length,
         "parts": divisor(parts),
-        "channel_runs": divisor(channel_runs),
+        "tiles": divisor(tiles),
+        "row_threads": divisor(row_threads),
+        "rows": rows,
         "inner": divisor(inner),
     }
-    blocks = ceil_div(sets * parts * channel_runs * lanes, Summing.threads)
-    return Lines(axis, run, sets, parts, blocks, configuration, arguments)
+    units = sets * parts * tiles
+    blocks = units if across_channels else ceil_div(units * lanes, Summing.threads)
+    shared_totals = Summing.threads * run * across_channels
+    return Lines(axis, run, sets, parts, blocks, shared_totals, configuration, arguments)
+
+
+def _rows_of(channel_runs: int, rounds: int) -> tuple[int, int]:
+    """How many tiles the channels make, and the threads of each. Short lines need fewer rows."""
+    most = max(_ROW_THREADS, Summing.threads // rounds)
+    if channel_runs <= max(most, 2 * _ROW_THREADS):
+        return 1, channel_runs
+    row_threads = round_up(ceil_div(channel_runs, ceil_div(channel_runs, most)), 4)
+    return ceil_div(channel_runs, row_threads), row_threads

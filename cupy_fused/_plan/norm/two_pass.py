@@ -36,7 +36,7 @@ def row_cuts(first: int, views: Sequence[View]) -> Cuts:
 
 
 def measure(builder: Builder, x: View, pre: Chain, pooled: bool, centred: bool = True) -> Partials:
-    lines, channels = lines_of(builder, x, pooled, 128, may_shorten=True), x.shape[CHANNEL]
+    lines, channels = lines_of(builder, x, pooled, 128), x.shape[CHANNEL]
     address = builder.allocate(lines.sets * lines.parts * channels * builder.moments_bytes)
     kernel = kernels.Statistics(
         **lines.configuration, pre=chain_code(pre, lines.axis, lines.run), centred=centred
@@ -47,7 +47,7 @@ def measure(builder: Builder, x: View, pre: Chain, pooled: bool, centred: bool =
         "partials": address,
         "lines": lines.arguments,
     }
-    builder.launch(kernel, lines.blocks, arguments)
+    builder.launch(kernel, lines.blocks, arguments, lines.shared_totals * builder.moments_bytes)
     return Partials(address, lines.sets, lines.parts, channels)
 
 

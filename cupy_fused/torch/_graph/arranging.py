@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._call import entry
 from ..._call.signature import Signature
+from ..._problem.layout import Layout
 from ..._runtime import Prepared
 from ..._runtime.series import Member, Place
 from .._describers import describe_region
@@ -23,6 +24,14 @@ class Dense(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+
+    @classmethod
+    def like(cls, tensor: Tensor) -> "Dense":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Dense":
+        return cls(layout.shape, layout.strides, getattr(torch, layout.dtype))
 
     @property
     def size(self) -> int:
@@ -46,7 +55,7 @@ def prepare(form: Form, given: Sequence[Any], out: Tensor | None = None) -> Prep
 
 def arrange(outline: Outline, given: Sequence[Tensor]) -> Arrangement:
     """The shapes, and the strides of whatever owns memory, are those of the members run apart."""
-    calls, layouts = _apart(outline, given)
+    calls, layouts = apart(outline, given)
     values, homes = _placed(outline, given, layouts)
     first = len(given)
     inner = [at for at in range(len(layouts)) if homes[first + at] == first + at]
@@ -68,18 +77,18 @@ def arrange(outline: Outline, given: Sequence[Tensor]) -> Arrangement:
             continue
         for k, target in enumerate(form.slices(result, inputs)):
             if not form.resident[k]:
-                prepared = prepare(Form.copying(type_name(target.dtype)), [inputs[k]], target)
+                prepared = prepare(Form.adding(type_name(target.dtype), 1), [inputs[k]], target)
                 members.append(Member(prepared, [places[k], place(index, target)]))
     return Arrangement(members, *([layouts[at] for at in a] for a in (outline.leaving, inner)))
 
 
-def _apart(outline: Outline, given: Sequence[Tensor]) -> tuple[dict[int, Prepared], list[Dense]]:
+def apart(outline: Outline, given: Sequence[Tensor]) -> tuple[dict[int, Prepared], list[Dense]]:
     """The calls by their member, and each member's result."""
     calls: dict[int, Prepared] = {}
     layouts: list[Dense] = []
 
     def noted(result: Tensor) -> Tensor:
-        layouts.append(Dense(tuple(result.shape), result.stride(), result.dtype))
+        layouts.append(Dense.like(result))
         return result
 
     def pretend(form: Form, inputs: list[Tensor]) -> Tensor:

@@ -6,10 +6,12 @@ only as long as lets it stay within the memory that the graph needs at some othe
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
+from operator import mul
 from typing import Any
 
 from torch import fx
 
+from .course import Needs
 from .outline import Join
 from .region import Form
 from .values import bytes_of, hint, value_of
@@ -19,6 +21,15 @@ _MOST_MEMBERS = 256
 
 # Even the smallest graph may take this much more.
 _SPARE_BYTES = 1 << 20
+
+# Gradients leave a series together, and DDP sends none before that.
+_MOST_RECORDED = 32
+
+# In a backward pass: the gradients of the result, of the convolution's result, and of the input.
+_PASSING_ARRAYS = 3
+
+# PyTorch saves more than we do, such as cast weights and the inputs of activations.
+_SPARE_SHARE = 100
 
 
 class Budget:
@@ -108,6 +119,44 @@ class Budget:
                 changes[first] += self._sizes[home]
                 changes[last + 1] -= self._sizes[home]
         return throughout + max(accumulate(changes))
+
+
+class SavingBudget:
+    """For series that record gradients, which hold all that they saved until their backward pass
+    ends. That pass also needs a few arrays of the largest size, and the parameters' gradients."""
+
+    def __init__(self, needs: Mapping[fx.Node, Needs]) -> None:
+        nodes = list(needs)
+        copies = (1 + sum(a.kind == "elements" for a in each.kept) for each in needs.values())
+        sizes = [bytes_of(value_of(node)) for node in nodes]
+        self._saved = dict(zip(nodes, accumulate(map(mul, sizes, copies)), strict=True))
+        self._sizes = {a: max(b, _input_bytes(a, 0)) for a, b in zip(nodes, sizes, strict=True)}
+        gradients = accumulate(map(_parameter_bytes, reversed(nodes)))
+        self._gradients = dict(zip(reversed(nodes), gradients, strict=True))
+        """Those of a member and of all later ones."""
+        peak = max((self._needed([node]) for node in nodes), default=0)
+        self._most = peak + max(_SPARE_BYTES, peak // _SPARE_SHARE)
+
+    def cut(self, run: list[fx.Node]) -> Iterator[list[fx.Node]]:
+        while run:
+            starts = (run[:a] for a in range(min(len(run), _MOST_RECORDED), 1, -1))
+            fitting = (a for a in starts if _has_one_end(a) and self._needed(a) <= self._most)
+            yield (members := next(fitting, run[:1]))
+            run = run[len(members) :]
+
+    def _needed(self, members: list[fx.Node]) -> int:
+        passing = _PASSING_ARRAYS * max(map(self._sizes.__getitem__, members))
+        return self._saved[members[-1]] + passing + self._gradients[members[0]]
+
+
+def _has_one_end(members: list[fx.Node]) -> bool:
+    own = {*members}
+    return all(node.users and own.issuperset(node.users) for node in members[:-1])
+
+
+def _parameter_bytes(node: fx.Node) -> int:
+    given = (value_of(each) for each in node.all_input_nodes if each.op == "placeholder")
+    return sum(bytes_of(each) for each in given if each.requires_grad)
 
 
 def _input_bytes(node: fx.Node, place: int) -> int:

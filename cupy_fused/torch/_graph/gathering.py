@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._recipe import Recipe
-from .budget import Budget
+from .._recipe import Recipe, read_statistics
+from . import layers
+from .budget import Budget, SavingBudget
+from .course import Course, Needs
 from .effects import Effects
 from .hoisting import hoist
 from .outline import Join, Outline, Part
@@ -18,16 +20,21 @@ from .values import added, bytes_of, is_on_a_card, storages_in, value_of
 from .views import part_of
 from .warming import Warmer
 
-Emit = Callable[[Outline, list[fx.Node]], tuple[Callable[..., object], tuple[object, ...]]]
+Emit = Callable[[Outline | Course, list[fx.Node]], tuple[Callable[..., object], tuple[object, ...]]]
 """Gives the target and the arguments of a series' node."""
 
 
 def is_direct(recipe: Recipe, region: Region) -> bool:
     """Whether it can be in a series."""
-    value = value_of(region.result)
-    all_tensors = all(torch.is_tensor(value_of(each)) for each in inputs_of(recipe))
+    value, inputs = value_of(region.result), list(map(value_of, inputs_of(recipe)))
     updates_given = all(each.node.op == "placeholder" for each in recipe.statistics)
-    return all_tensors and updates_given and not value.requires_grad and is_on_a_card(value)
+    if not (all(map(torch.is_tensor, inputs)) and updates_given and is_on_a_card(value)):
+        return False
+    if not value.requires_grad:
+        return True
+    # Stored statistics may move before the backward pass, which only a public call watches.
+    is_plain = not read_statistics(recipe.tree) and all(map(bytes_of, (value, *inputs)))
+    return is_plain and (region.layer is None or layers.is_batched(region.layer))
 
 
 def add_pending(recipe: Recipe, region: Region, effects: Effects) -> fx.Node:
@@ -36,6 +43,8 @@ def add_pending(recipe: Recipe, region: Region, effects: Effects) -> fx.Node:
     node = added(last, _pending, *inputs, value=value_of(last))
     staged = sum(bytes_of(value_of(each)) for each in region.staged)
     node.meta |= {"form": Form.of(recipe), "staged_bytes": staged, "parts": [None] * len(inputs)}
+    if value_of(last).requires_grad:
+        node.meta["needs"] = Needs.of(node.meta["form"], [*map(value_of, inputs)], value_of(last))
     effects.writes[node] = storages_in([value_of(each.node) for each in recipe.statistics])
     return node
 
@@ -53,16 +62,18 @@ def gather(effects: Effects, emit: Emit, warmer: Warmer) -> list[fx.Node]:
     """Replaces the pending nodes, and returns those of the series."""
     graph = effects.graph
     forms = {node: node.meta.pop("form") for node in graph.nodes if node.target is _pending}
-    for node in forms:
+    needs = {node: node.meta.pop("needs") for node in forms if "needs" in node.meta}
+    for node in (each for each in forms if each not in needs):
         _read_through_slices(node, effects)
     hoist(effects, forms)
     order = [node for node in graph.nodes if node.op != "placeholder"]
-    budget = Budget(order, forms)
-    runs = groupby(order, lambda node: node in forms and value_of(node).device)
-    found = [each for device, run in runs if device for each in budget.cut(list(run))]
+    budget, saving = Budget(order, forms), SavingBudget(needs)
+    found: list[list[fx.Node]] = []
+    for kind, run in groupby(order, lambda a: a in forms and (value_of(a).device, a in needs)):
+        found += (saving if kind[1] else budget).cut(list(run)) if kind else ()
     for members in found:
         forms |= budget.joins(members)
-    return [_replace(members, forms, emit, warmer) for members in found]
+    return [_replace(members, forms, needs, emit, warmer) for members in found]
 
 
 def _read_through_slices(node: fx.Node, effects: Effects) -> None:
@@ -81,7 +92,11 @@ def _read_through_slices(node: fx.Node, effects: Effects) -> None:
 
 
 def _replace(
-    members: list[fx.Node], forms: Mapping[fx.Node, Form | Join], emit: Emit, warmer: Warmer
+    members: list[fx.Node],
+    forms: Mapping[fx.Node, Form | Join],
+    needs: Mapping[fx.Node, Needs],
+    emit: Emit,
+    warmer: Warmer,
 ) -> fx.Node:
     used = dict.fromkeys(each for node in members for each in node.all_input_nodes)
     given = [each for each in used if each not in members]
@@ -96,12 +111,16 @@ def _replace(
         value_of(members[0]).device.index,
     )
     last = members[-1]
-    target, arguments = emit(outline, given)
+    work: Outline | Course = outline
+    if last in needs:
+        wanted = tuple(i for i, node in enumerate(given) if value_of(node).requires_grad)
+        work = Course(outline, tuple(needs[node] for node in members), len(given), wanted)
+    target, arguments = emit(work, given)
     with last.graph.inserting_before(last):
         series = added(last, target, *arguments, value=list(map(value_of, leaving)))
         for place, node in enumerate(leaving):
             node.replace_all_uses_with(added(node, getitem, series, place, value=value_of(node)))
-    warmer.add(outline, given, series)
+    warmer.add(work, given, series)
     for node in reversed(members):
         last.graph.erase_node(node)
     return series

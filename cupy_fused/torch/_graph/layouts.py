@@ -65,7 +65,7 @@ def has_doubtful_strides(node: fx.Node) -> bool:
 
 def _takes_any_layout(region: Region) -> bool:
     value = value_of(region.result)
-    if value.requires_grad or layout_of(value) is None:
+    if layout_of(value) is None:
         return False
     if region.layer is None:
         return bool(region.shapings) and value_of(region.x).ndim > 2

@@ -1,27 +1,33 @@
 """A rewritten graph for a compiler, in which each region is an operator.
 
 That is `cupy_fused::forward`, which has gradients and can be saved. Our own backend prefers
-`cupy_fused::launch`, which has none and cannot, but queues a whole series.
+`cupy_fused::launch` and `cupy_fused::train`, which cannot be saved, but queue a whole series.
 """
 
 import ast
 import operator
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.utils.flop_counter import register_flop_formula
 
+from ..._problem.kept import Kept
+from ..._problem.layout import is_channels_last
 from .._operator import FLOP_FORMULAS, define, forward, forward_shapes
 from .._recipe import Recipe
 from .._record import Summary
+from . import private
+from .arranging import Dense
+from .course import Course, Needs
 from .gathering import add_pending, gather, is_direct
 from .launcher import launcher_of, present_habits
 from .outline import Join, Outline
 from .region import Form, Region, inputs_of
 from .rewriting import find_regions, replace_regions
+from .training import Trainer, or_refusal
 from .values import added, value_of
 from .warming import Warmer
 
@@ -35,14 +41,17 @@ def with_operators(
 
     def emit(recipe: Recipe, region: Region) -> fx.Node:
         # To a compiler, `launch` writes nothing.
-        if launches and not recipe.statistics and is_direct(recipe, region):
+        is_pure = not recipe.statistics or value_of(region.result).requires_grad
+        if launches and is_pure and is_direct(recipe, region):
             return add_pending(recipe, region, rewriting.effects)
         result = _add_forward(recipe, region.result)
         warmer.add(Form.of(recipe), inputs_of(recipe), result)
         return result
 
     replace_regions(rewriting, emit, fixes_numbers=True)
-    gather(rewriting.effects, lambda a, given: (launch, (_text(a, given), given)), warmer)
+    for node in gather(rewriting.effects, _series_call, warmer):
+        if node.target is train:
+            _add_updates(node, _trainer(node.args[0]).updated)  # type: ignore[arg-type]
     warmer.finish()
     captured.recompile()
     return rewriting.summary, warmer
@@ -53,13 +62,28 @@ def _add_forward(recipe: Recipe, last: fx.Node) -> fx.Node:
     values = [value_of(each) for each in (last, *statistics)]
     text = repr(("region", recipe.tree))
     call = added(last, forward, text, arrays, statistics, None, value=values)
-    result, *updated = (
-        added(last, operator.getitem, call, place, value=value)
-        for place, value in enumerate(values)
-    )
-    for statistic, new in zip(statistics, updated, strict=True):
-        added(last, torch.ops.aten.copy_.default, statistic, added(last, torch.detach, new))
-    return result
+    _copy_back(call, statistics)
+    return added(last, operator.getitem, call, 0, value=values[0])
+
+
+def _add_updates(series: fx.Node, updated: list[int]) -> None:
+    given: Any = series.args[1]
+    with series.graph.inserting_before(series.next):
+        _copy_back(series, [given[index] for index in updated])
+
+
+def _copy_back(call: fx.Node, statistics: list[fx.Node]) -> None:
+    """Their new values follow the call's result."""
+    for place, statistic in enumerate(statistics, 1):
+        new = added(call, operator.getitem, call, place, value=value_of(statistic))
+        added(call, torch.ops.aten.copy_.default, statistic, added(call, torch.detach, new))
+
+
+def _series_call(work: Outline | Course, given: list[fx.Node]) -> tuple[Any, tuple[Any, ...]]:
+    if isinstance(work, Outline):
+        return launch, (_text(work, given), given)
+    needs = [([tuple(each) for each in kept], *others) for kept, *others in work.needs]
+    return train, (repr((_text(work.outline, given), needs, *work[2:])), given)
 
 
 def _text(outline: Outline, given: list[fx.Node]) -> str:
@@ -108,6 +132,66 @@ def _as_forward(form: Form, inputs: list[Tensor]) -> tuple[str, list[Tensor]]:
     return repr(("region", form.tree)), [inputs[place] for place in form.arrays]
 
 
+@lru_cache(maxsize=4096)
+def _trainer(text: str) -> Trainer:
+    outline, listed, *others = ast.literal_eval(text)
+    needs = tuple(Needs(tuple(map(Kept._make, kept)), *rest) for kept, *rest in listed)
+    return Trainer(Course(_outline(outline), needs, *others))
+
+
+def _train(text: str, given: list[Tensor]) -> list[Tensor]:
+    """The result, the updated statistics, and all else that leaves the forward pass."""
+    trainer, own = _trainer(text), [*given]
+    updated = private.copies_of([given[index] for index in trainer.updated])
+    for index, each in zip(trainer.updated, updated, strict=True):
+        own[index] = each
+    result, *others = or_refusal(trainer.forward(present_habits(), own))
+    return [result, *updated, *others]
+
+
+def _train_shapes(text: str, given: list[Tensor]) -> list[Tensor]:
+    trainer, values, made = _trainer(text), [*given], []
+    course = trainer.course
+
+    def member(form: Form, inputs: list[Tensor]) -> Tensor:
+        result = _shaped(form, inputs)
+        for kept in course.needs[len(values) - course.first].made:
+            like = result if kept.follows_result else inputs[0]
+            layout = kept.layout(tuple(like.shape), is_channels_last(like.shape, like.stride()))
+            shape, strides, dtype = Dense.of(layout)
+            made.append(like.new_empty_strided(shape, strides, dtype=dtype))
+        values.append(result)
+        return result
+
+    course.outline.run(given, member, Join.allocate)
+    updated = (torch.empty_like(given[index]) for index in trainer.updated)
+    return [values[-1], *updated, *(values[index] for index in course.inner), *made]
+
+
+def _rewind(text: str, tensors: list[Tensor]) -> list[Tensor]:
+    return _trainer(text).rewind([*tensors])
+
+
+def _rewind_shapes(text: str, tensors: list[Tensor]) -> list[Tensor]:
+    course = _trainer(text).course
+    by_index = dict(zip(course.read, tensors, strict=False))
+    return [torch.empty_like(by_index[index]) for index in course.computed]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.text, given = inputs
+    trainer = _trainer(ctx.text)
+    ctx.save_for_backward(*trainer.saved(given, [output[0], *output[1 + len(trainer.updated) :]]))
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _differentiate(ctx: Any, upstreams: list[Tensor]) -> tuple[Any, ...]:
+    run = partial(rewind, ctx.text)
+    return None, _trainer(ctx.text).gradients(ctx.saved_tensors, upstreams[0], run)
+
+
+train = define("train", _train, _train_shapes, _differentiate, _save)
+rewind = define("rewind", _rewind, _rewind_shapes)
 launch = define("launch", _launch, _launch_shape)
 for _op, _formula in (FLOP_FORMULAS | {launch: _launch_flops}).items():
     register_flop_formula(_op.overloadpacket, get_raw=True)(_formula)

@@ -47,8 +47,6 @@ class Join(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """Its members record no gradients."""
-
     forms: tuple[Form | Join, ...]
     inputs: tuple[tuple[int, ...], ...]
     """Of each member. They count the given tensors, and then the results of earlier members."""

@@ -23,6 +23,11 @@ is_capturing = torch._C._cuda_isCurrentStreamCapturing
 add_to_each = torch._foreach_add_
 
 
+def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """In one launch."""
+    return list(torch._foreach_mul(tensors, 1)) if tensors else []
+
+
 def stop_allocating(pool: Any) -> None:
     torch._C._cuda_endAllocateToPool(current_device(), pool)
 

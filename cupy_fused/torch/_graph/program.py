@@ -9,12 +9,15 @@ from ..._runtime.rehearsal import present_rehearsal, rehearsals
 from .._recipe import Recipe
 from .._record import running
 from . import private
+from .course import Course
 from .gathering import add_pending, gather, is_direct
 from .hoisting import merge_counters
 from .launcher import compute, launcher_of, present_habits
+from .outline import Outline
 from .region import Form, Region, inputs_of
 from .replay import Replayable, Replayer
 from .rewriting import find_regions, replace_regions
+from .training import trainer_of
 from .values import added, value_of
 from .warming import Warmer
 
@@ -37,9 +40,7 @@ class Program:
 
         replace_regions(rewriting, emit, fixes_numbers=False)
         merge_counters(rewriting.effects)
-        series = gather(
-            rewriting.effects, lambda a, given: (launcher_of(a), (*given,)), self._warmer
-        )
+        series = gather(rewriting.effects, _series_call, self._warmer)
         self._warmer.finish()
         self.forward = _with_habits(captured, series).forward
 
@@ -56,6 +57,10 @@ class Program:
                     return record.replayer.run(self.forward, self._replayable, habits, arguments)
                 record.unreplayed[self._replayable.obstacle] = None
         return self.forward(habits, *arguments)
+
+
+def _series_call(work: Outline | Course, given: list[fx.Node]) -> tuple[Any, tuple[Any, ...]]:
+    return trainer_of(work) if isinstance(work, Course) else launcher_of(work), (*given,)
 
 
 def _region_of(form: Form) -> Callable[..., Any]:

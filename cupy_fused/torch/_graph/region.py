@@ -11,6 +11,8 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ...steps import Add
+from .._autograd import Call
+from .._describers import describe_region
 from .._library import type_name
 from .._recipe import Recipe, decode
 from . import layers, pointwise, shaping
@@ -101,8 +103,20 @@ class Form(NamedTuple):
         return cls(recipe.tree, arrays, tuple(places[each.node] for each in recipe.statistics))
 
     @classmethod
-    def copying(cls, dtype: str) -> "Form":
-        return cls(Recipe(None, ([], [], [dtype, dtype, "first"], "apply")).tree, (0,), ())  # type: ignore[arg-type]
+    def adding(cls, dtype: str, terms: int) -> "Form":
+        """With one term it copies."""
+        x: Any = object()
+        post = [Add(object()) for _ in range(1, terms)]
+        recipe = Recipe(x, ([], post, [dtype, dtype, "first"], "apply"))
+        return cls(recipe.tree, tuple(range(terms)), ())
+
+    @property
+    def call(self) -> Call:
+        return Call(describe_region, self.tree, None)
+
+    @property
+    def result_type(self) -> str:
+        return str(self.tree[3][2])
 
     @property
     def has_pre(self) -> bool:

@@ -115,4 +115,19 @@ def _unsafe_to_save(region: Region, recipe: Recipe, effects: Effects) -> list[fx
         for node in others
         if not isinstance(value_of(node), nn.Parameter)
         and effects.may_change_after(node, region.result)
+        and not _is_saved_on_the_way(node, region)
     ]
+
+
+def _is_saved_on_the_way(node: fx.Node, region: Region) -> bool:
+    """By a layer that leads to the region, as a residual is by its block's first convolution."""
+    users = [a for a in node.users if name_of(a) in layers.NAMES and value_of(a).requires_grad]
+    seen: set[fx.Node] = set()
+    waiting = [region.x] if users else []
+    while waiting:
+        if (last := waiting.pop()) in users:
+            return True
+        earlier = [each for each in last.all_input_nodes if each not in seen and each > node]
+        waiting += (each for each in earlier if getattr(value_of(each), "requires_grad", False))
+        seen.update(earlier)
+    return False

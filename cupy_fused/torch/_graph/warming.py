@@ -10,13 +10,14 @@ from torch import Tensor, fx
 from ..._runtime import Prepared
 from ..._runtime.ahead import compile_ahead
 from ..._runtime.rehearsal import Rehearsal
+from ..._runtime.series import Member
 from .. import _operator
-from .._autograd import Call
-from .._describers import describe_region
 from .._record import Record, running
-from .arranging import arrange, prepare, shared_memory
+from .arranging import Dense, arrange, prepare, shared_memory
+from .course import Course
 from .outline import Outline
 from .region import Form
+from .rewinding import backward_of, forward_of
 from .values import is_ordinary, tensors_in, value_of
 
 _MOST_SIZES = 1024
@@ -34,7 +35,7 @@ class _Sketch(NamedTuple):
 
 
 class _Job(NamedTuple):
-    work: Form | Outline
+    work: Form | Outline | Course
     inputs: list[tuple[int, Any]]
     """The `id` of each fake value, with its sketch or expression."""
     results: list[int]
@@ -74,7 +75,9 @@ class Warmer:
         self._card: int | None = None
         self._warm: set[object] = set()
 
-    def add(self, work: Form | Outline, inputs: Sequence[fx.Node], result: fx.Node) -> None:
+    def add(
+        self, work: Form | Outline | Course, inputs: Sequence[fx.Node], result: fx.Node
+    ) -> None:
         given, made = list(map(value_of, inputs)), tensors_in(value_of(result))
         sketches = [(id(each), _sketch(each)) for each in given]
         records = any(each.requires_grad for each in made)
@@ -130,10 +133,21 @@ class Warmer:
                     yield prepared
                     yield from _gradients(work, given, prepared) if records else ()
             else:
-                members, leaving, _ = arrange(work, given)
-                strides.update(zip(results, (each.strides for each in leaving), strict=True))
+                members, leaving = _members_of(work, given, fill)
+                strides.update(zip(results, (each.strides for each in leaving), strict=False))
                 yield from (each.prepared for each in members if each.prepared.has_work)
             del given
+
+
+def _members_of(
+    work: Outline | Course, given: list[Tensor], fill: Any
+) -> tuple[list[Member], list[Dense]]:
+    """With the results that leave. The result's gradient is taken to lie as the result does."""
+    if isinstance(work, Outline):
+        return arrange(work, given)[:2]
+    members, leaving, _ = forward_of(work, given)
+    made = [new_tensor(fill, *a[:2], 0, a.dtype, given[0].device, False) for a in leaving]
+    return members + backward_of(work, [*work.saver()(given, made), made[0]]).members, leaving
 
 
 def _made(sketch: Any, sizes: "_Sizes", fill: Any, strides: Sequence[int] | None = None) -> Any:
@@ -193,5 +207,4 @@ def _gradients(form: Form, given: Sequence[Any], forward: Prepared) -> Iterator[
         return
     arrays, upstream = [given[place] for place in form.arrays], forward.allocate()[0]
     if wanted := [index for index, each in enumerate(arrays) if each.requires_grad]:
-        call = Call(describe_region, form.tree, None)
-        yield call.prepare_gradients(arrays, upstream, wanted, None)[0]
+        yield form.call.prepare_gradients(arrays, upstream, wanted)[0]

@@ -1,0 +1,158 @@
+"""Series that record gradients: on a card, and on mock drivers with the emulator or NumPy."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from series_drivers import GraphDriver, NumPyDriver
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from twins import Net, assert_same, compare_training, data, twins
+
+from cupy_fused.torch import backend
+from cupy_fused.torch._graph import launcher, private, training
+
+
+class Block(nn.Module):
+    def __init__(self, stride=1, norm=nn.BatchNorm2d):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(4, 4, 3, stride, 1), nn.Conv2d(4, 4, 1, bias=False)
+        self.norms = nn.ModuleList(norm(4) for _ in range(2))
+        self.skip = nn.Sequential(nn.Conv2d(4, 4, 1, stride), norm(4)) if stride > 1 else None
+
+    def forward(self, x):
+        y = self.norms[1](self.second(self.norms[0](self.first(x)).relu()))
+        return (y + (x if self.skip is None else self.skip(x))).relu()
+
+
+def branches(self, x):
+    """As in a vocoder: activations come first, and three branches share an input and a weight."""
+    x = self.other(x)
+    first, second = (x + layer(F.leaky_relu(x, 0.1)) for layer in (self.conv, self.other))
+    return self.conv(F.silu(self.group((first + second + self.conv(x).relu()) / 3))) + x
+
+
+MODELS = {
+    "residual": lambda: nn.Sequential(Block(), Block(2)),
+    "branches": lambda: Net(branches, group=nn.GroupNorm(2, 4)),
+}
+
+
+@pytest.fixture(params=["numpy", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, monkeypatch, own_plans):
+    monkeypatch.setenv("CUPY_FUSED_DEVICE", "gpu")
+    if request.param == "gpu":
+        return "cuda"
+    NumPyDriver(monkeypatch)
+    return "cpu"
+
+
+@pytest.fixture
+def lengths(monkeypatch):
+    """Of each series that records gradients."""
+    found, make = [], training.Trainer.__init__
+    monkeypatch.setattr(
+        training.Trainer, "__init__", lambda own, a: found.append(len(a.needs)) or make(own, a)
+    )
+    return found
+
+
+def traced(graph, inputs, *_):
+    from torch._dynamo.backends.debugging import aot_eager
+
+    return aot_eager(graph, inputs)
+
+
+@pytest.mark.parametrize("route", ["fuse", "backend"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_is_one_node_with_eagers_gradients(device, lengths, name, route, monkeypatch):
+    model = MODELS[name]().to(device)
+    ours, plain = twins(model)
+    call = None
+    if route == "backend":
+        torch.compiler.reset()
+        if device == "cpu":
+            monkeypatch.setattr(private, "inductor", traced)
+        ours, call = model, torch.compile(model, backend=backend)
+    for batch in (2, 2, 3, 4):
+        compare_training(ours, plain.cpu(), data(batch, 4, 5, 6), device, call)
+    assert min(lengths) >= 5
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_kernels_read_what_the_forward_pass_has_kept(name, monkeypatch, own_plans):
+    driver = GraphDriver(monkeypatch)
+    driver.given = []
+    monkeypatch.setattr(launcher, "_pointer_of", lambda a: driver.given.append(a) or a.data_ptr())
+    ours, plain = twins(MODELS[name]())
+    compare_training(ours, plain, data(2, 4, 5, 6))
+    names = [each.kernel.name for each in driver.started]
+    # The group norm follows a convolution that is cheap to compute again.
+    assert names.count("norm_finalize") == {"residual": 5, "branches": 2}[name]
+
+
+def heads(self, x):
+    middle = self.bn(self.conv(x)).relu()
+    return middle, self.other(self.other(middle)), self.bn2(self.conv(middle))
+
+
+def test_results_that_leave_keep_their_own_nodes(device):
+    outcomes = []
+    for model in twins(Net(heads).to(device)):
+        torch.manual_seed(1)
+        middle, used, unused = model(data(2, 4, 5, 6).to(device))
+        slope = torch.autograd.grad(used.square().sum(), middle, retain_graph=True)
+        used.sum().backward(retain_graph=True)
+        first = [None if a.grad is None else a.grad.clone() for a in model.parameters()]
+        assert model.bn2.weight.grad is None
+        unused.square().sum().backward()
+        outcomes.append((slope, first, [each.grad for each in model.parameters()]))
+    assert_same(*outcomes, bound=1e-11)
+
+
+def penalised(model, x):
+    (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+    return slope.square().sum()
+
+
+def checkpointed(model, x):
+    return checkpoint(model, x, use_reentrant=False).square().sum()
+
+
+def repacked(model, x):
+    """Each saved tensor comes back reversed in its strides, and off its alignment."""
+
+    def pack(saved):
+        memory = saved.new_empty(saved.numel() + 1)[1:]
+        return memory.view(saved.shape[::-1]).permute(*reversed(range(saved.ndim))).copy_(saved)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+        model(x)
+        return model(x).square().sum()
+
+
+def without_memory(model, x):
+    y = model(x)
+    return y.sgn().sum() + model(x).sum()
+
+
+@pytest.mark.parametrize("loss", [penalised, checkpointed, repacked, without_memory])
+def test_autograds_other_ways(device, loss):
+    outcomes = []
+    for model in twins(Block().to(device)):
+        torch.manual_seed(1)
+        x = data(2, 4, 5, 6).to(device).requires_grad_()
+        loss(model, x).backward()
+        outcomes.append((x.grad, [each.grad for each in model.parameters()]))
+    assert_same(*outcomes, bound=1e-10)
+
+
+def test_a_frozen_part_gets_no_gradients_and_a_changed_weight_is_noticed(device):
+    model = MODELS["residual"]().to(device)
+    model[0].requires_grad_(False), model[1].second.requires_grad_(False)
+    ours, plain = twins(model)
+    compare_training(ours, plain.cpu(), data(2, 4, 5, 6), device)
+    y = ours(data(2, 4, 5, 6).to(device))
+    with torch.no_grad():
+        model[1].first.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
