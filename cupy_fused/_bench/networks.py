@@ -15,11 +15,13 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..torch import backend, fuse
 from ..torch._graph.private import inductor
 from . import measuring, models, peers
 from .report import Timings
+from .unet import UNet
 
 _IMAGES = (3, 224, 224)
 
@@ -32,9 +34,13 @@ class Network(NamedTuple):
     x: tuple[int, ...]
     dtype: torch.dtype = torch.float32
     layout: torch.memory_format = torch.preserve_format
+    trains: bool = False
+    """Then a call is a forward and a backward pass."""
+    autocast: bool = False
 
 
 _HALF_LAST = torch.bfloat16, torch.channels_last
+_MIXED = torch.float32, torch.channels_last, True, True
 
 NETWORKS = {
     "resnet50": Network(models.vision("resnet50"), (128, *_IMAGES)),
@@ -50,6 +56,12 @@ NETWORKS = {
     "dac_decoder": Network(models.transformers("DacModel", "decoder"), (4, 1024, 400)),
     "conv_tasnet": Network(models.audio("ConvTasNet"), (8, 1, 32000)),
     "r3d_18": Network(models.vision("r3d_18"), (16, 3, 16, 112, 112)),
+    "resnet50_train_amp": Network(models.vision("resnet50"), (128, *_IMAGES), *_MIXED),
+    "mobilenet_v3_train_amp": Network(
+        models.vision("mobilenet_v3_large", dropout=0.0), (128, *_IMAGES), *_MIXED
+    ),
+    "unet_train_amp": Network(models.Model("torch", lambda _: UNet()), (16, 3, 256, 256), *_MIXED),
+    "hifigan_train": Network(models.transformers("SpeechT5HifiGan"), (16, 64, 80), trains=True),
 }
 
 
@@ -67,7 +79,6 @@ def measure(names: Sequence[str], ways: Sequence[str]) -> Iterator[Timings]:
 def _join(card: Any, barrier: Any) -> None:
     _company.card, _company.barrier, _company.waited = card, barrier, 0.0
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The other cores have other models.
-    torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     torch.backends.cudnn.benchmark = True
 
@@ -104,24 +115,56 @@ def _warm_up(network: Network, ways: Sequence[str], timings: Timings) -> dict[st
     """The call of each way whose result is right."""
     torch.manual_seed(0)
     place: dict[str, Any] = {"dtype": network.dtype, "memory_format": network.layout}
-    model = network.model.build().to("cuda", **place)
+    torch.set_grad_enabled(network.trains)
+    model = network.model.build().to("cuda", **place).train(network.trains)
     x = torch.randn(network.x).to("cuda", **place)
     with _turn():
-        exact = copy.deepcopy(model).double()(x.double())
-        timings.errors["eager"] = peers.relative_error(model(x), exact.clone())
+        double = copy.deepcopy(model).double()
+        exact = _outcome(
+            double, _step(network._replace(autocast=False), double, double, x.double())
+        )
+        del double
+        timings.errors["eager"] = _error(model, _step(network, model, model, x), exact)
     calls = {}
     for way in ways:
         start = time.perf_counter() - _company.waited
-        call = partial(_WAYS[way](model), x)
+        make = _REPLAYED_BACKEND if way == "replay" and network.trains else _WAYS[way]
+        call = _step(network, model, make(model), x)
         call()
         timings.first_seconds[way] = time.perf_counter() - _company.waited - start
         torch.cuda.empty_cache()
         with _turn():
             call()  # The next replays a CUDA graph, where there is one.
-            timings.errors[way] = peers.relative_error(call(), exact.clone())
+            timings.errors[way] = _error(model, call, exact)
         if timings.errors[way] <= _MOST_ERROR * timings.errors["eager"]:
             calls[way] = call
     return calls
+
+
+def _step(network: Network, model: Any, forward: Any, x: Tensor) -> Callable[..., Tensor]:
+    def train(clears: bool = True) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=network.autocast):
+            y = forward(x)
+        y.to(x.dtype).square().mean().backward()
+        if clears:
+            model.zero_grad()
+        return y.detach()
+
+    return train if network.trains else partial(forward, x)
+
+
+def _outcome(model: Any, call: Callable[..., Tensor]) -> list[Tensor]:
+    """The result, and in training all gradients as one."""
+    if not model.training:
+        return [call()]
+    outcome = [call(clears=False), torch.cat([a.grad.flatten() for a in model.parameters()])]
+    model.zero_grad()
+    return outcome
+
+
+def _error(model: Any, call: Callable[..., Tensor], exact: list[Tensor]) -> float:
+    pairs = zip(_outcome(model, call), exact, strict=True)
+    return max(peers.relative_error(found, right.clone()) for found, right in pairs)
 
 
 def _compiled(model: Any, compiler: Callable[..., Any]) -> Any:
@@ -149,3 +192,4 @@ _WAYS: dict[str, Callable[[Any], Any]] = {
     "graphs": partial(_compiled, compiler=partial(inductor, mode="reduce-overhead", options=None)),
     "backend": partial(_compiled, compiler=backend),
 }
+_REPLAYED_BACKEND = partial(_compiled, compiler=partial(backend, mode="reduce-overhead"))

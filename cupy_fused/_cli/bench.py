@@ -28,6 +28,7 @@ _PEERS: dict[str, dict[str, str | None]] = {
 _OVERHEADS = "overheads"
 _HOST = "host"
 _NETWORKS = "networks"
+_TRAINING = "training"
 _FILTERS = "filters"
 _APART = (_NETWORKS, _FILTERS, _HOST, _OVERHEADS)
 _FILTERINGS = filters.FILTERS | filters.LARGE_FILTERS
@@ -152,7 +153,8 @@ def run(options: argparse.Namespace) -> int:
 def _select_networks(names: list[str]) -> list[str]:
     """The set has those whose packages are installed."""
     layers = {*workload_sets(), *(row.name for rows in workload_sets().values() for row in rows)}
-    if {*names} <= {*layers, _HOST, _OVERHEADS} or not importlib.util.find_spec("torch"):
+    plain = {*layers, _HOST, _OVERHEADS} - {_TRAINING}
+    if {*names} <= plain or not importlib.util.find_spec("torch"):
         return [_NETWORKS] if _NETWORKS in names else []
     from .._bench.networks import NETWORKS
 
@@ -161,9 +163,10 @@ def _select_networks(names: list[str]) -> list[str]:
         lacking = not importlib.util.find_spec(package := network.model.package)
         if lacking and name in names:
             raise SystemExit(f"{name} needs {package}: pip install {package}")
-        if lacking and _NETWORKS in names:
+        in_a_set = (_TRAINING if network.trains else _NETWORKS) in names
+        if lacking and in_a_set:
             print(f"{name} is left out, since {package} is not installed.")
-        elif name in names or _NETWORKS in names:
+        elif name in names or in_a_set:
             chosen.append(name)
     return chosen
 

@@ -6,7 +6,7 @@ from .._problem.filters import Filter
 from .._problem.gradients import Gradients
 from .._problem.layout import Layout
 from .._problem.problem import Problem
-from . import batches, filters, keeping, kernels, planner, shapes
+from . import batches, filters, kernels, planner, recorded, shapes
 from .arguments import Address
 from .backward import add_gradient_stages
 from .builder import Builder
@@ -41,5 +41,7 @@ def plan_for(
     builder = Builder(card, index, real, rank)
     for problem, first_sample in pieces:
         builder.reuse_scratch()
-        (keeping if task.kept else planner).add_stages(builder, Slots(views, first_sample), problem)
+        (recorded if task.kept else planner).add_stages(
+            builder, Slots(views, first_sample), problem
+        )
     return builder.plan()

@@ -77,7 +77,7 @@ def test_a_convolution_gets_a_group_norm_finished(kernel_path, length):
 
 def test_a_few_huge_groups_merge_each_channel_first(kernel_path, patch_planner):
     patch_planner(two_pass, "_MOST_BLOCK_TERMS", 64)
-    x, arrays = channels_last(kernel_path.random(2, 16, 1100) + 3), affine(kernel_path, 16)
+    x, arrays = channels_last(kernel_path.random(1, 16, 4400) + 3), affine(kernel_path, 16)
     names = [each.name for each in kernels_of(plan_of(lambda: cf.group_norm(x, 1, *arrays)))]
     assert names.count("norm_finalize") == 2
     check(cf.group_norm, x, 1, *arrays)

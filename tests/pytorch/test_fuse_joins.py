@@ -10,7 +10,6 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._pytree import tree_leaves
 from twins import Net, assert_same, data, twins
 
-from cupy_fused._runtime import series
 from cupy_fused.torch import backend
 from cupy_fused.torch._graph import budget, launcher, private, warming
 
@@ -209,7 +208,7 @@ def test_sizes_that_vary(driver, function, route, monkeypatch):
 
 @pytest.mark.parametrize("function", [dense, shuffle_units])
 def test_a_series_that_cannot_be_queued_runs_call_by_call(driver, function, monkeypatch):
-    monkeypatch.setattr(series.Series, "fits", lambda *_: False)
+    monkeypatch.setattr(launcher, "_prepare_series", lambda *_: None)
     ours, plain = twins(net(function))
     x = data(2, 4, 4, 6)
     assert_same(described(ours(x)), described(plain(x)))

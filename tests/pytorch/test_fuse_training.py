@@ -1,5 +1,7 @@
 """Series that record gradients: on a card, and on mock drivers with the emulator or NumPy."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -156,3 +158,35 @@ def test_a_frozen_part_gets_no_gradients_and_a_changed_weight_is_noticed(device)
         model[1].first.weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16], ids=str)
+def test_200_steps_follow_eagers_losses(dtype):
+    """The curves part by rounding alone, so eager's in float64 says how far is too far."""
+    widen, narrow = nn.Conv2d(3, 4, 3, padding=1), nn.Conv2d(4, 3, 3, padding=1)
+    model = nn.Sequential(widen, Block(), Block(norm=lambda size: nn.GroupNorm(2, size)), narrow)
+    ours, plain = (each.float().cuda() for each in twins(model))
+    exact = copy.deepcopy(plain).double()
+    clean = F.avg_pool2d(torch.randn(200 * 8, 3, 36, 36, device="cuda"), 5, 1) * 5
+    batches = [*zip((clean + torch.randn_like(clean)).split(8), clean.split(8), strict=True)]
+
+    def losses(model, dtype):
+        optimizer, found = torch.optim.SGD(model.parameters(), 0.01, 0.9), []
+        scaler = torch.amp.GradScaler(enabled=dtype is torch.float16)
+        for noisy, target in batches:
+            optimizer.zero_grad()
+            with torch.autocast("cuda", dtype, enabled=dtype is not None):
+                loss = F.mse_loss(
+                    model(noisy.to(next(model.parameters()).dtype)).double(), target.double()
+                )
+            scaler.scale(loss).backward()
+            scaler.step(optimizer), scaler.update()
+            found.append(loss.detach())
+        return torch.stack(found)
+
+    right, own, eager = losses(exact, None), losses(ours, dtype), losses(plain, dtype)
+    assert own[-10:].mean() < own[0] / 3
+    assert ((own - right) / right).abs().max() <= max(
+        0.02, 3 * ((eager - right) / right).abs().max()
+    )

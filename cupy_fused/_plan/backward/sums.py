@@ -107,7 +107,11 @@ def _in_parts(
     x, steps = builder.fold(reading.x, cuts), builder.fold_chain([reading.step], cuts)
     # Storing takes more registers than three blocks leave. Without it, four fill whole waves.
     resident = 2 if out else 4 if measured and x.fast_axis() == INNER else 3
-    lines = lines_of(builder, x, pooled, _THREAD_BYTES, reading.of_partials, resident)
+    import os
+
+    size, a, b = map(int, os.environ.get("SU", "423"))
+    resident = resident if x.fast_axis() == INNER else a if out else b
+    lines = lines_of(builder, x, pooled, 16 * size, reading.of_partials, resident)
     shape = lines.sets, lines.parts, x.shape[CHANNEL]
     partials = builder.allocate(prod(shape) * builder.moments_bytes if measured else 0)
 

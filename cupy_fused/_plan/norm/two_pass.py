@@ -150,15 +150,20 @@ def apply(builder: Builder, source: View, chain: Chain, target: View) -> None:
     axis = out.fast_axis()
     run = (out.longest_run if axis == CHANNEL else out.common_run)(axis, out.shape[axis])
     runs = 8 if run < 4 else 4
-    middle = out.shape[CHANNEL]
+    middle, resident = out.shape[CHANNEL], 1
     if axis == CHANNEL:
-        runs = 8 if out.shape[INNER] >= 32 else 1
+        import os
+
+        most, many, resident = map(int, os.environ.get("AP", "442"))
+        run = min(run, most) if operands_of(chain) else run
+        runs = many if out.shape[INNER] >= 32 else 1
         middle = ceil_div(out.shape[INNER], runs)
     block_length = kernels.Apply.threads * runs * run
     # The last piece of a line is partly empty, which matters less from a few pieces on.
     long_lines = axis == INNER and out.shape[INNER] >= 3 * block_length
     long_lines &= run * out.item_size != 8 or run == 1  # Too rare to be worth compiling.
     kernel = kernels.Apply(
+        resident_blocks=resident,
         input=x.tensor(axis, run),
         output=out.tensor(axis, run),
         steps=chain_code(chain, axis, run),
