@@ -1,8 +1,6 @@
 // A weight's gradient is a sum over samples and positions of two factors. The dense one is read at
 // each position: it is the result's gradient, or the input of a transposed convolution. The other,
 // the shifted one, is read where a tap reaches from there.
-//
-// Both kernels leave partial sums as [part][dense channel][tap][shifted channel of the group].
 #pragma once
 
 #include "conv/geometry.cuh"
@@ -25,9 +23,13 @@ struct Factor {
     return place;
   }
 
-  DEVICE Raw load(Index sample, Index channel, const InputPlace& place) const {
+  DEVICE const Input* address(Index sample, Index channel, Index offset) const {
     const Input* line = static_cast<const Input*>(source.data) + channel * source.channel_stride;
-    return ptx::load_operand<sizeof(Raw)>(line + (sample * source.sample_stride + place.offset));
+    return line + (sample * source.sample_stride + offset);
+  }
+
+  DEVICE Raw load(Index sample, Index channel, const InputPlace& place) const {
+    return ptx::load_operand<sizeof(Raw)>(address(sample, channel, place.offset));
   }
 
   // Padding becomes zero after `pre`.
@@ -39,6 +41,19 @@ struct Factor {
     for (int i = 0; i < kRun; ++i) {
       run[i] = place.inside ? run[i] : 0;
     }
+  }
+};
+
+// Sums over parts of the batch, as [part][group][dense channel][tap][shifted channel].
+struct Partials {
+  ARG float* data;
+  ARG Index groups;
+  ARG Index channels;    // The dense ones of a group.
+  ARG long long filter;  // Elements from one of those to the next.
+  ARG Index tap;         // Likewise. It is a multiple of 4.
+
+  DEVICE float* filters(int part, Index group) const {
+    return data + (1ll * part * groups + group) * channels * filter;
   }
 };
 

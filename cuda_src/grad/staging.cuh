@@ -5,38 +5,7 @@
 #pragma once
 
 #include "conv/operands.cuh"
-#include "grad/factors.cuh"
-
-// Staged coordinate u is `step` * (u % stretch) + dilation * (u / stretch) from the box's corner.
-// Taps share one stretch, or, where that would stage more, each has its own.
-struct BoxAxis {
-  Divisor stretch;
-  ARG Index step;
-
-  DEVICE Index distance(Index staged, const Axis& axis) const {
-    const auto [tap, along] = stretch.split(int(staged));
-    return along * step + tap * axis.dilation;
-  }
-};
-
-struct Box {
-  Numbering extents;
-  BoxAxis axes[3];
-  Divisor rounds;  // Of a warp, to cover the positions.
-  ARG int positions;
-  ARG int chunks;
-  ARG int start;  // This and the next two count bytes.
-  ARG int chunk_pitch;
-  ARG int limb_pitch;
-};
-
-struct Corner {
-  Index sample;
-  Index sample_end;
-  Index channel;
-  Index channel_end;
-  Point point;
-};
+#include "grad/boxes.cuh"
 
 // A warp takes 32 positions of kBatch chunks at a time. Channels past the end repeat the last ones.
 template <class Config, Side kSide, int kBatch, class Factor>
@@ -44,18 +13,12 @@ DEVICE void stage_box(const Factor& factor, const Box& box, const Corner& corner
   using Operands = typename Config::Operands;
   constexpr int kSamples = Operands::kChannels / 4;
   constexpr int kRun = Factor::kRun;
-  const Geometry& geometry = factor.geometry;
   const int items = box.rounds.value * (box.chunks / kBatch);
   for (int item = first_item; item < items; item += Config::kThreads / 32) {
     const auto [batch, round] = box.rounds.split(item);
     const int position = 32 * round + ptx::lane_index();
     int in_box = position;
-    const Point staged = box.extents.take<Factor::kRank>(in_box);
-    Point point = corner.point;
-    point.x += box.axes[2].distance(staged.x, geometry.width);
-    point.y += Factor::kRank >= 2 ? box.axes[1].distance(staged.y, geometry.height) : 0;
-    point.z += Factor::kRank >= 3 ? box.axes[0].distance(staged.z, geometry.depth) : 0;
-    const InputPlace place = factor.locate(point);
+    const InputPlace place = box.locate(factor, corner, in_box);
 
     Index samples[kSamples];
     InputPlace places[kSamples];

@@ -6,7 +6,7 @@ template <class Config>
 struct Args {
   typename Config::Dense dense;
   typename Config::Shifted shifted;
-  ARG Real* partials;
+  ARG Real* partials;  // As [part][dense channel][tap][shifted channel of the group].
   Numbering positions;
   Numbering filter;
   Divisor dense_channels;  // Of all groups.

@@ -1,4 +1,4 @@
-// Hopper's warpgroup matrix product (sm_90a): 64 x N sums from two operands in shared memory.
+// Hopper's warpgroup matrix product (sm_90a): 64 x N sums from rows and columns.
 #pragma once
 
 #include "common/bits.cuh"
@@ -20,6 +20,13 @@ DEVICE unsigned long long swizzled_descriptor(unsigned start) {
   constexpr unsigned long long kEightRows = 8 * kRowBytes / 16;
   constexpr unsigned long long kMode = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
   return (start + (1 << 16)) | kEightRows << 32 | kMode << 62;
+}
+
+// For `wgmma_transposed`: swizzled rows of 64 halves, one for each term of the sum. The next 64 of
+// each term are `gap` further on.
+DEVICE unsigned long long transposed_descriptor(unsigned start, unsigned gap) {
+  constexpr unsigned long long kEightRows = 64;
+  return (start + (gap << 16)) | kEightRows << 32 | 1ull << 62;
 }
 
 DEVICE void wgmma_fence() {
@@ -45,8 +52,8 @@ DEVICE void pin_registers(float (&sums)[kCount]) {
 }
 
 // clang-format off
-#define NAMES_32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
+#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_32 NAMES_16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_48 NAMES_32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
@@ -61,14 +68,15 @@ DEVICE void pin_registers(float (&sums)[kCount]) {
 #define NAMES_128 NAMES_112 \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS_32 SUMS_16(0), SUMS_16(16)
-#define SUMS_48 SUMS_32, SUMS_16(32)
-#define SUMS_64 SUMS_48, SUMS_16(48)
-#define SUMS_80 SUMS_64, SUMS_16(64)
-#define SUMS_96 SUMS_80, SUMS_16(80)
-#define SUMS_112 SUMS_96, SUMS_16(96)
-#define SUMS_128 SUMS_112, SUMS_16(112)
+#define SIXTEEN_SUMS(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define SUMS_16 SIXTEEN_SUMS(0)
+#define SUMS_32 SUMS_16, SIXTEEN_SUMS(16)
+#define SUMS_48 SUMS_32, SIXTEEN_SUMS(32)
+#define SUMS_64 SUMS_48, SIXTEEN_SUMS(48)
+#define SUMS_80 SUMS_64, SIXTEEN_SUMS(64)
+#define SUMS_96 SUMS_80, SIXTEEN_SUMS(80)
+#define SUMS_112 SUMS_96, SIXTEEN_SUMS(96)
+#define SUMS_128 SUMS_112, SIXTEEN_SUMS(112)
 #define WGMMA(WIDTH, COUNT, DESCRIPTORS, DEPTH_AND_TYPES, FLAGS)                                \
   if constexpr (kWidth == WIDTH) {                                                              \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #WIDTH DEPTH_AND_TYPES " {" NAMES_##COUNT  \
@@ -82,6 +90,12 @@ DEVICE void pin_registers(float (&sums)[kCount]) {
   WGMMA(192, 96, "%96, %97", __VA_ARGS__) \
   WGMMA(224, 112, "%112, %113", __VA_ARGS__) \
   WGMMA(256, 128, "%128, %129", __VA_ARGS__)
+#define WGMMA_HELD(WIDTH, COUNT, OPERANDS)                                                      \
+  if constexpr (kCount == COUNT) {                                                              \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #WIDTH "k8.f32.tf32.tf32 {" NAMES_##COUNT  \
+                 "}, " OPERANDS ", 1, 1, 1;" : SUMS_##COUNT : "r"(rows.word[0]),                \
+                 "r"(rows.word[1]), "r"(rows.word[2]), "r"(rows.word[3]), "l"(columns));        \
+  }
 // clang-format on
 
 // sums += 64 rows x kWidth columns, over 32 bytes of each. It uses the first kWidth / 2 sums.
@@ -95,6 +109,31 @@ DEVICE void wgmma(float (&sums)[kCount], unsigned long long rows, unsigned long 
   } else {
     WGMMA_ANY_WIDTH("k16.f32.bf16.bf16", ", 1, 1, 1, 0, 0;")
   }
+}
+
+// For half types whose terms lie along the slower axis of both operands.
+template <Format kFormat, int kCount>
+DEVICE void wgmma_transposed(float (&sums)[kCount], unsigned long long rows,
+                             unsigned long long columns) {
+  constexpr int kWidth = 2 * kCount;
+  static_assert(kWidth % 64 == 0 && kFormat != Format::kTf32);
+  if constexpr (kFormat == Format::kHalf) {
+    WGMMA_ANY_WIDTH("k16.f32.f16.f16", ", 1, 1, 1, 1, 1;")
+  } else {
+    WGMMA_ANY_WIDTH("k16.f32.bf16.bf16", ", 1, 1, 1, 1, 1;")
+  }
+}
+
+// In TF32, with each warp's 16 rows in registers, as for `mma`.
+template <int kCount>
+DEVICE void wgmma_held(float (&sums)[kCount], const Bits<16>& rows, unsigned long long columns) {
+  static_assert(kCount % 16 == 0 && kCount <= 96);
+  WGMMA_HELD(32, 16, "{%16, %17, %18, %19}, %20")
+  WGMMA_HELD(64, 32, "{%32, %33, %34, %35}, %36")
+  WGMMA_HELD(96, 48, "{%48, %49, %50, %51}, %52")
+  WGMMA_HELD(128, 64, "{%64, %65, %66, %67}, %68")
+  WGMMA_HELD(160, 80, "{%80, %81, %82, %83}, %84")
+  WGMMA_HELD(192, 96, "{%96, %97, %98, %99}, %100")
 }
 
 }  // namespace ptx

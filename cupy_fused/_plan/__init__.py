@@ -8,7 +8,7 @@ from .._problem.layout import Layout
 from .._problem.problem import Problem
 from . import batches, filters, kernels, planner, shapes
 from .arguments import Address
-from .backward import add_gradient_stages
+from .backward import add_gradient_stages, weight_kernels
 from .builder import Builder
 from .card import H100, Card
 from .conv.rolling import Rolling
@@ -19,7 +19,13 @@ from .views import View
 
 __all__ = ["FAMILIES", "H100", "Card", "Fill", "Kernel", "Launch", "Plan", "Transform", "plan_for"]
 
-FAMILIES = (*kernels.FAMILIES, Rolling, *filters.FAMILIES, *shapes.FAMILIES)
+FAMILIES = (
+    *kernels.FAMILIES,
+    Rolling,
+    *weight_kernels.FAMILIES,
+    *filters.FAMILIES,
+    *shapes.FAMILIES,
+)
 
 
 @lru_cache(maxsize=1024)

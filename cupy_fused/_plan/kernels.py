@@ -425,34 +425,6 @@ class Gather(Kernel):
     across_channels: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Factoring(Kernel):
-    """What the kernels that follow grad/factors.cuh share."""
-
-    dense_pre: Code = NO_STEPS
-    shifted_pre: Code = NO_STEPS
-    dense: str = "Factor<float, DensePre, 2, kZeros, 1>"
-    shifted: str = "Factor<float, ShiftedPre, 2, kZeros, 1>"
-
-
-@dataclass(frozen=True, kw_only=True)
-class WeightDirect(Factoring):
-    file = "grad/weight_direct.cu"
-    threads: int = 128
-    lanes: int = 32
-    taps: int = 9
-
-
-@dataclass(frozen=True, kw_only=True)
-class WeightTiled(Factoring):
-    file = "grad/weight_tiled.cu"
-    operands: str = "Tf32Operands"
-    row_units: int = 2
-    line_units: int = 1
-    dense_batch: int = 4
-    shifted_batch: int = 4
-
-
 FAMILIES: tuple[type[Kernel], ...] = (
     Copy,
     Statistics,
@@ -471,6 +443,4 @@ FAMILIES: tuple[type[Kernel], ...] = (
     Correction,
     RowGradients,
     Gather,
-    WeightDirect,
-    WeightTiled,
 )

@@ -1,6 +1,7 @@
 // The tensor cores' arithmetic. It is most of a convolution's work, so it is compiled once and
 // optimised, which most kernels are not. They pass copies of their sums, since AddressSanitizer
 // does not watch this file.
+#include <memory>
 #include <vector>
 
 #include "common/tensor_map.cuh"
@@ -52,6 +53,59 @@ void add_products(float* sums, const Line<kFormat>* rows, const Line<kFormat>* c
   }
 }
 
+// Of word k of a row or column. In a transposed one the word's second half is a row further on.
+int offset_of(Matrix matrix, int index, int k) {
+  if (matrix.transposed) {
+    return 16 * (matrix.start + index / 64 * matrix.gap) + 256 * k + index % 64 * 2;
+  }
+  return 16 * (matrix.start + k / 4 * matrix.gap) + index * matrix.row_bytes + k % 4 * 4;
+}
+
+template <Format kFormat>
+void read(Line<kFormat>& line, const char* shared, Matrix matrix, int index) {
+  const auto at = [&](int offset) { return shared + swizzled(offset, matrix.row_bytes); };
+  const auto half = [&](int offset) {
+    return *reinterpret_cast<const unsigned short*>(at(offset));
+  };
+  if (matrix.transposed) {
+    for (int k = 0; k < 8; ++k) {
+      const int offset = offset_of(matrix, index, k);
+      line.set(k, half(offset) | unsigned(half(offset + 128)) << 16);
+    }
+    return;
+  }
+  for (int first = 0; first < 8; first += 4) {
+    const auto* words = reinterpret_cast<const unsigned*>(at(offset_of(matrix, index, first)));
+    for (int k = 0; k < 4; ++k) {
+      line.set(first + k, words[k]);
+    }
+  }
+}
+
+template <Format kFormat>
+void read_offered_rows(Line<kFormat>* rows, const char* offers) {
+  const int first_lane = lane_index() / 4 * 4;
+  for (int i = 0; i < 2; ++i) {
+    for (int k = 0; k < 8; ++k) {
+      rows[i].set(k, machine::offer_of<unsigned>(offers + 4 * (i + k / 4 * 2), first_lane + k % 4));
+    }
+  }
+}
+
+template <Format kFormat>
+void add_to_rows(float* sums, int count, const Line<kFormat>* rows, Matrix columns) {
+  machine::checked_shared(offset_of(columns, 2 * count - 1, 7), 4, 2);
+  const char* shared = machine::shared_memory();
+  const int column = thread_index() % 4 * 2;
+  Line<kFormat> own_columns[2];
+  for (int first = 0; first < count; first += 4) {
+    for (int i = 0; i < 2; ++i) {
+      read(own_columns[i], shared, columns, first * 2 + column + i);
+    }
+    add_products(sums + first, rows, own_columns);
+  }
+}
+
 }  // namespace
 
 template <Format kFormat>
@@ -61,9 +115,9 @@ void add_warp_products(float* sums, const char* offers) {
   };
   const int lane = lane_index();
   Line<kFormat> rows[2], columns[2];
+  read_offered_rows(rows, offers);
   for (int i = 0; i < 2; ++i) {
     for (int k = 0; k < 8; ++k) {
-      rows[i].set(k, word(lane / 4 * 4 + k % 4, i + k / 4 * 2));
       columns[i].set(k, word((lane % 4 * 2 + i) * 4 + k % 4, 4 + k / 4));
     }
   }
@@ -72,32 +126,29 @@ void add_warp_products(float* sums, const char* offers) {
 
 template <Format kFormat>
 void add_group_products(float* sums, int count, Matrix rows, Matrix columns) {
-  const char* shared = machine::shared_memory();
-  const auto offset = [](Matrix matrix, int index, int half) {
-    const int plain = 16 * (matrix.start + half * matrix.gap) + index * matrix.row_bytes;
-    return swizzled(plain, matrix.row_bytes);
-  };
-  machine::checked_shared(offset(rows, 63, 1), 16, 16);
-  machine::checked_shared(offset(columns, 2 * count - 1, 1), 16, 16);
-  const auto read = [&](Line<kFormat>& line, Matrix matrix, int index) {
-    for (int half = 0; half < 2; ++half) {
-      const auto* words = reinterpret_cast<const unsigned*>(shared + offset(matrix, index, half));
-      for (int k = 0; k < 4; ++k) {
-        line.set(4 * half + k, words[k]);
-      }
-    }
-  };
+  machine::checked_shared(offset_of(rows, 63, 7), 4, 2);
   const int thread = thread_index() % 128;
-  Line<kFormat> own_rows[2], own_columns[2];
+  Line<kFormat> own_rows[2];
   for (int i = 0; i < 2; ++i) {
-    read(own_rows[i], rows, thread / 32 * 16 + thread % 32 / 4 + i * 8);
+    read(own_rows[i], machine::shared_memory(), rows, thread / 32 * 16 + thread % 32 / 4 + i * 8);
   }
-  for (int first = 0; first < count; first += 4) {
-    for (int i = 0; i < 2; ++i) {
-      read(own_columns[i], columns, first * 2 + thread % 4 * 2 + i);
-    }
-    add_products(sums + first, own_rows, own_columns);
-  }
+  add_to_rows(sums, count, own_rows, columns);
+}
+
+void defer_held_products(float* sums, int count, const char* offers, Matrix columns) {
+  struct Held {
+    Line<Format::kTf32> rows[2];
+    int count;
+  };
+  auto* held = new Held{{}, count};
+  read_offered_rows(held->rows, offers);
+  const auto multiply = [](const machine::Deferred& product) {
+    const std::unique_ptr<Held> held(reinterpret_cast<Held*>(product.first));
+    add_to_rows(static_cast<float*>(product.target), held->count, held->rows,
+                bit_cast<Matrix>(product.second));
+  };
+  machine::defer(
+      {multiply, sums, reinterpret_cast<size_t>(held), bit_cast<unsigned long long>(columns)});
 }
 
 template void add_warp_products<Format::kTf32>(float*, const char*);

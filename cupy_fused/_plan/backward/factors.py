@@ -8,8 +8,10 @@ from typing import Any
 from ..._problem.layout import Shape
 from ..._problem.operations import Convolution
 from ..arguments import Arguments, Struct
+from ..card import Card
 from ..chains import Chain, chain_arguments, chain_code
 from ..conv.passes import Axis, geometry_arguments, source_arguments
+from ..conv.rates import MEMORY_RATE
 from ..kernels import Enumerator
 from ..launch import divisor
 from ..views import CHANNEL, SAMPLE, View
@@ -29,19 +31,26 @@ class Factor:
     def channels_last(self) -> bool:
         return self.x.strides[CHANNEL] == 1
 
+    @property
+    def bytes(self) -> int:
+        return prod(self.x.shape) * self.x.item_size
+
     @cached_property
     def longest_run(self) -> int:
         return self.x.longest_run(CHANNEL, self.channels, most=4)
 
     def configuration(self, side: str, run: int) -> dict[str, Any]:
-        """The fields of `kernels.Factoring` for the "dense" or the "shifted" side."""
+        """The fields of `Factoring` for the "dense" or the "shifted" side."""
         rank, padding = len(self.x.shape) - 2, Enumerator(self.padding_mode)
         kind = f"Factor<{self.x.element}, {side.title()}Pre, {rank}, {padding}, {run}>"
         return {side: kind, f"{side}_pre": chain_code(self.pre, CHANNEL, run)}
 
+    def geometry(self) -> Arguments:
+        return geometry_arguments(self.axes, self.x.shape[SAMPLE], self.channels, 0, 0)
+
     def arguments(self) -> Arguments:
         return {
-            "geometry": geometry_arguments(self.axes, self.x.shape[SAMPLE], self.channels, 0, 0),
+            "geometry": self.geometry(),
             "source": source_arguments(self.x),
             "pre": chain_arguments(self.pre),
         }
@@ -54,6 +63,8 @@ class Factors:
     groups: int
     precision: str
     samples: int
+    bundle: int = 1
+    """So many of the layer's groups count as one. Only the sums within each of them are kept."""
 
     @classmethod
     def of(cls, op: Convolution, x: View, pre: Chain, gradient: View, taps: Shape) -> "Factors":
@@ -98,9 +109,34 @@ class Factors:
         """Of the whole batch."""
         return self.samples * prod(self.sizes)
 
+    @property
+    def rank(self) -> int:
+        return len(self.dense.x.shape) - 2
+
+    def bundled(self, most_channels: int) -> "Factors":
+        """With as many groups in one as fit."""
+        most = most_channels // max(self.dense.channels, self.shifted.channels)
+        count = next((n for n in range(most, 0, -1) if self.groups % n == 0), 1)
+        dense, shifted = (
+            replace(side, channels=count * side.channels) for side in (self.dense, self.shifted)
+        )
+        return replace(
+            self, dense=dense, shifted=shifted, groups=self.groups // count, bundle=count
+        )
+
+    def memory_cycles(self, card: Card) -> float:
+        moved = self.dense.bytes + min(
+            self.shifted.bytes,
+            self.positions
+            * prod(self.taps)
+            * self.shifted.x.shape[CHANNEL]
+            * self.shifted.x.item_size,
+        )
+        return moved / (MEMORY_RATE * card.multiprocessors)
+
     def typical(self) -> "Factors":
         """The layer at a fixed size. Kernels are chosen there, so that all sizes share them."""
-        rank = len(self.dense.x.shape) - 2
+        rank = self.rank
         extent = (4096, 56, 32)[rank - 1]
         axes = self.shifted.axes
         resized = (*axes[:-rank], *(axis._replace(output_size=extent) for axis in axes[-rank:]))

@@ -1,22 +1,34 @@
-"""The ways grad/weight_tiled.cu can run, and a model of their cycles."""
+"""The ways grad/weight_tiled.cu can run, a model of their cycles, and their launch."""
 
 import itertools
 from collections.abc import Iterator
 from functools import partial
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._problem.layout import Shape
+from ..builder import Builder
 from ..card import Card
 from ..conv import tables
-from ..conv.passes import Axis
 from ..conv.rates import instructions_of, overlapped
 from ..conv.tables import Column
 from ..conv.tile_shapes import CACHE_STEP_BYTES, OPERANDS
-from ..launch import ceil_div, round_up
+from ..launch import ceil_div, divisor, round_up
 from .factors import Factor, Factors
+from .partials import Partials, Way, merge_cycles
+from .weight_boxes import (
+    Box,
+    Placing,
+    WeightTiling,
+    boxing,
+    stacked_layouts,
+    whole_batch,
+    windows_of,
+    with_boxes,
+)
+from .weight_kernels import WeightTiled
 
 _WARP_SHAPES = ((1, 1), (2, 1), (1, 2), (1, 3), (2, 2))
 _MOST_WARPS = 16
@@ -52,43 +64,10 @@ class Layout(NamedTuple):
         return self.row_warps * self.line_warps * self.turns
 
 
-class Reach(NamedTuple):
-    """One axis of the shifted box. The steps count staged coordinates."""
-
-    extent: int
-    stretch: int
-    step: int
-    tap_step: int
-    position_step: int
-
-
-class Box(NamedTuple):
-    sizes: Shape
-    words: int
-    """Along the samples."""
-    reaches: tuple[Reach, ...]
-    positions: int
-    staged: int
-    """Positions of the shifted factor."""
-
-    @property
-    def dense_pitch(self) -> int:
-        """A quarter warp reads four positions of two chunks, which this puts in different banks."""
-        return self.positions + 4
-
-    @property
-    def shifted_pitch(self) -> int:
-        return round_up(self.staged + 1, 8) + 1 + 3 * (self.reaches[2].position_step % 2)
-
-
-class WeightTiling(NamedTuple):
-    layout: Layout
-    box: Box
-    tiles: Shape
-    """Along groups, dense channels, shifted channels and the filter's three axes."""
-    boxes: Shape
-    """Along samples and the three axes."""
-    parts: int
+def ways(factors: Factors, card: Card) -> Iterator[Way]:
+    if tiling := best_tiling(factors, card):
+        merging = merge_cycles(factors, card, tiling.parts * tiling.layout.turns)
+        yield Way(cycles(factors, card, tiling) + merging, partial(_launch, factors, tiling))
 
 
 def best_tiling(factors: Factors, card: Card) -> WeightTiling | None:
@@ -107,15 +86,24 @@ def samples_in_word(factors: Factors) -> int:
 
 
 def shared_bytes(factors: Factors, layout: Layout, box: Box) -> int:
-    chunks = layout.dense_chunks * box.dense_pitch + layout.shifted_chunks * box.shifted_pitch + 1
+    chunks = (
+        layout.dense_chunks * _dense_pitch(box)
+        + layout.shifted_chunks * box.pitch(box.staged + 1)
+        + 1
+    )
     return 4 * box.positions + 16 * OPERANDS[factors.precision].limbs * chunks
+
+
+def _dense_pitch(box: Box) -> int:
+    """A quarter warp reads four positions of two chunks, which this puts in different banks."""
+    return box.positions + 4
 
 
 def layouts(factors: Factors) -> Iterator[Layout]:
     dense_chunks, chunks = (ceil_div(side.channels, 4) for side in (factors.dense, factors.shifted))
     chunk_counts = sorted({min(chunks, most) for most in (1, 2, 4, 8, 16, 32)})
     for window, shifted, (rows, lines), row_warps in itertools.product(
-        _windows(factors.taps), chunk_counts, _WARP_SHAPES, (1, 2, 4)
+        windows_of(factors.taps), chunk_counts, _WARP_SHAPES, (1, 2, 4)
     ):
         line_warps = ceil_div(shifted * prod(window), 8 * lines)
         if 4 * rows * row_warps >= max(5, dense_chunks) or row_warps * line_warps > _MOST_WARPS:
@@ -136,26 +124,10 @@ def layouts(factors: Factors) -> Iterator[Layout]:
                     resident,
                     dense,
                     shifted,
-                    _whole_batch(dense, most),
-                    _whole_batch(shifted, most),
+                    whole_batch(dense, most),
+                    whole_batch(shifted, most),
                     window,
                 )
-
-
-def _whole_batch(chunks: int, most: int) -> int:
-    batch = ceil_div(chunks, ceil_div(chunks, most))
-    while chunks % batch:
-        batch -= 1
-    return batch
-
-
-def _windows(taps: Shape) -> list[Shape]:
-    """Whole filters, planes and rows, then pieces of a row."""
-    _, height, width = taps
-    pieces = {ceil_div(width, ceil_div(width, most)) for most in (1, 8, 32, 128)}
-    rows = {ceil_div(height, ceil_div(height, most)) for most in (1, 4, 8, height)}
-    windows = {taps, *((1, count, width) for count in rows), *((1, 1, size) for size in pieces)}
-    return sorted(window for window in windows if prod(window) <= 384)
 
 
 def tilings(
@@ -171,58 +143,19 @@ def _table(
     """Each layout with each box that it has room for; see tables.py."""
     if not options:
         return None
-    layout = tables.stacked(options)
-    layout = layout._replace(window=tuple(np.array([each.window for each in options]).T))
-    room: Column = (card.shared_bytes - CACHE_STEP_BYTES + 1024) // layout.resident_blocks - 1024
-    words = ceil_div(factors.samples, samples_in_word(factors))
+    layout = stacked_layouts(options)
     position_bytes = 16 * OPERANDS[factors.precision].limbs
     chunks = layout.dense_chunks + layout.shifted_chunks
-    limits = np.minimum(512, room // (position_bytes * chunks)).tolist()
-    shapes = {
-        most: np.array([(*box, n) for box, n in _box_shapes(factors.sizes, words, most, roughly)])
-        for most in set(limits)
-    }
-    of = np.repeat(np.arange(len(limits)), [len(shapes[most]) for most in limits])
-    *sizes, box_words = np.concatenate([shapes[most] for most in limits]).T
-    layout = tables.taken(layout, of)
-
-    reaches = tuple(map(_reach, factors.shifted.axes, sizes, layout.window))
-    staged = box_words * prod(reach.extent for reach in reaches)
-    box = Box(tuple(sizes), box_words, reaches, round_up(box_words * prod(sizes), 8), staged)
-    tiles = (
-        factors.groups,
-        ceil_div(factors.dense.channels, 4 * layout.dense_chunks),
-        ceil_div(factors.shifted.channels, 4 * layout.shifted_chunks),
-        *map(ceil_div, factors.taps, layout.window),
-    )
-    boxes = (ceil_div(words, box_words), *map(ceil_div, factors.sizes, sizes))
-    parts = card.multiprocessors * layout.resident_blocks // prod(tiles)
-    table = WeightTiling(layout, box, tiles, boxes, np.maximum(1, np.minimum(parts, prod(boxes))))
-    return tables.taken(table, shared_bytes(factors, layout, box) <= room[of])
+    limits = _room(card, layout) // (position_bytes * chunks)
+    table = with_boxes(factors, layout, limits, samples_in_word(factors), roughly)
+    parts = card.multiprocessors * table.layout.resident_blocks // prod(table.tiles)
+    table = table._replace(parts=np.maximum(1, np.minimum(parts, prod(table.boxes))))
+    fits = shared_bytes(factors, table.layout, table.box) <= _room(card, table.layout)
+    return tables.taken(table, fits)
 
 
-def _box_shapes(sizes: Shape, words: int, most: int, roughly: bool) -> set[tuple[Shape, int]]:
-    """Each axis is cut evenly, and gets the positions that the faster axes leave."""
-    shapes = set()
-    budgets = {max(8, int(most * 0.75**i)) for i in range(0, 8, 2 if roughly else 1)} | {8}
-    for budget, width in itertools.product(budgets, (512,) if roughly else (16, 32, 64, 128, 512)):
-        if roughly and sizes[1] > 1:
-            width = 32
-        box = []
-        for size in (*sizes[::-1], words):
-            box.append(ceil_div(size, ceil_div(size, max(1, min(budget, width)))))
-            budget = width = budget // box[-1]
-        shapes.add((tuple(box[2::-1]), box[3]))
-    return shapes
-
-
-def _reach(axis: Axis, size: int, taps: int) -> Reach:
-    common = gcd(axis.stride, axis.dilation)
-    stride, dilation = axis.stride // common, axis.dilation // common
-    shared = (size - 1) * stride + (taps - 1) * dilation + 1
-    overlapping = shared, shared, common, dilation * (taps > 1), stride * (size > 1)
-    apart = size * taps, size, axis.stride, size, 1
-    return Reach._make(map(partial(np.where, shared < size * taps), overlapping, apart))
+def _room(card: Card, layout: Layout) -> Column:
+    return (card.shared_bytes - CACHE_STEP_BYTES + 1024) // layout.resident_blocks - 1024
 
 
 def cycles(factors: Factors, card: Card, tiling: WeightTiling) -> Column:
@@ -269,3 +202,41 @@ def _staging(factors: Factors, side: Factor, batch: int, row: int) -> tuple[Colu
     each = 1.5 + instructions_of(side.pre) + 7 * (OPERANDS[factors.precision].limbs - 1)
     lines = 16 if side.channels_last else _LOAD + 32 / row
     return 70 + 4 * loads + values * each, loads * lines
+
+
+def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partials:
+    dense, shifted, layout, box = factors.dense, factors.shifted, tiling.layout, tiling.box
+    operands = OPERANDS[factors.precision]
+    word = samples_in_word(factors)
+    partials = Partials.of(builder, factors, tiling.parts * layout.turns)
+    kernel = WeightTiled(
+        threads=32 * layout.warps,
+        resident_blocks=layout.resident_blocks,
+        **dense.configuration("dense", dense.longest_run),
+        **shifted.configuration("shifted", shifted.longest_run),
+        operands=operands.name,
+        row_units=layout.row_units,
+        line_units=layout.line_units,
+        dense_batch=layout.dense_batch,
+        shifted_batch=layout.shifted_batch,
+    )
+    dense_limb = 16 * layout.dense_chunks * _dense_pitch(box)
+    shifted_start = 4 * box.positions + operands.limbs * dense_limb
+    shifted_limb = 16 * (layout.shifted_chunks * box.pitch(box.staged + 1) + 1)
+    placings = (
+        Placing(4 * box.positions, 16 * _dense_pitch(box), dense_limb),
+        Placing(shifted_start, 16 * box.pitch(box.staged + 1), shifted_limb),
+    )
+    # A gradient's bound is twice that of a result.
+    flushed_terms = 2 * operands.unflushed_terms * layout.turns
+    arguments = {
+        "boxing": boxing(factors, tiling, placings, shifted_start + shifted_limb - 16, word),
+        "partials": partials.arguments(),
+        "line_warps": divisor(layout.line_warps),
+        "row_warps": divisor(layout.row_warps),
+        "turns": layout.turns,
+        "boxes_per_flush": max(1, flushed_terms // (box.positions * word)),
+    }
+    blocks = prod(tiling.tiles) * tiling.parts
+    builder.launch(kernel, blocks, arguments, shared_bytes(factors, layout, box))
+    return partials

@@ -1,0 +1,104 @@
+"""What is compiled into the families of a weight's gradient."""
+
+from dataclasses import dataclass
+
+from ..code import Code
+from ..kernels import NO_STEPS, Kernel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Factoring(Kernel):
+    """What the kernels that follow grad/factors.cuh share."""
+
+    dense_pre: Code = NO_STEPS
+    shifted_pre: Code = NO_STEPS
+    dense: str = "Factor<float, DensePre, 2, kZeros, 1>"
+    shifted: str = "Factor<float, ShiftedPre, 2, kZeros, 1>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightDirect(Factoring):
+    file = "grad/weight_direct.cu"
+    threads: int = 128
+    lanes: int = 32
+    taps: int = 9
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightTiled(Factoring):
+    file = "grad/weight_tiled.cu"
+    operands: str = "Tf32Operands"
+    row_units: int = 2
+    line_units: int = 1
+    dense_batch: int = 4
+    shifted_batch: int = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dependent(Kernel):
+    """A kernel that can set up while the one before it ends."""
+
+    starts_early: bool = False
+
+    @property
+    def waits_by_itself(self) -> bool:
+        return self.starts_early
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightCopied(Dependent):
+    file = "grad/weight_copied.cu"
+    threads: int = 288
+    operands: str = "HalfOperands<Format::kHalf>"
+    rank: int = 2
+    panels: int = 4
+    depth: int = 64
+
+    @property
+    def needs_hopper(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightStaged(Factoring, Dependent):
+    file = "grad/weight_staged.cu"
+    threads: int = 512
+    producers: int = 1
+    producer_registers: int = 104
+    consumer_registers: int = 136
+    width: int = 64
+    blocks: int = 3
+    at_once: int = 1
+    dense_load: str = "Load<1, 8, 1>"
+    shifted_load: str = "Load<1, 8, 1>"
+
+    @property
+    def needs_hopper(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightDepthwise(Factoring, Dependent):
+    file = "grad/weight_depthwise.cu"
+    taps: int = 3
+    columns: int = 8
+    stride: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightMerge(Dependent):
+    file = "grad/weight_merge.cu"
+    output: str = "float"
+    rank: int = 3
+    run: int = 4
+    packed: bool = False
+
+
+FAMILIES: tuple[type[Kernel], ...] = (
+    WeightDirect,
+    WeightTiled,
+    WeightCopied,
+    WeightStaged,
+    WeightDepthwise,
+    WeightMerge,
+)

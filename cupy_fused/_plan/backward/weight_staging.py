@@ -1,0 +1,255 @@
+"""The ways grad/weight_staged.cu can run, a model of their cycles, and their launch."""
+
+import itertools
+from collections.abc import Iterator
+from functools import cache, partial
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._problem.layout import Shape
+from ..builder import Builder
+from ..card import Card
+from ..conv import tables
+from ..conv.rates import L2_RATE, SHARED_RATE, instructions_of, overlapped
+from ..conv.tables import Column
+from ..conv.tile_shapes import CACHE_STEP_BYTES
+from ..launch import ceil_div, round_up
+from .factors import Factor, Factors
+from .partials import STORE_RATE, Partials, Way, Work, slots, starts_early
+from .weight_boxes import (
+    Box,
+    Placing,
+    WeightTiling,
+    boxing,
+    stacked_layouts,
+    whole_batch,
+    windows_of,
+    with_boxes,
+)
+from .weight_kernels import WeightStaged
+
+_WIDTHS = (32, 64, 96, 128, 192)
+_BUNDLED_CHANNELS = 32
+
+_MOST_BLOCKS = 5
+_MOST_SLOTS = 4
+_BARRIER_BYTES = 128
+
+# Beside sums and terms. With fewer, the assembler makes the products synchronous.
+_OTHER_CONSUMER_REGISTERS = 26
+_OTHER_PRODUCER_REGISTERS = 40
+
+# Cycles of a multiprocessor.
+_PRODUCT = 0.55
+_STEP_LATENCY = 50
+_LOAD_LATENCY = 900
+_BOX = 200
+_START = 2000
+
+
+class Load(NamedTuple):
+    """See `Load` of the kernel."""
+
+    rounds: int
+    batch: int
+    across: int
+
+    def __str__(self) -> str:
+        return f"Load<{self.rounds}, {self.batch}, {self.across}>"
+
+
+class Crew(NamedTuple):
+    """A block's warpgroups."""
+
+    consumers: int
+    producers: int
+    consumer_registers: int
+    producer_registers: int
+
+
+class Layout(NamedTuple):
+    crew: Crew
+    width: int
+    blocks: int
+    dense_chunks: int
+    shifted_chunks: int
+    dense_load: Load
+    shifted_load: Load
+    window: Shape
+
+    @property
+    def at_once(self) -> int:
+        """All blocks fetch their terms together if there are registers for two sets."""
+        spare = self.crew.consumer_registers - _OTHER_CONSUMER_REGISTERS
+        return 1 + (self.blocks - 1) * (spare >= self.blocks * (self.width // 2 + 8))
+
+
+def ways(factors: Factors, card: Card) -> Iterator[Way]:
+    if "wgmma" not in card.cores or factors.precision not in ("tf32", "float16", "bfloat16"):
+        return
+    factors = factors.bundled(_BUNDLED_CHANNELS)
+    for layout in best_layouts(factors, card):
+        table, cycles = tilings(factors, card, [layout])
+        if len(cycles) and cycles.min() < np.inf:
+            tiling = tables.row(table, int(cycles.argmin()))
+            yield Way(cycles.min(), partial(_launch, factors, tiling))
+
+
+def best_layouts(factors: Factors, card: Card, count: int = 1) -> list[Layout]:
+    typical, options = factors.typical(), list(layouts(factors))
+    table = _table(typical, card, options, roughly=True)
+    work = _work(typical, table)
+    order = np.argsort(work.step_cycles * work.steps * work.tiles, kind="stable")
+    rows = dict.fromkeys(tables.row(table.layout, int(index)) for index in order[: 8 * count - 7])
+    return [*rows][:count]
+
+
+def tilings(factors: Factors, card: Card, options: list[Layout]) -> tuple[WeightTiling, Column]:
+    table = _table(factors, card, options, roughly=False)
+    parts, cycles = _work(factors, table).split(factors, card)
+    return table._replace(parts=parts), cycles
+
+
+def layouts(factors: Factors) -> Iterator[Layout]:
+    dense_chunks, chunks = (ceil_div(side.channels, 4) for side in (factors.dense, factors.shifted))
+    chunk_counts = sorted({min(chunks, most) for most in (1, 2, 4, 8, 16, 32, 48)})
+    widths = [width for width in _WIDTHS if width < 4 * dense_chunks + 32]
+    for window, shifted, width, consumers in itertools.product(
+        windows_of(factors.taps), chunk_counts, widths, (1, 2, 3)
+    ):
+        needed = ceil_div(shifted * prod(window), 16)
+        blocks, dense = ceil_div(needed, consumers), min(dense_chunks, width // 4)
+        if blocks > _MOST_BLOCKS or (consumers - 1) * blocks >= needed:
+            continue
+        for crew in _crews(consumers, blocks * width // 2 + 4 * max(2, blocks)):
+            most = min(16, (crew.producer_registers - _OTHER_PRODUCER_REGISTERS) // 4)
+            loads = (
+                _load(dense, most, factors.dense.longest_run),
+                _load(shifted, most, factors.shifted.longest_run),
+            )
+            yield Layout(crew, width, blocks, dense, shifted, *loads, window)
+
+
+@cache
+def _crews(consumers: int, held_registers: int) -> list[Crew]:
+    """With the most producers that have registers for 8 chunks."""
+    needed = round_up(held_registers + _OTHER_CONSUMER_REGISTERS, 8)
+    for producers in (2, 1):
+        warpgroups = consumers + producers
+        even = min(248, 512 // warpgroups // 8 * 8)
+        own = max(needed, even)
+        left = (even * warpgroups - consumers * own) // producers // 8 * 8
+        if own <= 232 + 16 * (own == even) and left >= _OTHER_PRODUCER_REGISTERS + 32:
+            return [Crew(consumers, producers, own, left)]
+    return []
+
+
+@cache
+def _load(chunks: int, most: int, run: int) -> Load:
+    batch = whole_batch(chunks, most)
+    across = min(8, batch & -batch) if run == 4 else 1
+    return Load(min(4, most // batch), batch, across)
+
+
+def _table(factors: Factors, card: Card, options: list[Layout], roughly: bool) -> WeightTiling:
+    layout = stacked_layouts(options)
+    limits = _room(card) // 2 // (4 * layout.width + 16 * layout.shifted_chunks + 4)
+    table = with_boxes(factors, layout, limits // 16 * 16, 1, roughly, multiple=16)
+    return tables.taken(table, 2 * _places(table.layout, table.box)[2] <= _room(card))
+
+
+def _room(card: Card) -> int:
+    """Loads that are on their way take up L1."""
+    return card.shared_bytes - CACHE_STEP_BYTES - _BARRIER_BYTES - 16
+
+
+def _pitch(layout: Layout, box: Box) -> int:
+    return box.pitch(round_up(box.staged, 32 * layout.shifted_load.rounds))
+
+
+def _places(layout: Layout, box: Box) -> tuple[int, int, int]:
+    """In a slot: the starts of the two boxes, and its end."""
+    dense_start = 4 * box.positions
+    dense_bytes = 4 * (layout.width + 1) * round_up(box.positions, 32 * layout.dense_load.rounds)
+    shifted_bytes = 16 * layout.shifted_chunks * _pitch(layout, box)
+    return dense_start, dense_start + dense_bytes, dense_start + dense_bytes + shifted_bytes
+
+
+def _work(factors: Factors, tiling: WeightTiling) -> Work:
+    layout, box, crew = tiling.layout, tiling.box, tiling.layout.crew
+    sides = (
+        (factors.dense, layout.dense_load, box.positions, layout.dense_chunks, box.sizes[2]),
+        (
+            factors.shifted,
+            layout.shifted_load,
+            box.staged,
+            layout.shifted_chunks,
+            box.reaches[2].stretch,
+        ),
+    )
+    latency, instructions, fetched, staged = 0, 0, 0, 0
+    for side, load, positions, chunks, row in sides:
+        count = ceil_div(positions, 32 * load.rounds) * (chunks // load.batch)
+        latency += count * _LOAD_LATENCY
+        instructions += count * _instructions(side, load, side is factors.dense)
+        fetched += positions * _fetched_bytes(side, chunks, row)
+        staged += positions * chunks * 16
+
+    steps, products = box.positions // 8, crew.consumers * layout.blocks
+    alone = layout.blocks * (layout.width * _PRODUCT / 2 + _STEP_LATENCY / layout.at_once)
+    multiply = steps * np.maximum(products * layout.width * _PRODUCT, alone)
+    shared = (steps * products * 32 * (64 + layout.width) + 2 * staged) / SHARED_RATE
+    produce = (latency + 2 * instructions) / (4 * crew.producers)
+    step = overlapped(np.maximum(multiply, shared), produce, fetched / L2_RATE) + _BOX
+    store = products * 256 * layout.width / STORE_RATE
+    boxes = prod(tiling.boxes)
+    return Work(prod(tiling.tiles), boxes, box.positions, step, _START + produce + store, "tf32")
+
+
+def _instructions(side: Factor, load: Load, dense: bool) -> Column:
+    each = 3.5 + instructions_of(side.pre) + 3 / side.longest_run + (1 if dense else 0.25)
+    return 30 + load.rounds * (40 + 4 * load.batch * each)
+
+
+def _fetched_bytes(side: Factor, chunks: Column, row: Column) -> Column:
+    """For each position, in whole sectors."""
+    item = side.x.item_size
+    if side.channels_last:
+        return np.maximum(4 * chunks * item, min(32, side.axes[2].input_stride * item))
+    return 4 * chunks * (item + 32 / row)
+
+
+def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partials:
+    dense, shifted, layout, box = factors.dense, factors.shifted, tiling.layout, tiling.box
+    crew = layout.crew
+    partials = Partials.of(builder, factors, tiling.parts)
+    kernel = WeightStaged(
+        threads=128 * (crew.consumers + crew.producers),
+        starts_early=starts_early(builder.card),
+        **dense.configuration("dense", dense.longest_run),
+        **shifted.configuration("shifted", shifted.longest_run),
+        producers=crew.producers,
+        producer_registers=crew.producer_registers,
+        consumer_registers=crew.consumer_registers,
+        width=layout.width,
+        blocks=layout.blocks,
+        at_once=layout.at_once,
+        dense_load=str(layout.dense_load),
+        shifted_load=str(layout.shifted_load),
+    )
+    dense_start, shifted_start, slot_bytes = _places(layout, box)
+    count = min(_MOST_SLOTS, _room(builder.card) // slot_bytes)
+    zeros = _BARRIER_BYTES + count * slot_bytes
+    placings = (
+        Placing(dense_start, at_once=32 * layout.dense_load.rounds),
+        Placing(shifted_start, 16 * _pitch(layout, box), at_once=32 * layout.shifted_load.rounds),
+    )
+    arguments = {
+        "boxing": boxing(factors, tiling, placings, zeros),
+        "partials": partials.arguments(),
+        "slots": slots(_BARRIER_BYTES, slot_bytes, count),
+    }
+    builder.launch(kernel, prod(tiling.tiles) * tiling.parts, arguments, zeros + 16)
+    return partials
