@@ -139,24 +139,24 @@ DEVICE void store_sums(const Args<Config>& args, const PanelTile& tile,
   const int lane = ptx::lane_index();
   const bool odd = lane % 2;
   const Index row = tile.dense_panel * kPanelChannels + ptx::warp_index() % 4 * 16 + lane / 4;
-  float* filter = partials.filters(tile.part, tile.group) + row * partials.filter;
+  float* filter = partials.filters(tile.part, tile.group) + 1ll * row * partials.filter;
 #pragma unroll
   for (int p = 0; p < Config::kPanels; ++p) {
     const auto [tap, in_tap] = args.tap_panels.split(tile.shifted_panel + p);
-    const bool exists = tile.shifted_panel + p < args.shifted_panels;
+    const Index channel = in_tap * kPanelChannels + odd * 8 + lane % 4 / 2 * 4;
+    const Index room = tile.shifted_panel + p < args.shifted_panels ? partials.tap - channel : 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int down = i % 2 * 8;
-      const float* own = &sums[32 * p + i / 2 * 8 + i % 2 * 2];
+      const int down = i / 4 * 8;
+      const int along = i % 4 * 16;
+      const float* own = &sums[32 * p + along / 2 + down / 4];
       const float first = ptx::shuffle_xor(odd ? own[0] : own[4], 1);
       const float second = ptx::shuffle_xor(odd ? own[1] : own[5], 1);
       const Pack<float, 4> run = {{odd ? first : own[0], odd ? second : own[1],
                                    odd ? own[4] : first, odd ? own[5] : second}};
-      const Index channel = in_tap * kPanelChannels + i / 2 * 16 + odd * 8 + lane % 4 / 2 * 4;
-      if (exists && row + down < partials.channels && channel < partials.tap) {
-        float* target = filter + down * partials.filter + (tap * partials.tap + channel);
-        *reinterpret_cast<Bits<16>*>(target) = bit_cast<Bits<16>>(run);
-      }
+      float* target = ptx::stepped(filter + (tap * partials.tap + channel), down, partials.filter);
+      ptx::store_to_keep_if(row + down < partials.channels && along < room, target + along,
+                            bit_cast<Bits<16>>(run));
     }
   }
 }

@@ -36,10 +36,11 @@ class Columns {
     const Axis& width = factor.geometry.width;
     const InputPlace row = factor.locate({first.z, first.y, 0});
     end = row.inside ? width.input_size : 0;
+    const Index stride = row.inside ? step * width.input_stride : 0;
     const auto* start = factor.address(sample, channel, row.offset + first.x * width.input_stride);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      raw[i] = ptx::load_stream<sizeof(raw[i])>(start + i * (step * width.input_stride), has(i));
+      raw[i] = ptx::load_stream<sizeof(raw[i])>(ptx::stepped(start, i, stride), has(i));
     }
   }
 

@@ -6,8 +6,7 @@
 // consumer multiplies kBlocks times 16 lines by kWidth dense channels.
 //
 // A slot has the places of its dense positions, then the two boxes.
-#include "conv/operands.cuh"
-#include "grad/boxes.cuh"
+#include "grad/loads.cuh"
 #include "grad/slots.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -18,98 +17,15 @@ struct Args {
   Slots slots;
 };
 
-// What a warp loads at once: kRounds times 32 positions of kBatch chunks. kAcross lanes take
-// neighbouring chunks. Channels past the end repeat the last ones.
-template <int kRounds, int kBatch, int kAcross>
-struct Load {
-  static constexpr int kPositions = 32 * kRounds;
-
-  static DEVICE int count(const Box& box) {
-    return box.rounds.value * (box.chunks / kBatch);
-  }
-
-  // Calls `store` with each chunk and position. Only then does it need the slot.
-  template <class Factor, class Store>
-  static DEVICE void stage(const Factor& factor, const Box& box, const Corner& corner, int item,
-                           const SlotCursor& cursor, Store store) {
-    constexpr int kRun = Factor::kRun;
-    constexpr int kAlong = 32 / kAcross;
-    constexpr int kChunks = kBatch / kAcross;
-    const auto [batch, stretch] = box.rounds.split(item);
-    const int first_chunk = batch * kBatch + (kAcross > 1 ? ptx::lane_index() / kAlong : 0);
-    const int along = ptx::lane_index() % kAlong;
-
-    unsigned inside[kRounds];
-    typename Factor::Raw raw[kRounds][kAcross][kChunks][4 / kRun];
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      int in_box = stretch * kPositions + 32 * round + ptx::lane_index();
-      const InputPlace place = box.locate(factor, corner, in_box);
-      const Index sample = corner.sample + in_box;
-      const bool exists = place.inside && sample < corner.sample_end;
-      const Index own_offset = exists ? sample * factor.source.sample_stride + place.offset : 0;
-      inside[round] = kAcross > 1 ? ptx::lanes_where(exists) >> along : exists;
-#pragma unroll
-      for (int pass = 0; pass < kAcross; ++pass) {
-        const Index offset =
-            kAcross > 1 ? ptx::shuffle(own_offset, pass * kAlong + along) : own_offset;
-#pragma unroll
-        for (int i = 0; i < 4 * kChunks; i += kRun) {
-          const Index channel = corner.channel + 4 * (first_chunk + i / 4 * kAcross) + i % 4;
-          raw[round][pass][i / 4][i % 4 / kRun] =
-              factor.load(0, lesser(channel, corner.channel_end - kRun), {true, offset, 0});
-        }
-      }
-    }
-    cursor.wait_until_empty();
-#pragma unroll
-    for (int i = 0; i < kRounds * kBatch; ++i) {
-      const int round = i / kBatch;
-      const int pass = i % kBatch / kChunks;
-      const InputPlace place = {bool(inside[round] >> pass * kAlong & 1), 0, 0};
-      store(first_chunk + i % kChunks * kAcross,
-            stretch * kPositions + 32 * round + pass * kAlong + along,
-            rounded(factor, raw[round][pass][i % kChunks], place));
-    }
-  }
-
-  template <class Factor>
-  static DEVICE Chunk rounded(const Factor& factor,
-                              const typename Factor::Raw (&raw)[4 / Factor::kRun],
-                              const InputPlace& place) {
-    Chunk chunk;
-#pragma unroll
-    for (int first = 0; first < 4; first += Factor::kRun) {
-      float run[Factor::kRun];
-      factor.finish(raw[first / Factor::kRun], 0, 0, place, run);
-#pragma unroll
-      for (int i = 0; i < Factor::kRun; ++i) {
-        chunk.word[first + i] = tf32_operand(run[i]);
-      }
-    }
-    return chunk;
-  }
-};
-
 // In units of 16 bytes, from four dense positions to the next. It spreads them over the banks.
 template <class Config>
-constexpr int kQuadPitch = Config::kWidth + 1;
-
-// Among 32 dense channels, the first of each chunk come first, then the second. Lanes that hold
-// neighbouring chunks then write to different banks.
-DEVICE constexpr int column_of(int chunk, int in_chunk) {
-  return chunk / 8 * 32 + in_chunk * 8 + chunk % 8;
-}
-
-DEVICE constexpr int channel_of(int column) {
-  return column / 32 * 32 + column % 8 * 4 + column % 32 / 8;
-}
+constexpr int kQuadPitch = Config::kWidth + (Config::DenseLoad::kAcross == 8 ? 2 : 1);
 
 // The loads are dealt to the warps in turn, from box to box.
 template <class Config>
 DEVICE void produce(const Args<Config>& args, const WeightTile& tile, int warp) {
-  using DenseLoad = typename Config::DenseLoad;
-  using ShiftedLoad = typename Config::ShiftedLoad;
+  using DenseLoad = Load<typename Config::Dense, typename Config::DenseLoad, true>;
+  using ShiftedLoad = Load<typename Config::Shifted, typename Config::ShiftedLoad, false>;
   constexpr int kWarps = 4 * Config::kProducers;
   const Boxing<Config>& boxing = args.boxing;
   const int dense_items = DenseLoad::count(boxing.dense_box);
@@ -119,23 +35,16 @@ DEVICE void produce(const Args<Config>& args, const WeightTile& tile, int warp) 
   for (Index box = tile.part; box < boxing.box_count; box += boxing.parts, item -= items) {
     const Corners corners = boxing.corners(tile, box);
     const int slot = cursor.offset();
-    const auto store_dense = [&](int chunk, int position, const Chunk& values) {
-      const int quad = slot + boxing.dense_box.start + position / 4 * 16 * kQuadPitch<Config>;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        shared_at<unsigned>(quad + 16 * column_of(chunk, i) + position % 4 * 4) = values.word[i];
-      }
-    };
-    const auto store_shifted = [&](int chunk, int position, const Chunk& values) {
-      const Box& own = boxing.shifted_box;
-      shared_at<Chunk>(slot + own.start + chunk * own.chunk_pitch + 16 * position) = values;
-    };
     for (; item < dense_items; item += kWarps) {
-      DenseLoad::stage(boxing.dense, boxing.dense_box, corners.dense, item, cursor, store_dense);
+      const DenseLoad load(boxing.dense, boxing.dense_box, corners.dense, item);
+      cursor.wait_until_empty();
+      load.template store_quads<kQuadPitch<Config>>(slot + boxing.dense_box.start);
     }
     for (; item < items; item += kWarps) {
-      ShiftedLoad::stage(boxing.shifted, boxing.shifted_box, corners.shifted, item - dense_items,
-                         cursor, store_shifted);
+      const ShiftedLoad load(boxing.shifted, boxing.shifted_box, corners.shifted,
+                             item - dense_items);
+      cursor.wait_until_empty();
+      load.store_chunks(slot + boxing.shifted_box.start, boxing.shifted_box.chunk_pitch);
     }
     cursor.wait_until_empty();
     for (int k = 32 * warp + ptx::lane_index(); k < boxing.dense_box.positions; k += 32 * kWarps) {
@@ -180,19 +89,18 @@ class LineSums {
   DEVICE void store(const WeightTile& tile, const Partials& partials) const {
     const Index end = lesser(tile.dense_channel + 4 * boxing.dense_box.chunks, partials.channels);
     const Index first = tile.dense_channel + channel_of(ptx::lane_index() % 4 * 2);
-    float* filters = partials.filters(tile.part, tile.group) + first * partials.filter;
+    float* filters = partials.filters(tile.part, tile.group) + 1ll * first * partials.filter;
 #pragma unroll
     for (int b = 0; b < Config::kBlocks; ++b) {
       const auto [exists, in_filter] = boxing.entry_of(tile, first_line + 4 * b, partials);
+      const Index room = exists ? end - first : 0;
       float* target = filters + (in_filter + first_channel());
 #pragma unroll
       for (int i = 0; i < Config::kWidth / 4; ++i) {
         const int channel = channel_of(i / 2 * 8 + i % 2);
         const float* own = &sums[b][i / 2 * 4 + i % 2];
-        if (exists && first + channel < end) {
-          *reinterpret_cast<Bits<8>*>(target + channel * partials.filter) =
-              bit_cast<Bits<8>>(Pack<float, 2>{{own[0], own[2]}});
-        }
+        ptx::store_to_keep_if(channel < room, ptx::stepped(target, channel, partials.filter),
+                              bit_cast<Bits<8>>(Pack<float, 2>{{own[0], own[2]}}));
       }
     }
   }

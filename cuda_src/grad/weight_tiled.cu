@@ -85,7 +85,7 @@ class WarpSums {
         const Index channel = tile.dense_channel + 4 * own_chunk + row % 4;
         const bool wanted =
             exists && own_chunk < boxing.dense_box.chunks && channel < partials.channels;
-        float* target = filters + (channel * partials.filter + in_filter);
+        float* target = filters + (1ll * channel * partials.filter + in_filter);
         auto total = bit_cast<Pack<float, 4>>(ptx::load_stream<16>(target, wanted && !first));
 #pragma unroll
         for (int i = 0; i < 4; ++i) {

@@ -90,6 +90,35 @@ DEVICE void store_if(bool wanted, void* address, const Bits<kBytes>& bits) {
 #undef LOAD_BITS
 #undef STORE_IF
 
+// As `store_if`, for 8 or 16 bytes that the next kernel reads, and that should stay in L2.
+template <int kBytes>
+DEVICE void store_to_keep_if(bool wanted, void* address, const Bits<kBytes>& bits) {
+  if constexpr (kBytes == 8) {
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global.v2.b32 [%1], {%2, %3}; "
+        "}" ::"r"(int(wanted)),
+        "l"(address), "r"(bits.word[0]), "r"(bits.word[1]));
+  } else {
+    static_assert(kBytes == 16);
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0;"
+        "@wanted st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
+        "l"(address), "r"(bits.word[0]), "r"(bits.word[1]), "r"(bits.word[2]), "r"(bits.word[3]));
+  }
+}
+
+// `count` times `stride` elements further on. Left to itself, the compiler takes up to seven
+// instructions for each of many such addresses. The count's bytes must fit an int.
+template <class T, class Stride>
+DEVICE T* stepped(T* address, int count, Stride stride) {
+  if constexpr (sizeof(Stride) == 4) {
+    asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(stride), "r"(count * int(sizeof(T))));
+    return address;
+  } else {
+    return address + count * stride;
+  }
+}
+
 DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

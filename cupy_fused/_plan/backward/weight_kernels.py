@@ -69,8 +69,8 @@ class WeightStaged(Factoring, Dependent):
     width: int = 64
     blocks: int = 3
     at_once: int = 1
-    dense_load: str = "Load<1, 8, 1>"
-    shifted_load: str = "Load<1, 8, 1>"
+    dense_load: str = "LoadShape<1, 8, 1, false, kCarefully>"
+    shifted_load: str = "LoadShape<1, 8, 1, false, kCarefully>"
 
     @property
     def needs_hopper(self) -> bool:

@@ -14,6 +14,7 @@ from ..card import Card
 from ..conv import tables
 from ..conv.rates import L2_RATE, SHARED_RATE, instructions_of, overlapped
 from ..conv.tables import Column
+from ..conv.tile_maps import LEAST_CONVERTED_CHANNELS
 from ..conv.tile_shapes import CACHE_STEP_BYTES
 from ..launch import ceil_div, round_up
 from .factors import Factor, Factors
@@ -50,14 +51,20 @@ _START = 2000
 
 
 class Load(NamedTuple):
-    """See `Load` of the kernel."""
+    """See grad/loads.cuh."""
 
     rounds: int
     batch: int
     across: int
 
-    def __str__(self) -> str:
-        return f"Load<{self.rounds}, {self.batch}, {self.across}>"
+    def shape(self, factors: Factors, side: Factor, chunks: int) -> str:
+        whole = str(side.channels % (4 * chunks) == 0).lower()
+        rounding = "kCarefully"
+        if side.x.dtype in ("float16", "bfloat16") and not side.pre:
+            rounding = "kNotAtAll"
+        elif side.channels // factors.bundle >= LEAST_CONVERTED_CHANNELS:
+            rounding = "kByConversion"
+        return f"LoadShape<{self.rounds}, {self.batch}, {self.across}, {whole}, {rounding}>"
 
 
 class Crew(NamedTuple):
@@ -172,7 +179,7 @@ def _pitch(layout: Layout, box: Box) -> int:
 def _places(layout: Layout, box: Box) -> tuple[int, int, int]:
     """In a slot: the starts of the two boxes, and its end."""
     dense_start = 4 * box.positions
-    dense_bytes = 4 * (layout.width + 1) * round_up(box.positions, 32 * layout.dense_load.rounds)
+    dense_bytes = 4 * (layout.width + 2) * round_up(box.positions, 32 * layout.dense_load.rounds)
     shifted_bytes = 16 * layout.shifted_chunks * _pitch(layout, box)
     return dense_start, dense_start + dense_bytes, dense_start + dense_bytes + shifted_bytes
 
@@ -209,7 +216,8 @@ def _work(factors: Factors, tiling: WeightTiling) -> Work:
 
 
 def _instructions(side: Factor, load: Load, dense: bool) -> Column:
-    each = 3.5 + instructions_of(side.pre) + 3 / side.longest_run + (1 if dense else 0.25)
+    stores = 0.25 + 0.75 * dense * (load.across < 4)
+    each = 1.5 + instructions_of(side.pre) + 2 / side.longest_run + stores
     return 30 + load.rounds * (40 + 4 * load.batch * each)
 
 
@@ -236,8 +244,8 @@ def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partial
         width=layout.width,
         blocks=layout.blocks,
         at_once=layout.at_once,
-        dense_load=str(layout.dense_load),
-        shifted_load=str(layout.shifted_load),
+        dense_load=layout.dense_load.shape(factors, dense, layout.dense_chunks),
+        shifted_load=layout.shifted_load.shape(factors, shifted, layout.shifted_chunks),
     )
     dense_start, shifted_start, slot_bytes = _places(layout, box)
     count = min(_MOST_SLOTS, _room(builder.card) // slot_bytes)

@@ -37,6 +37,16 @@ DEVICE void store_if(bool wanted, void* address, const Bits<kBytes>& bits) {
   }
 }
 
+template <int kBytes>
+DEVICE void store_to_keep_if(bool wanted, void* address, const Bits<kBytes>& bits) {
+  store_if(wanted, address, bits);
+}
+
+template <class T, class Stride>
+DEVICE T* stepped(T* address, int count, Stride stride) {
+  return address + 1ll * count * stride;
+}
+
 DEVICE void prefetch_to_l2(const void* address) {
   machine::check_global(address, 1, 1);
 }

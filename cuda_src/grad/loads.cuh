@@ -1,0 +1,189 @@
+// How a producer warp of weight_staged.cu takes a piece of a box to shared memory, as TF32.
+#pragma once
+
+#include "conv/operands.cuh"
+#include "grad/boxes.cuh"
+
+// The conversion instruction is the quicker, but takes the largest finite values to infinity.
+enum Rounding { kNotAtAll, kByConversion, kCarefully };
+
+// A piece is kRounds times 32 positions of kBatch chunks. kAcross lanes take neighbouring chunks.
+// Unless all tiles are kWhole, channels past the end repeat the last ones.
+template <int kRoundCount, int kChunkCount, int kLanesAcross, bool kWholeTiles, Rounding kHow>
+struct LoadShape {
+  static constexpr int kRounds = kRoundCount;
+  static constexpr int kBatch = kChunkCount;
+  static constexpr int kAcross = kLanesAcross;
+  static constexpr bool kWhole = kWholeTiles;
+  static constexpr Rounding kRounding = kHow;
+};
+
+// Among 32 dense channels, the first of each chunk come first, then the second. Lanes that hold
+// neighbouring chunks then write to different banks.
+DEVICE constexpr int column_of(int chunk, int in_chunk) {
+  return chunk / 8 * 32 + in_chunk * 8 + chunk % 8;
+}
+
+DEVICE constexpr int channel_of(int column) {
+  return column / 32 * 32 + column % 8 * 4 + column % 32 / 8;
+}
+
+// Each lane locates one position of a round, and the warp loads those in kAcross passes. Positions
+// that do not exist are loaded from anywhere and overwritten, which is cheaper than masking all.
+template <class Factor, class Shape, bool kDense>
+class Load {
+  static constexpr int kRun = Factor::kRun;
+  static constexpr int kRounds = Shape::kRounds;
+  static constexpr int kAcross = Shape::kAcross;
+  static constexpr int kAlong = 32 / kAcross;
+  static constexpr int kChunks = Shape::kBatch / kAcross;
+  static constexpr bool kHoldsQuads = kDense && kAcross >= 4;
+
+ public:
+  static DEVICE int count(const Box& box) {
+    return box.rounds.value * (box.chunks / Shape::kBatch);
+  }
+
+  DEVICE Load(const Factor& factor, const Box& box, const Corner& corner, int piece)
+      : factor(factor) {
+    const auto [batch, stretch] = box.rounds.split(piece);
+    first_chunk = batch * Shape::kBatch;
+    first_position = stretch * 32 * kRounds;
+    const Index channel = lesser(corner.channel + 4 * own_chunk(0), corner.channel_end - kRun);
+    const int last = lesser(corner.channel_end - kRun - channel, Index(4 * Shape::kBatch));
+    const auto* line = factor.address(0, channel, 0);
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      int in_box = first_position + 32 * round + ptx::lane_index();
+      const InputPlace place = box.locate(factor, corner, in_box);
+      const Index sample = corner.sample + in_box;
+      exists[round] = place.inside && sample < corner.sample_end;
+      const Index offset = exists[round] ? sample * factor.source.sample_stride + place.offset : 0;
+      // With a stride of its own, a lane takes one instruction for an address instead of three.
+      const Index stride = exists[round] ? factor.source.channel_stride : 0;
+#pragma unroll
+      for (int pass = 0; pass < kAcross; ++pass) {
+        const auto* start =
+            ptx::stepped(line, 1, kAcross > 1 ? ptx::shuffle(offset, in_round(pass)) : offset);
+#pragma unroll
+        for (int i = 0; i < 4 * kChunks; i += kRun) {
+          const int wanted = i / 4 * 4 * kAcross + i % 4;
+          const int taken = Shape::kWhole ? wanted : lesser(wanted, last);
+          raw[round][pass][i / 4][i % 4 / kRun] = ptx::load_stream<sizeof(typename Factor::Raw)>(
+              kRun > 1 ? start + taken : ptx::stepped(start, taken, stride));
+        }
+      }
+    }
+  }
+
+  // As [chunk][position].
+  DEVICE void store_chunks(int start, int chunk_pitch) const {
+    const auto store = [&](int chunk, int position, const Chunk& values) {
+      shared_at<Chunk>(start + chunk * chunk_pitch + 16 * position) = values;
+    };
+    store_each(store);
+    store_zeros(store);
+  }
+
+  // As [position / 4][column][position % 4].
+  template <int kPitch>
+  DEVICE void store_quads(int start) const {
+    const auto store = [&](int chunk, int position, const Chunk& values) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        shared_at<unsigned>(start + quad_offset<kPitch>(chunk, i, position) + position % 4u * 4) =
+            values.word[i];
+      }
+    };
+    if constexpr (kHoldsQuads) {
+      store_whole_quads<kPitch>(start);
+    } else {
+      store_each(store);
+    }
+    store_zeros(store);
+  }
+
+ private:
+  static DEVICE int in_round(int pass) {
+    const int along = ptx::lane_index() % kAlong;
+    return kHoldsQuads ? (pass / 4 * kAlong + along) * 4 + pass % 4 : pass * kAlong + along;
+  }
+
+  DEVICE int own_chunk(int index) const {
+    return first_chunk + index * kAcross + (kAcross > 1 ? ptx::lane_index() / kAlong : 0);
+  }
+
+  // A batch that is a multiple of 8 starts a group of columns, which saves arithmetic.
+  template <int kPitch>
+  DEVICE int quad_offset(int chunk, int in_chunk, int position) const {
+    const int skipped = Shape::kBatch % 8 == 0 ? first_chunk : 0;
+    return 16 * (position / 4u * kPitch + 4 * skipped + column_of(chunk - skipped, in_chunk));
+  }
+
+  DEVICE Chunk rounded(int round, int pass, int index) const {
+    Chunk chunk;
+#pragma unroll
+    for (int first = 0; first < 4; first += kRun) {
+      float run[kRun];
+      factor.finish(raw[round][pass][index][first / kRun], 0, 0, {true, 0, 0}, run);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        chunk.word[first + i] = Shape::kRounding == kByConversion ? ptx::float_to_tf32(run[i])
+                                : Shape::kRounding == kCarefully  ? tf32_operand(run[i])
+                                                                  : bit_cast<unsigned>(run[i]);
+      }
+    }
+    return chunk;
+  }
+
+  template <class Store>
+  DEVICE void store_each(Store store) const {
+#pragma unroll
+    for (int i = 0; i < kRounds * Shape::kBatch; ++i) {
+      const int round = i / Shape::kBatch;
+      const int pass = i % Shape::kBatch / kChunks;
+      store(own_chunk(i % kChunks), first_position + 32 * round + in_round(pass),
+            rounded(round, pass, i % kChunks));
+    }
+  }
+
+  template <int kPitch>
+  DEVICE void store_whole_quads(int start) const {
+#pragma unroll
+    for (int i = 0; i < kRounds * Shape::kBatch / 4; ++i) {
+      const int round = i / (Shape::kBatch / 4);
+      const int pass = i % (Shape::kBatch / 4) / kChunks * 4;
+      const int index = i % kChunks;
+      const Chunk quad[4] = {rounded(round, pass, index), rounded(round, pass + 1, index),
+                             rounded(round, pass + 2, index), rounded(round, pass + 3, index)};
+      const int position = first_position + 32 * round + in_round(pass);
+#pragma unroll
+      for (int c = 0; c < 4; ++c) {
+        shared_at<Chunk>(start + quad_offset<kPitch>(own_chunk(index), c, position)) = {
+            {quad[0].word[c], quad[1].word[c], quad[2].word[c], quad[3].word[c]}};
+      }
+    }
+  }
+
+  template <class Store>
+  DEVICE void store_zeros(Store store) const {
+    if constexpr (kAcross > 1) {
+      ptx::sync_warp();
+    }
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if (!exists[round]) {
+#pragma unroll
+        for (int chunk = 0; chunk < Shape::kBatch; ++chunk) {
+          store(first_chunk + chunk, first_position + 32 * round + ptx::lane_index(), {});
+        }
+      }
+    }
+  }
+
+  const Factor& factor;
+  int first_chunk;
+  int first_position;
+  bool exists[kRounds];
+  typename Factor::Raw raw[kRounds][kAcross][kChunks][4 / kRun];
+};
