@@ -120,6 +120,21 @@ FAULTS = {
     "flush forgets earlier sums": Fault(
         "cuda_src/grad/weight_tiled.cu", "wanted && !first", "false", "weight_gradient gradients"
     ),
+    "a slot is released while it is multiplied": Fault(
+        "cuda_src/grad/weight_copied.cu", "wgmma_wait<1>", "wgmma_wait<2>", "weight_gradient"
+    ),
+    "padding that is not zeroed": Fault(
+        "cuda_src/grad/loads.cuh",
+        "if (!exists[round]) {",
+        "if (kDense && !exists[round]) {",
+        "weight_gradient",
+    ),
+    "columns past the row's end": Fault(
+        "cuda_src/grad/weight_depthwise.cu", "if (!dense.has(p))", "if (false)", "weight_gradient"
+    ),
+    "a merge without its barrier": Fault(
+        "cuda_src/grad/weight_merge.cu", "ptx::sync_block();", "", "weight_gradient"
+    ),
     "store past the last tap": Fault(
         "cuda_src/grad/weight_direct.cu", " && tap < args.taps)", ")", "gradients"
     ),

@@ -10,9 +10,9 @@ struct Slots {
   ARG int bytes;
   ARG int count;
 
-  DEVICE void set_up(int producers, int consumer_warps) const {
+  DEVICE void set_up(int producer_warps, int consumer_warps) const {
     if (ptx::thread_index() < count) {
-      ptx::barrier_init(ptx::shared_address(16 * ptx::thread_index()), producers);
+      ptx::barrier_init(ptx::shared_address(16 * ptx::thread_index()), producer_warps);
       ptx::barrier_init(ptx::shared_address(16 * ptx::thread_index() + 8), consumer_warps);
     }
   }

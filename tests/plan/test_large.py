@@ -24,6 +24,7 @@ HUGE = 2**31 + 2**26, 2**32 + 2**27
 # No power of two is a multiple of it, so an offset that wraps around meets other values.
 PERIOD = 8 * 127
 FAMILIES = {"wgmma": "tiled", "mma": "tiled", "sliding": "sliding", "direct": "direct"}
+WEIGHT_FAMILIES = {"wgmma": "staged", "mma": "tiled"}
 MAP_NORESERVE = 0x4000
 
 
@@ -161,7 +162,7 @@ def test_huge_convolution_and_its_gradients(kernel_conv_path):
     settings = {"padding": 1, "groups": groups, "padding_mode": mode}
     names = check_periodic(path, conv, x.half(), weight, bias, axis=2, **settings)
     assert f"conv_{FAMILIES[core]}" in names
-    assert ("grad_weight_tiled" if groups == 1 else "grad_weight_direct") in names
+    assert f"grad_weight_{WEIGHT_FAMILIES.get(core, 'direct')}" in names
 
 
 def test_huge_batch_with_a_norm_after_the_convolution(kernel_path):

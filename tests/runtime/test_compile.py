@@ -83,6 +83,10 @@ def gradient_kernels(card, dtype, precision):
         y = cf.conv2d(x, weight, padding=1, precision=precision, **steps)
         y = cf.layer_norm(y, y.shape[1:], y[0], y[1])
         cf.conv2d(y, weight[:, :1], groups=32, precision=precision).backward(y[..., 2:, 2:])
+        last = channels_last(x.detach().repeat(2, 4, 1, 1))
+        for groups in (1, 128):
+            size = 128, 128 // groups, 3, 3
+            cf.grad.conv2d_weight(last, size, last, padding=1, groups=groups, precision=precision)
     return [each for plan in plans for each in kernels_of(plan) if each.file.startswith("grad/")]
 
 
@@ -94,7 +98,8 @@ def test_import_loads_every_source_file():
 
 def test_default_configurations_compile():
     for family in FAMILIES:
-        assert nvrtc.compile_cubin(family().source(), "sm_80")[0].startswith(b"\x7fELF")
+        target = "sm_90a" if family().needs_hopper else "sm_80"
+        assert nvrtc.compile_cubin(family().source(), target)[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("target", CARDS)
@@ -110,6 +115,7 @@ def test_every_family_compiles(target, monkeypatch):
         kernels |= {replace(k, index="long long") if mode == "float16" else k for k in found}
     # sm_75 has no TF32 tensor cores.
     unused = {"Pack", "Tiled", "WeightTiled"} if target == "sm_75" else set()
+    unused |= {family.__name__ for family in FAMILIES if family().needs_hopper and card is not H100}
     assert {type(kernel) for kernel in kernels} == {f for f in FAMILIES if f.__name__ not in unused}
     for kernel in kernels:
         cubin, log = nvrtc.compile_cubin(kernel.source(), target)

@@ -4,11 +4,12 @@ from planning import kernels_of
 
 from cupy_fused._plan import kernels as layer_kernels
 from cupy_fused._plan import shapes
+from cupy_fused._plan.backward import weight_kernels
 from cupy_fused._plan.conv.rolling import Rolling
 
 # The cases are layers of real numbers, so they reach neither this family nor those of the filters.
 FAMILIES = [each for each in layer_kernels.FAMILIES if each is not layer_kernels.ComplexSteps]
-FAMILIES += Rolling, *shapes.FAMILIES
+FAMILIES += Rolling, *weight_kernels.FAMILIES, *shapes.FAMILIES
 
 # A switch is two kinds, on and off. Any other field is followed by the texts that it may contain.
 _SWITCHES = {
@@ -24,6 +25,7 @@ _SWITCHES = {
     "Correction": "centred",
     "RowGradients": "centred across_blocks surplus remembered_runs stores_sums stores_products",
     "Gather": "across_channels",
+    "WeightMerge": "packed",
     "Pool": "across_channels slides",
     "Spread": "across_channels aligns_corners",
     "Lines": "across_channels",
@@ -58,6 +60,10 @@ _TEXTS = [
     ("Lines", "kind", "kSum kMax Min Logsumexp Softmax"),
     ("WeightDirect", "lanes", "1 32"),
     ("WeightTiled", "operands", "Split Tf32 kHalf kBfloat"),
+    ("WeightCopied", "operands", "kHalf kBfloat"),
+    ("WeightStaged", "producers", "1 2"),
+    ("WeightStaged", "dense_load", "kNotAtAll kByConversion kCarefully true false"),
+    ("WeightMerge", "run", "1 4"),
     *(
         (family, "index", "int long")
         for family in ("Tiled", "Sliding", "Direct", "Rows", "Apply", "Sums", "WeightTiled")

@@ -85,6 +85,22 @@ TOUR = {
     "weight gradient of halves": _conv(
         "mma", "bfloat16", (3, 16, 77), 24, (3,), 2, gradients="parameters", **_LAST
     ),
+    "weight gradient, staged": _conv(
+        "wgmma", "tf32", (3, 10, 9, 11), 22, (3, 3), gradients="parameters"
+    ),
+    "weight gradient, copied": _conv(
+        "wgmma", "float16", (3, 72, 77), 136, (3,), gradients="parameters", **_ALL_LAST
+    ),
+    "weight gradient, depthwise": _conv(
+        "sliding",
+        "float32",
+        (2, 20, 9, 11),
+        20,
+        (3, 3),
+        groups=20,
+        gradients="parameters",
+        **_ALL_LAST,
+    ),
     "rows in warps": _case("rms_norm", (3, 7, 201), "float16", row=(201,), x_view="misaligned"),
     "rows in blocks": _case("layer_norm", (2, 2, 4100), "float32", row=(4100,), post=("silu",)),
     "rows in teams": _case("layer_norm", (2, 2, 60_004), "float32", row=(60_004,)),

@@ -20,6 +20,11 @@ FOR_RACECHECK = {
         "(slot), ptx::lane_index())": "(slot), rank)",
         "(index), 4);": "(index), 128);",
     },
+    "grad/slots.cuh": {
+        "if (ptx::lane_index() == 0) {": "{",
+        "producer_warps);": "32 * producer_warps);",
+        "consumer_warps);": "32 * consumer_warps);",
+    },
     "conv/tiled/stage.cuh": {
         "kArrivals = 4;": "kArrivals = 128;",
         "put(own.target(p), limbs);": "if (!Settings::kUnbroken || own.target(p) != "

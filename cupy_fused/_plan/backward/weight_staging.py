@@ -97,26 +97,24 @@ def ways(factors: Factors, card: Card) -> Iterator[Way]:
     if "wgmma" not in card.cores or factors.precision not in ("tf32", "float16", "bfloat16"):
         return
     factors = factors.bundled(_BUNDLED_CHANNELS)
-    for layout in best_layouts(factors, card):
-        table, cycles = tilings(factors, card, [layout])
-        if len(cycles) and cycles.min() < np.inf:
-            tiling = tables.row(table, int(cycles.argmin()))
+    layout = best_layout(factors, card)
+    if layout and tables.length(table := _table(factors, card, [layout], roughly=False)):
+        parts, cycles = _work(factors, table).split(factors, card)
+        if cycles.min() < np.inf:
+            tiling = tables.row(table._replace(parts=parts), int(cycles.argmin()))
             yield Way(cycles.min(), partial(_launch, factors, tiling))
 
 
-def best_layouts(factors: Factors, card: Card, count: int = 1) -> list[Layout]:
-    typical, options = factors.typical(), list(layouts(factors))
-    table = _table(typical, card, options, roughly=True)
+def best_layout(factors: Factors, card: Card) -> Layout | None:
+    typical = factors.typical()
+    table = _table(typical, card, list(layouts(factors)), roughly=True)
+    if not tables.length(table):
+        return None
     work = _work(typical, table)
-    order = np.argsort(work.step_cycles * work.steps * work.tiles, kind="stable")
-    rows = dict.fromkeys(tables.row(table.layout, int(index)) for index in order[: 8 * count - 7])
-    return [*rows][:count]
-
-
-def tilings(factors: Factors, card: Card, options: list[Layout]) -> tuple[WeightTiling, Column]:
-    table = _table(factors, card, options, roughly=False)
-    parts, cycles = _work(factors, table).split(factors, card)
-    return table._replace(parts=parts), cycles
+    layout: Layout = tables.row(
+        table.layout, int(np.argmin(work.step_cycles * work.steps * work.tiles))
+    )
+    return layout
 
 
 def layouts(factors: Factors) -> Iterator[Layout]:
