@@ -18,13 +18,13 @@ from search.places import recording_plans
 
 import cupy_fused as cf
 from cupy_fused._plan import batches
+from cupy_fused._plan.backward import weight_copies, weight_depthwise, weight_staging, weights
 
 # A thirtieth of each array lies past the power of two.
 HUGE = 2**31 + 2**26, 2**32 + 2**27
 # No power of two is a multiple of it, so an offset that wraps around meets other values.
 PERIOD = 8 * 127
 FAMILIES = {"wgmma": "tiled", "mma": "tiled", "sliding": "sliding", "direct": "direct"}
-WEIGHT_FAMILIES = {"wgmma": "staged", "mma": "tiled"}
 MAP_NORESERVE = 0x4000
 
 
@@ -162,7 +162,18 @@ def test_huge_convolution_and_its_gradients(kernel_conv_path):
     settings = {"padding": 1, "groups": groups, "padding_mode": mode}
     names = check_periodic(path, conv, x.half(), weight, bias, axis=2, **settings)
     assert f"conv_{FAMILIES[core]}" in names
-    assert f"grad_weight_{WEIGHT_FAMILIES.get(core, 'direct')}" in names
+    assert ("grad_weight_tiled" if groups == 1 else "grad_weight_direct") in names
+
+
+@pytest.mark.parametrize(
+    ("family", "channels", "groups"), [("staged", 12, 1), ("copied", 64, 1), ("depthwise", 32, 32)]
+)
+def test_huge_weight_gradients(gpu_path, patch_planner, family, channels, groups):
+    module = {"staged": weight_staging, "copied": weight_copies, "depthwise": weight_depthwise}
+    patch_planner(weights, "ways", lambda *of: [*module[family].ways(*of)] or pytest.skip())
+    shape = 1, channels, PERIOD
+    conv, x, weight, bias = layer(gpu_path, shape, channels, (3,), groups, dtype=torch.bfloat16)
+    check_periodic(gpu_path, conv, channels_last(x), weight, bias, 2, padding=1, groups=groups)
 
 
 def test_huge_batch_with_a_norm_after_the_convolution(kernel_path):

@@ -86,7 +86,7 @@ TOUR = {
         "mma", "bfloat16", (3, 16, 77), 24, (3,), 2, gradients="parameters", **_LAST
     ),
     "weight gradient, staged": _conv(
-        "wgmma", "tf32", (3, 10, 9, 11), 22, (3, 3), gradients="parameters"
+        "wgmma", "tf32", (3, 10, 9, 11), 22, (3, 3), gradients="parameters", result_view="gapped"
     ),
     "weight gradient, copied": _conv(
         "wgmma", "float16", (3, 72, 77), 136, (3,), gradients="parameters", **_ALL_LAST

@@ -89,8 +89,17 @@ def _cycles(factors: Factors, card: Card, strips: Strips) -> float:
     )
     instructions = 60 + loading + strips.columns * strips.taps * strips.run
     threads = factors.groups // strips.run * prod(_windows(factors, strips))
-    issue = threads * _stretches(factors, strips) / 32 * instructions / _INSTRUCTION_RATE
-    return 2 * LAUNCH + overlapped(issue / card.multiprocessors, factors.memory_cycles(card))
+    warps = threads * _stretches(factors, strips) / 32 / card.multiprocessors
+    # L1 serves one line in a cycle.
+    lines = (strips.columns + strips.span) * 32 / _lanes(factors, strips)
+    busy = warps * overlapped(instructions / _INSTRUCTION_RATE, lines)
+    return 2 * LAUNCH + overlapped(busy, factors.memory_cycles(card))
+
+
+def _lanes(factors: Factors, strips: Strips) -> int:
+    """The threads that differ only in their channels."""
+    runs = factors.groups // strips.run
+    return min(runs, max(range(_MOST_LANES, 3, -4), key=lambda n: runs / ceil_div(runs, n) / n))
 
 
 def _resident_blocks(factors: Factors, strips: Strips) -> int:
@@ -112,8 +121,7 @@ def _launch(factors: Factors, strips: Strips, builder: Builder) -> Partials:
         stride=strips.stride,
     )
     runs, windows = channels // strips.run, _windows(factors, strips)
-    lanes = max(range(_MOST_LANES, 3, -4), key=lambda n: runs / ceil_div(runs, n) / n)
-    lanes = min(runs, lanes)
+    lanes = _lanes(factors, strips)
     part_threads = lanes * ceil_div(runs, lanes) * prod(windows)
     resident = builder.card.multiprocessors * kernel.resident_blocks * kernel.threads
     stretches = _stretches(factors, strips)
@@ -121,7 +129,9 @@ def _launch(factors: Factors, strips: Strips, builder: Builder) -> Partials:
     part_length = ceil_div(part_length, ceil_div(part_length * strips.columns, _MOST_TERMS))
     part_length = max(part_length, _LEAST_STRETCHES)
     parts = ceil_div(stretches, part_length)
-    builder.widen_index(parts * part_threads + kernel.threads)
+    width = shifted.axes[2]
+    reach = (strips.span + width.taps) * width.dilation + 2 * (width.input_size + width.padding)
+    builder.widen_index(max(reach, stretches + part_length, parts * part_threads + kernel.threads))
     sums = builder.dense((parts, channels, 1, prod(factors.taps), 1), "float32", (0, 3, 1, 2, 4))
     arguments = {
         "dense": dense.arguments(),
