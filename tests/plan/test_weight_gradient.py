@@ -100,6 +100,12 @@ def test_staging_with_the_channels_last(kernel_path, use, channels):
     check_weight(*arrays, last=True, precision="tf32", **settings)
 
 
+def test_factors_in_different_layouts(kernel_path, use):
+    use("staged")
+    conv, x, weight, _ = layer(kernel_path, (3, 10, 9, 11), 24, (3, 3))
+    check_gradients(conv, x, weight, only=[weight], lay_out=channels_last, precision="tf32")
+
+
 @pytest.mark.parametrize("tile", [(2, 1, 4), (3, 1, 2), (1, 3, 3)], ids=str)
 def test_panels_past_each_edge(kernel_path, use, tile):
     use("copied", lambda tiles: next(each for each in tiles if each[:3] == tile))

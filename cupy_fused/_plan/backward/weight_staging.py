@@ -194,7 +194,7 @@ def _work(factors: Factors, tiling: WeightTiling) -> Work:
             box.reaches[2].stretch,
         ),
     )
-    latency, instructions, fetched, staged = 0, 0, 0, 0
+    latency, instructions, fetched, staged = 0.0, 0.0, 0.0, 0.0
     for side, load, positions, chunks, row in sides:
         count = ceil_div(positions, 32 * load.rounds) * (chunks // load.batch)
         latency += count * _LOAD_LATENCY
