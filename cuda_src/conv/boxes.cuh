@@ -1,8 +1,7 @@
 // The sliding kernel's input and output boxes, and their way between global and shared memory.
 #pragma once
 
-#include "conv/geometry.cuh"
-#include "conv/patch.cuh"
+#include "conv/shrink.cuh"
 
 struct alignas(16) Quad {
   Real value[4];
@@ -161,7 +160,7 @@ DEVICE void load_box(const Loads& move, const Geometry& geometry, const Source& 
   }
 }
 
-// Each stretch of each plane is one part of the moments, numbered from `first_part`.
+// Each stretch of each plane is one part of the moments or totals, numbered from `first_part`.
 template <class Config, class Stores>
 DEVICE void store_box(const Stores& move, const Geometry& geometry, const Sink<Config>& sink,
                       const Region& region, Index first_part) {
@@ -195,17 +194,31 @@ DEVICE void store_box(const Stores& move, const Geometry& geometry, const Sink<C
       Real run[Stores::kRun];
       move.read(line, p, run);
       sink.post.apply(site, run);
-      Output::store_if(site.wanted, sink.out, Output::address(sink.out, site), run);
+      if constexpr (kKeepsResult<Config>) {
+        Output::store_if(site.wanted, sink.out, Output::address(sink.out, site), run);
+      }
 #pragma unroll
       for (int i = 0; i < Stores::kRun; ++i) {
         stored[i / kColumns][p * kColumns + i % kColumns] = Output::as_stored(run[i]);
         valid[p * kColumns + i % kColumns] = site.wanted;
       }
     }
+    const Index part = first_part + line.plane * int(move.box.stretches.value) + move.stretch;
+    if constexpr (kScopeOf<Config> == kAllPositions) {
+#pragma unroll
+      for (int c = 0; c < Stores::kChannels; ++c) {
+        const Real own = total_of<kKindOf<Config>, kPositions * kColumns>(
+            [&](int i) { return stored[c][i]; }, [&](int i) { return valid[i]; });
+        const Real total =
+            total_of_lanes<kKindOf<Config>, 32 / Stores::kAcross, Stores::kAcross>(own);
+        if (ptx::lane_index() < Stores::kAcross && exists) {
+          sink.partials.total(region.sample, part, channel + c) = total;
+        }
+      }
+    }
     if constexpr (Config::kMeasures) {
       using Lanes = LaneGroup<32 / Stores::kAcross, Stores::kAcross, Stores::kChannels>;
       const Moments moments = Lanes::moments_of_any(stored, valid);
-      const Index part = first_part + line.plane * int(move.box.stretches.value) + move.stretch;
       if (Lanes::leads() && exists) {
         sink.partials.at(region.sample, part, channel + Lanes::own_set()) = moments;
       }

@@ -4,7 +4,8 @@
 #include "common/lane_group.cuh"
 #include "steps/steps.cuh"
 
-// Moments go to row first_part + panel * panel_parts + part of a [row][channel] array.
+// Moments go to row first_part + panel * panel_parts + part of a [row][channel] array. So do
+// the totals that start a reduction.
 struct Partials {
   ARG Moments* data;
   ARG Index channels;
@@ -12,7 +13,15 @@ struct Partials {
   ARG long long panel_parts;
 
   DEVICE Moments& at(Index panel, Index part, Index channel) const {
-    return data[(first_part + panel * panel_parts + part) * channels + channel];
+    return data[index(panel, part, channel)];
+  }
+
+  DEVICE Real& total(Index panel, Index part, Index channel) const {
+    return reinterpret_cast<Real*>(data)[index(panel, part, channel)];
+  }
+
+  DEVICE long long index(Index panel, Index part, Index channel) const {
+    return (first_part + panel * panel_parts + part) * channels + channel;
   }
 };
 

@@ -13,6 +13,7 @@ struct Args {
   typename Config::Pre pre;
   Sink<Config> sink;
   Striping striping;
+  typename Config::Shrink shrink;
 };
 
 template <class Config>
@@ -237,6 +238,57 @@ DEVICE void measure(const Real (&stored)[kChannels][kColumns], const bool (&vali
   }
 }
 
+// Of the windows of a pool that lie side by side in a strip, or of the whole strip.
+template <class Config>
+class StripTotals {
+  using Pool = typename Config::ShrinkSettings;
+  static constexpr int kColumns = Pool::kScope == kWindows ? Pool::kColumns : Config::kColumns;
+  static constexpr int kCount = Config::kColumns / kColumns;
+
+ public:
+  DEVICE StripTotals(const Args<Config>& args, const Strip<Config>& strip)
+      : args(args), strip(strip) {}
+
+  DEVICE void add(int row, const typename Window<Config>::Sums& stored,
+                  const bool (&valid)[Config::kColumns]) {
+    const int in_window = Pool::kScope == kWindows ? row % Pool::kRows : row;
+#pragma unroll
+    for (int i = 0; i < kCount * Config::kChannels; ++i) {
+      const int first = i / Config::kChannels * kColumns;
+      const Real of_row = total_of<Pool::kKind, kColumns>(
+          [&](int p) { return stored[i % Config::kChannels][first + p]; },
+          [&](int p) { return !Pool::kRagged || valid[first + p]; });
+      Real& total = totals[i / Config::kChannels][i % Config::kChannels];
+      total = in_window == 0 ? of_row : combined<Pool::kKind>(total, of_row);
+    }
+    if (Pool::kScope == kWindows && (in_window == Pool::kRows - 1 || row == strip.rows - 1)) {
+      store_windows(row);
+    }
+  }
+
+  DEVICE void leave_part() const {
+#pragma unroll
+    for (int c = 0; c < Config::kChannels; ++c) {
+      args.sink.partials.total(strip.sample, strip.part, strip.channel + c) = totals[0][c];
+    }
+  }
+
+ private:
+  DEVICE void store_windows(int row) const {
+    const Point first = strip.output(row, 0);
+#pragma unroll
+    for (int w = 0; w < kCount; ++w) {
+      const Point window = {first.z, first.y / Pool::kRows, first.x / kColumns + w};
+      args.shrink.store(args.sink.out, totals[w], strip.sample, strip.channel,
+                        strip.channel + Config::kChannels, window, true);
+    }
+  }
+
+  const Args<Config>& args;
+  const Strip<Config>& strip;
+  Real totals[kCount][Config::kChannels] = {};
+};
+
 template <class Config>
 DEVICE void run(const Args<Config>& args) {
   constexpr int kLast = Window<Config>::kSteps - 1;
@@ -255,16 +307,23 @@ DEVICE void run(const Args<Config>& args) {
     roll<false>(reader, weights, step, strip.rows, sums);
   }
   Moments moments[Config::kChannels] = {};
+  StripTotals<Config> totals(args, strip);
 #pragma unroll 1
   for (int row = 0; row < strip.rows; ++row) {
     const Places<Config::kColumns> places = strip.places(row);
     const PatchStore<Config, Config::kChannels, Config::kColumns> results(
         args.sink, places, strip.channel, strip.channel + Config::kChannels);
     roll<true>(reader, weights, row + kLast, strip.rows, sums);
-    results.store(sums[kLast]);
+    results.template store<kKeepsResult<Config>>(sums[kLast]);
+    if constexpr (kScopeOf<Config> != kNothing) {
+      totals.add(row, sums[kLast], places.valid);
+    }
     if constexpr (Config::kMeasures) {
       measure(sums[kLast], places.valid, moments);
     }
+  }
+  if constexpr (kScopeOf<Config> == kAllPositions) {
+    totals.leave_part();
   }
   if constexpr (Config::kMeasures) {
 #pragma unroll

@@ -30,6 +30,10 @@ struct Args {
   Divisor row_steps;
   Divisor depth_steps;
   ARG int steps_per_flush;
+  typename Config::Shrink shrink;
+  Divisor plane_windows;  // Of a pool, in a block.
+  Divisor row_windows;
+  Divisor column_windows;
 };
 
 constexpr int kColumns = 4;
@@ -158,6 +162,49 @@ DEVICE void convolve_box(const Args<Config>& args, int channels) {
   }
 }
 
+// In place of storing the box, which holds whole windows of a pool. A thread takes one at a time.
+template <class Config>
+DEVICE void pool_box(const Args<Config>& args, const Region& results) {
+  using Pool = typename Config::ShrinkSettings;
+  constexpr int kTaps = Pool::kPlanes * Pool::kRows * Pool::kColumns;
+  const Geometry& geometry = args.geometry;
+  const int count = results.channels * int(args.plane_windows.value) * int(args.row_windows.value) *
+                    int(args.column_windows.value);
+#pragma unroll 2
+  for (int index = ptx::thread_index(); index < count; index += Config::kThreads) {
+    const auto [line, column] = args.column_windows.split(index);
+    const auto [sheet, row] = args.row_windows.split(line);
+    const auto [in_block, plane] = args.plane_windows.split(sheet);
+    const Index channel = results.first_channel + in_block;
+    Places<kTaps> places;
+    Real patch[1][kTaps];
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const int z = plane * Pool::kPlanes + tap / Pool::kColumns / Pool::kRows;
+      const int y = row * Pool::kRows + tap / Pool::kColumns % Pool::kRows;
+      const int x = column * Pool::kColumns;
+      const int start = args.outputs.offset(in_block, z, y * int(args.outputs.row_pitch.value) + x);
+      patch[0][tap] = shared_element<Pool::kColumns>(start * sizeof(Real), tap % Pool::kColumns);
+      const Point point = {results.origin.z + z, results.origin.y + y,
+                           results.origin.x + x + tap % Pool::kColumns};
+      places.sample[tap] = results.sample;
+      places.inner[tap] = output_inner(geometry, point);
+      places.valid[tap] = point.z < geometry.depth.output_size &&
+                          point.y < geometry.height.output_size &&
+                          point.x < geometry.width.output_size;
+    }
+    PatchStore<Config, 1, kTaps>(args.sink, places, channel, channel + 1)
+        .template store<false>(patch);
+    const Real total[1] = {
+        total_of<Pool::kKind, kTaps>([&](int tap) { return patch[0][tap]; },
+                                     [&](int tap) { return !Pool::kRagged || places.valid[tap]; })};
+    const Point window = {results.origin.z / Pool::kPlanes + plane,
+                          results.origin.y / Pool::kRows + row,
+                          results.origin.x / Pool::kColumns + column};
+    args.shrink.store(args.sink.out, total, results.sample, channel, channel + 1, window, true);
+  }
+}
+
 // The part of x that a block's results depend on. It starts kSkew columns early, on a whole run.
 template <class Config>
 DEVICE Region region_read_for(const Args<Config>& args, const Region& results) {
@@ -199,10 +246,15 @@ DEVICE void run(const Args<Config>& args) {
   ptx::sync_block();
   convolve_box(args, results.channels);
   ptx::sync_block();
-  const Index tile =
-      (plane_tile * args.row_tiles.value + row_tile) * args.column_tiles.value + column_tile;
-  const Index first_part = tile * args.outputs.planes.value * args.outputs.stretches.value;
-  for (int i = ptx::warp_index(); i < Stores::count(args.outputs, results.channels); i += kWarps) {
-    store_box(Stores::at(args.outputs, i), args.geometry, args.sink, results, first_part);
+  if constexpr (kScopeOf<Config> == kWindows) {
+    pool_box(args, results);
+  } else {
+    const Index tile =
+        (plane_tile * args.row_tiles.value + row_tile) * args.column_tiles.value + column_tile;
+    const Index first_part = tile * args.outputs.planes.value * args.outputs.stretches.value;
+    for (int i = ptx::warp_index(); i < Stores::count(args.outputs, results.channels);
+         i += kWarps) {
+      store_box(Stores::at(args.outputs, i), args.geometry, args.sink, results, first_part);
+    }
   }
 }

@@ -4,8 +4,7 @@
 // dilation of 2 they are every other one, and two strips interleave. A signal is folded into rows.
 #pragma once
 
-#include "conv/geometry.cuh"
-#include "conv/patch.cuh"
+#include "conv/shrink.cuh"
 
 // Of a block: how many threads may differ only in their channels.
 constexpr int kMostLanes = 32;
@@ -38,7 +37,7 @@ class Strip {
   int block_channels;
   Index channel;
   Index sample;
-  Index part;  // Of the sample's moments.
+  Index part;  // Of the sample's moments or totals.
   int rows;
   bool exists;
 

@@ -6,12 +6,12 @@
 // (kPositionBlocks).
 //
 // Three parts can each be replaced alone: the Loader (stage.cuh or copy.cuh), the Core that the
-// main loop multiplies on (cores.cuh), and the Epilogue (store.cuh or buffers.cuh).
+// main loop multiplies on (cores.cuh), and the Epilogue (store.cuh, buffers.cuh or pool.cuh).
 #include "conv/tiled/buffers.cuh"
 #include "conv/tiled/copy.cuh"
 #include "conv/tiled/merge.cuh"
+#include "conv/tiled/pool.cuh"
 #include "conv/tiled/stage.cuh"
-#include "conv/tiled/store.cuh"
 
 // The grid is a multiple of the number of channel tiles, so a block never meets another one.
 template <class Config>
@@ -79,6 +79,9 @@ DEVICE void finish_tile(const Args<Config>& args, const Tile& tile, const WarpSh
   early.apply(args, sums);
   if constexpr (Config::kMeasuresSums) {
     measure_sums(args, tile, share, sums);
+  }
+  if constexpr (kScopeOf<Config> == kAllPositions) {
+    total_sums(args, tile, share, sums);
   }
   if constexpr (Config::kNormalizes) {
     normalize_sums(args, tile, share, sums);

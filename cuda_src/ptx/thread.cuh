@@ -27,9 +27,13 @@ DEVICE void sync_block() {
   __syncthreads();
 }
 
-// Of four warps, which all give the same number, from 0 to 14.
+// Of so many warps, which all give the same number, from 0 to 14.
+DEVICE void sync_warps(int number, int warps) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(number + 1), "r"(32 * warps) : "memory");
+}
+
 DEVICE void sync_warpgroup(int number) {
-  asm volatile("barrier.sync %0, 128;" ::"r"(number + 1) : "memory");
+  sync_warps(number, 4);
 }
 
 DEVICE void sync_warp() {

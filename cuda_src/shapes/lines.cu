@@ -1,9 +1,9 @@
-// Reduces lines along the inner axis, or takes their softmax.
+// Reduces lines along the inner axis, or takes their softmax or norm.
 //
 // kSharers threads share a line, or a part of a long one. They are neighbours and load runs along
 // it. If kAcrossChannels, neighbours have neighbouring lines instead, and a run holds one element
-// of each of kRun lines. Softmax keeps its lines in registers, and so needs them to fit one batch.
-#include "shapes/reductions.cuh"
+// of each of kRun lines. Softmax and norms keep their lines in registers, which must fit one batch.
+#include "shapes/held_lines.cuh"
 #include "steps/steps.cuh"
 
 template <class Config>
@@ -18,6 +18,7 @@ struct Args {
   Divisor parts;
   Divisor channel_runs;
   ARG Real sum_divisor;
+  ARG Real eps;
 };
 
 // The threads that share a unit of work: the same part of kLines lines.
@@ -68,7 +69,7 @@ struct Sharers {
     constexpr int kApart = greater(32, kSpacing);
     constexpr int kWarps = kSpacing * kCount / kApart;
     if constexpr (kWarps > 1) {
-      auto& posted = shared_at<Real[2][kLines][Config::kThreads]>(0)[turn];
+      auto& posted = shared_at<Real[kMostTurns][kLines][Config::kThreads]>(0)[turn];
       const int thread = ptx::thread_index();
 #pragma unroll
       for (int i = 0; i < kLines; ++i) {
@@ -231,30 +232,23 @@ DEVICE void reduce(const Args<Config>& args, const Sharers<Config>& sharers) {
 }
 
 template <class Config>
-DEVICE void softmax(const Args<Config>& args, const Sharers<Config>& sharers) {
+DEVICE void rescale(const Args<Config>& args, const Sharers<Config>& sharers) {
   using Output = typename Config::Output;
   constexpr int kLines = Sharers<Config>::kLines;
+  constexpr int kRows = Config::kRuns * Sharers<Config>::kWidth;
   Batch<Config> batch(args, sharers, 0, args.length);
-  Real totals[kLines];
+  bool exists[kRows];
 #pragma unroll
-  for (int i = 0; i < kLines; ++i) {
-    totals[i] = batch.template total<kMax>(i);
+  for (int row = 0; row < kRows; ++row) {
+    exists[row] = sharers.site(0, row / Sharers<Config>::kWidth, args.length).wanted;
   }
-  sharers.template merge<kMax>(totals, 0);
-  batch.exponentiate(totals);
-#pragma unroll
-  for (int i = 0; i < kLines; ++i) {
-    totals[i] = batch.template total<kSum>(i);
-  }
-  sharers.template merge<kSum>(totals, 1);
+  auto& values = reinterpret_cast<Real(&)[kRows][kLines]>(batch.values);
+  HeldLines<kRows, kLines, Sharers<Config>>(values, exists, sharers)
+      .template rescale<Config::kKind>(args.length, args.eps);
 #pragma unroll
   for (int run = 0; run < Config::kRuns; ++run) {
     Site site = sharers.site(0, run, args.length);
     site.wanted &= sharers.line.wanted;
-#pragma unroll
-    for (int i = 0; i < Config::kRun; ++i) {
-      batch.values[run][i] *= ptx::reciprocal(totals[i % kLines]);
-    }
     args.post.apply(site, batch.values[run]);
     Output::store_if(site.wanted, args.out, Output::address(args.out, site), batch.values[run]);
   }
@@ -263,8 +257,8 @@ DEVICE void softmax(const Args<Config>& args, const Sharers<Config>& sharers) {
 template <class Config>
 DEVICE void run(const Args<Config>& args) {
   const Sharers<Config> sharers(args);
-  if constexpr (Config::kKind == kSoftmax) {
-    softmax(args, sharers);
+  if constexpr (Config::kKind >= kSoftmax) {
+    rescale(args, sharers);
   } else if constexpr (Config::kKind == kLogsumexp) {
     reduce<Exponentials<Config>>(args, sharers);
   } else {

@@ -1,10 +1,10 @@
-// What the values along a line are reduced to. The last two kinds start from the maximum.
+// What the values along a line are reduced to. From kLogsumexp on they start from the maximum.
 #pragma once
 
 #include "shapes/infinity.cuh"
 #include "steps/functions.cuh"
 
-enum Kind { kSum, kMax, kMin, kLogsumexp, kSoftmax };
+enum Kind { kSum, kMax, kMin, kLogsumexp, kSoftmax, kLayerNorm, kRmsNorm };
 
 template <Kind kKind>
 DEVICE Real combined(Real a, Real b) {

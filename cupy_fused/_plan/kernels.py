@@ -267,7 +267,29 @@ class Direct(Convolving):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sliding(Convolving):
+class Shrinker(Part):
+    scope: Enumerator = Enumerator("nothing")
+    kind: Enumerator = Enumerator("sum")
+    keeps: bool = True
+    planes: int = 1
+    rows: int = 1
+    columns: int = 1
+    stride: int = 1
+    padding: int = 0
+    lead: int = 0
+    ragged: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shrinkable(Convolving):
+    """What the kernels that follow conv/shrink.cuh share."""
+
+    after: Code = NO_STEPS
+    shrink: Shrinker = Shrinker()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sliding(Shrinkable):
     file = "conv/sliding.cu"
     weight: str = "float"
     loads: str = "Move<1, 1, 1, 4, 4>"
@@ -323,8 +345,18 @@ class Copier(Part):
 class PatchEpilogue(Part):
     channels_last: bool = False
     transpose_bytes: int = 2176
-    shrinks: Enumerator = Enumerator("nothing")
-    kind: Enumerator = Enumerator("sum")
+    channel_warps: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolEpilogue(Part):
+    transpose_bytes: int
+    lane_channels: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainEpilogue(Part):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -334,12 +366,12 @@ class BufferedEpilogue(Part):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tiled(Convolving):
+class Tiled(Shrinkable):
     file = "conv/tiled.cu"
     threads: int = 384
     loader: Stager | Copier = Stager()
     core: MmaCore | WgmmaCore = MmaCore()
-    epilogue: PatchEpilogue | BufferedEpilogue = PatchEpilogue()
+    epilogue: PatchEpilogue | BufferedEpilogue | PoolEpilogue | PlainEpilogue = PatchEpilogue()
     maps: str = "NoMaps"
     weight: str = "float"
     bundle: int = 1

@@ -11,12 +11,15 @@ from itertools import takewhile
 from math import prod
 from typing import Any
 
-from .._problem.layout import COMPLEX_TYPES, Shape, axis_order, dense_strides, is_channels_last
+from .._problem.layout import COMPLEX_TYPES, Shape, axis_order, is_channels_last
 from .._problem.operations import (
     AlongAxes,
+    AveragePooling,
     ChannelNorm,
     Convolution,
+    NormAlong,
     NormInputs,
+    Pool,
     Reduction,
     RowNorm,
     StoredNorm,
@@ -25,14 +28,14 @@ from .._problem.operations.adjoint import Adjoint
 from .._problem.problem import Problem
 from .._problem.values import Argument, Nodes, Operation, leaves, sections
 from . import adjoint, complex_conv, shapes
-from .arguments import Address
+from .arguments import Scalar
 from .builder import Builder
 from .chains import MOST_FUSED_STEPS, Chain, Step, length_of, operands_of, size_of
-from .conv.dispatch import Convolver
+from .conv.layer import CACHED_BYTES, Layer, finishes
 from .conv.narrowing import narrowed
-from .conv.shrinking import shrinking_of
+from .conv.shrinking import MEASURING, POSITIONS, WINDOWS, Shrunk, over_positions, rest_of
 from .conv.tiled import HeldNorm
-from .launch import SCRATCH
+from .keeping import Keeping
 from .norm import functions, one_pass, two_pass
 from .norm.two_pass import Partials
 from .slots import Slots
@@ -88,6 +91,7 @@ class _Planner:
             Adjoint: self.spread,
             ChannelNorm: self.channel_norm,
             RowNorm: self.row_norm,
+            Keeping: self.keep,
         }
         while self.sections:
             if not self.has_room(self.pending):
@@ -107,43 +111,120 @@ class _Planner:
 
     def convolve(self, op: Convolution, inputs: tuple[Any, Argument]) -> None:
         weight, rescaling = narrowed(self.builder, op, self.slots.views[inputs[1].slot])
-        channels_last = all(is_channels_last(v.shape, v.strides) for v in (self.value, self.out))
+        last = self.keeps_channels_last(op.result_shape)
         # Then a grouped layer's threads keep to their channels too.
-        few_channels = op.groups == 1 or channels_last
+        few_channels = op.groups == 1 or (
+            last and is_channels_last(self.value.shape, self.value.strides)
+        )
         post = self.following_steps(op.result_shape, few_channels, earlier=rescaling)
-        if self.convolves_and_reduces(op, weight, post):
+        dtype = self.problem.temporary_type
+        layer = Layer(op, self.value, weight, self.pending, post, dtype, last)
+        if isinstance(norm := self.next_operation(), ChannelNorm):
+            self.convolve_and_measure(layer, norm, NormInputs(*self.sections[0][0].inputs))
+        else:
+            self.convolve_and_shrink(layer)
+
+    def convolve_and_measure(self, layer: Layer, norm: ChannelNorm, given: NormInputs) -> None:
+        shape, updates = layer.op.result_shape, given.mean is not None
+        if self.convolves_twice(layer, norm, updates):
+            self.sections.popleft()
+            partials = layer.shrinker(self.builder, MEASURING, norm, updates).launch()
+            self.value, self.pending = self.value.as_dense(shape), [*layer.post]
+            self.finalize(norm, given, partials)
+            post = self.following_steps(shape, earlier=self.pending)
+            self.convolve_and_shrink(layer._replace(post=post))
             return
-        result = self.destination(op.result_shape, CHANNELS_SECOND)
-        arguments = self.builder, op, self.value, weight, self.pending, post, result
-        self.value, self.pending = result, []
-        if not self.sections or type(norm := self.sections[0][0].op) is not ChannelNorm:
-            Convolver(*arguments, None).launch()
-            return
-        given = NormInputs(*self.sections.popleft()[0].inputs)
-        convolver = Convolver(*arguments, norm, updates=given.mean is not None)
+        self.value, self.pending = self.destination(shape, CHANNELS_SECOND), []
+        self.sections.popleft()
+        convolver = layer.convolver(self.builder, self.value, norm, updates)
         if convolver.normalizes:
             affine = self.slots.per_channel(given.weight), self.slots.per_channel(given.bias)
-            after = self.following_steps(op.result_shape)
+            after = self.following_steps(shape)
             convolver.launch_normalizing(HeldNorm(norm.groups, *affine, given.eps.slot, after))
         else:
             self.finalize(norm, given, convolver.launch())
 
-    def convolves_and_reduces(self, op: Convolution, weight: View, post: Chain) -> bool:
-        """Does both, if a reduction follows that the convolution's kernel can begin."""
-        reduction = self.sections[0][0].op if self.sections else None
-        if not isinstance(reduction, Reduction) or self.builder.real != "float":
+    def convolves_twice(self, layer: Layer, norm: ChannelNorm, updates: bool) -> bool:
+        """Not before another convolution, whose loader applies the norm without a pass."""
+        read = {view.address.slot for view in operands_of([*layer.pre, *layer.post])}
+        if self.builder.real != "float" or self.convolves_later():
             return False
-        shape, shrinking = op.result_shape, shrinking_of(op, reduction)
-        unstored = View(Address(SCRATCH, -1), shape, dense_strides(shape), "float32")
-        arguments = op, self.value, weight, self.pending, post, unstored, None, False, shrinking
-        if shrinking is None or not Convolver(self.builder.trial(), *arguments).shrinks:
+        if read & self.problem.updated_slots():
             return False
-        left = Convolver(self.builder, *arguments).launch_shrinking(shrinking)
-        self.sections.popleft()
-        after = self.following_steps(reduction.shape(shape))
-        self.value, self.pending = self.destination(reduction.shape(shape)), []
-        shapes.reduction(self.builder, reduction, shapes.Pass(left, self.value, (), after), shape)
-        return True
+        shape, later = layer.op.result_shape, [*self.sections][1:]
+        table = self.builder.trial().table(shape[:2])
+        table = table._replace(strides=(0, 1)) if norm.pooled else table
+        pointwise = list(takewhile(lambda section: section[0].op.pointwise, later))
+        after = [Step.of(functions.normalize, table.broadcast(shape, 0))]
+        after += [self.slots.step(section, shape) for section in pointwise]
+        step = next((section[0].op for section in later[len(pointwise) :]), None)
+        if length_of([*layer.post, *after]) > MOST_FUSED_STEPS or (step and not step.stands_alone):
+            return False
+        return layer.pays_twice(self.builder, norm, updates, after, step)
+
+    def convolve_and_shrink(self, layer: Layer) -> None:
+        """Its kernel takes over as much of a step that follows as pays."""
+        shape, step = layer.op.result_shape, self.next_operation()
+        if isinstance(step, Keeping):
+            self.convolve_and_keep(layer)
+            return
+        may_shrink = step and self.builder.real == "float" and 0 not in step.shape(shape)
+        way = layer.best_way(self.builder, step) if may_shrink else None
+        if not way or not way.shrinking:
+            self.value, self.pending = self.destination(shape, CHANNELS_SECOND), []
+            layer.convolver(self.builder, self.value).launch()
+            return
+        shrinking, inputs = way.shrinking, self.sections.popleft()[0].inputs
+        convolver, self.pending = layer.shrinker(self.builder, shrinking), []
+        if shrinking.scope == POSITIONS:
+            self.finish_reduction(step, convolver.launch_totalling(), shape)
+            return
+        left_shape = layer.left_shape(step, shrinking, convolver)
+        share = 1 / shrinking.taps if isinstance(step, AveragePooling) else 1.0
+        if finishes(step, shrinking):
+            after = self.following_steps(left_shape)
+            self.value = self.destination(left_shape, CHANNELS_SECOND)
+            if any(view.address == self.value.address for view in operands_of(layer.post)):
+                self.value = self.temporary(left_shape, self.value.dtype)
+            eps = Scalar(inputs[1].slot) if isinstance(step, NormAlong) else 0.0
+            convolver.launch_shrinking(Shrunk(self.value, after, share, eps))
+            return
+        order = axis_order(len(shape), layer.channels_last and shrinking.scope == WINDOWS)
+        self.value = self.builder.dense(left_shape, layer.left_type(shrinking), order)
+        convolver.launch_shrinking(Shrunk(self.value, share=share))
+        if isinstance(step, Pool) and (rest := rest_of(step, shrinking)):
+            self.own_pass(rest, inputs)
+        else:
+            self.finish_reduction(step, self.value, shape)
+
+    def convolve_and_keep(self, layer: Layer) -> None:
+        """Stores the result, and on its way takes the totals for the reduction that follows."""
+        shape, reduction = layer.op.result_shape, self.sections[1][0].op
+        self.value, self.pending = self.kept(self.sections[0][0].inputs, shape), []
+        totalling = over_positions(reduction, shape)
+        assert totalling
+        if not self.value.fold(CHANNELS_SECOND):
+            self.value = self.temporary(shape, self.value.dtype)
+        elif layer.pays_to_total(self.builder, self.value, totalling._replace(keeps=True)):
+            self.sections = deque([*self.sections][2:])
+            roles = {"shrinking": totalling._replace(keeps=True)}
+            totals = layer.convolver(self.builder, self.value, **roles).launch_totalling()
+            self.finish_reduction(reduction, totals, shape)
+            return
+        layer.convolver(self.builder, self.value).launch()
+
+    def finish_reduction(self, op: Any, left: View, whole: Shape) -> None:
+        after = self.following_steps(op.shape(whole))
+        self.value = self.destination(op.shape(whole))
+        shapes.reduction(self.builder, op, shapes.Pass(left, self.value, (), after), whole)
+
+    def keep(self, _: Keeping, inputs: tuple[Any, ...]) -> None:
+        target = self.kept(inputs, self.value.shape)
+        if self.pending or self.value != target:
+            self.flush(target)
+
+    def kept(self, inputs: tuple[Any, ...], shape: Shape) -> View:
+        return self.slots.view(inputs[1].slot, shape)
 
     def spread(self, op: Adjoint, inputs: tuple[Any, Argument]) -> None:
         """No steps come before it."""
@@ -164,7 +245,9 @@ class _Planner:
     def channel_norm(self, op: ChannelNorm, inputs: tuple[Any, ...]) -> None:
         given, x = NormInputs(*inputs), self.builder.fold(self.value, CHANNELS_SECOND)
         row = one_pass.Row(CHANNELS_SECOND, x.shape[1] // op.groups, True, given.eps.slot)
-        has_rows = not op.pooled and given.mean is None
+        # Such a step can apply the norm as it reads, which saves storing the normalised value.
+        rereads = self.shrinks_next() and prod(x.shape) * x.item_size >= CACHED_BYTES
+        has_rows = not op.pooled and given.mean is None and not rereads
         if has_rows and self.normalize_rows(x, row, given, fixed_length=False):
             return
         pre = self.builder.fold_chain(self.pending, CHANNELS_SECOND)
@@ -268,6 +351,14 @@ class _Planner:
         arrays = given.weight, given.bias, given.mean, given.variance
         return [self.slots.per_channel(array) for array in arrays]
 
+    def next_operation(self) -> Any:
+        return self.sections[0][0].op if self.sections else None
+
+    def shrinks_next(self) -> bool:
+        """Whether a pool or a reduction is the first thing to follow that is no step."""
+        others = (section[0].op for section in self.sections if not is_step(section))
+        return isinstance(next(others, None), Pool | Reduction)
+
     def convolves_later(self) -> bool:
         return any(type(section[0].op) is Convolution for section in self.sections)
 
@@ -289,11 +380,12 @@ class _Planner:
         return self.builder.dense(shape, dtype)
 
     def temporary(self, shape: Shape, dtype: str) -> View:
-        """In the result's layout, or in that of `x` if later steps leave the result none."""
+        order = axis_order(len(shape), self.keeps_channels_last(shape))
+        return self.builder.dense(shape, dtype, order)
+
+    def keeps_channels_last(self, shape: Shape) -> bool:
+        """As the result does, or as `x` does if later steps leave the result no layout."""
         out = self.out.shape
         has_layout = len(out) == len(shape) > 2 and min(out[1], prod(out[2:])) > 1
         model = self.x if not has_layout and self.passes_later() else self.out
-        channels_last = len(shape) == len(model.shape) and is_channels_last(
-            model.shape, model.strides
-        )
-        return self.builder.dense(shape, dtype, axis_order(len(shape), channels_last))
+        return len(shape) == len(model.shape) and is_channels_last(model.shape, model.strides)

@@ -300,8 +300,8 @@ void sync_block() {
   current->block->barrier.wait(launch.threads);
 }
 
-void sync_warpgroup(int number) {
-  current->block->warpgroups[number].wait(128);
+void sync_warps(int number, int warps) {
+  current->block->warpgroups[number].wait(32 * warps);
 }
 
 int rank_in_cluster() {

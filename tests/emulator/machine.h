@@ -34,7 +34,7 @@ void poll_missed();
 void posted();
 
 void sync_block();
-void sync_warpgroup(int number);
+void sync_warps(int number, int warps);
 
 // A shared address has its block's rank in the cluster, plus one, from this bit. Zero is the own.
 constexpr int kRankShift = 24;

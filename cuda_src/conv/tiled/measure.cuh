@@ -29,7 +29,7 @@ DEVICE WarpShare share_of(const Args<Config>& args, const Tile& tile, const Seat
   const Index group_start = tile.group * args.geometry.out_channels;
   const int in_tile = seat.channel_block * kBlockChannels + ptx::warp_index() % 4 * 16;
   return {group_start + tile.channel + in_tile, group_start + args.geometry.out_channels,
-          seat.position_block * width_of(args),
+          seat.position_block * step_of(args),
           Index(tile.part) * Config::kPositionBlocks + seat.position_block};
 }
 
@@ -56,19 +56,13 @@ class EarlySteps {
   typename Config::Early::template Fetched<1> of_half[2];
 };
 
-// The moments of a thread's two channels, as distances from the mean of its first 16 values. That
-// is near enough to lose two bits at most. It is itself summed as distances from one of the values,
-// so constant data gives its own value exactly.
+// Which of a thread's sums are not junk.
 template <class Config>
-class ThreadMoments {
-  static constexpr int kWords = Config::kWidth / 32;
-  static constexpr int kLeadWords = 2;
-  static constexpr unsigned kOwnBits = 0x03030303;
-
+class OutputBits {
  public:
-  DEVICE ThreadMoments(const Args<Config>& args, const Tile& tile, const WarpShare& share,
-                       const Sums<Config>& sums)
-      : sums(sums) {
+  static constexpr int kWords = Config::kWidth / 32;
+
+  DEVICE OutputBits(const Args<Config>& args, const Tile& tile, const WarpShare& share) {
     const Geometry& geometry = args.geometry;
     const Index columns =
         lesser(Index(args.tiling.strip_width.value), geometry.width.output_size - tile.column);
@@ -88,6 +82,37 @@ class ThreadMoments {
         outputs[word] &= ~(phase < args.bundle.phase_end ? 0 : last);
       }
     }
+  }
+
+  DEVICE unsigned own_bits(int word) const {
+    return outputs[word] >> ptx::lane_index() % 4 * 2;
+  }
+
+  static DEVICE int bit_of(int sum) {
+    return sum % 16 / 4 * 8 + sum % 2;
+  }
+
+  DEVICE bool is_output(int sum) const {
+    return own_bits(sum / 16) >> bit_of(sum) & 1;
+  }
+
+ private:
+  unsigned outputs[kWords];  // A bit for each of the warp's positions.
+};
+
+// The moments of a thread's two channels, as distances from the mean of its first 16 values. That
+// is near enough to lose two bits at most. It is itself summed as distances from one of the values,
+// so constant data gives its own value exactly.
+template <class Config>
+class ThreadMoments {
+  static constexpr int kWords = OutputBits<Config>::kWords;
+  static constexpr int kLeadWords = 2;
+  static constexpr unsigned kOwnBits = 0x03030303;
+
+ public:
+  DEVICE ThreadMoments(const Args<Config>& args, const Tile& tile, const WarpShare& share,
+                       const Sums<Config>& sums)
+      : sums(sums), outputs(args, tile, share) {
     start_from_an_output();
     add_words<kLeadWords>();
 #pragma unroll
@@ -117,12 +142,12 @@ class ThreadMoments {
 #pragma unroll
     for (int sum = 0; sum < Config::kWidth / 2; ++sum) {
       values[sum] = value(sum);
-      words[sum / 16] = own_bits(sum / 16);
+      words[sum / 16] = outputs.own_bits(sum / 16);
     }
     Moments totals[2] = {};
 #pragma unroll 1
     for (int sum = 0; sum < Config::kWidth / 2; ++sum) {
-      if (words[sum / 16] >> bit_of(sum) & 1) {
+      if (words[sum / 16] >> outputs.bit_of(sum) & 1) {
         totals[sum / 2 % 2] = merge(totals[sum / 2 % 2], {1, values[sum], 0, 0});
       }
     }
@@ -140,21 +165,9 @@ class ThreadMoments {
     offsets[0] = offsets[1] = squares[0] = squares[1] = 0;
 #pragma unroll
     for (int word = 0; word < kTaken; ++word) {
-      count += ptx::count_bits(own_bits(word) & kOwnBits);
+      count += ptx::count_bits(outputs.own_bits(word) & kOwnBits);
       add(word);
     }
-  }
-
-  DEVICE unsigned own_bits(int word) const {
-    return outputs[word] >> ptx::lane_index() % 4 * 2;
-  }
-
-  static DEVICE int bit_of(int sum) {
-    return sum % 16 / 4 * 8 + sum % 2;
-  }
-
-  DEVICE bool is_output(int sum) const {
-    return own_bits(sum / 16) >> bit_of(sum) & 1;
   }
 
   // A second pass reads the values as they were stored.
@@ -175,7 +188,7 @@ class ThreadMoments {
   DEVICE unsigned take_output() {
 #pragma unroll
     for (int sum = 16 * kFirst; sum < 16 * kEnd; ++sum) {
-      centres[sum / 2 % 2] = is_output(sum) ? value(sum) : centres[sum / 2 % 2];
+      centres[sum / 2 % 2] = outputs.is_output(sum) ? value(sum) : centres[sum / 2 % 2];
     }
     return own_outputs<kFirst, kEnd>();
   }
@@ -185,7 +198,7 @@ class ThreadMoments {
     unsigned any = 0;
 #pragma unroll
     for (int word = kFirst; word < kEnd; ++word) {
-      any |= own_bits(word) & kOwnBits;
+      any |= outputs.own_bits(word) & kOwnBits;
     }
     return any;
   }
@@ -194,13 +207,13 @@ class ThreadMoments {
 #pragma unroll
     for (int sum = 16 * word; sum < 16 * word + 16; ++sum) {
       const int half = sum / 2 % 2;
-      ptx::add_with_square_if(is_output(sum), value(sum) - centres[half], offsets[half],
+      ptx::add_with_square_if(outputs.is_output(sum), value(sum) - centres[half], offsets[half],
                               squares[half]);
     }
   }
 
   const Sums<Config>& sums;
-  unsigned outputs[kWords];  // A bit for each of the warp's positions that is not junk.
+  const OutputBits<Config> outputs;
   int count;
   float centres[2];
   float offsets[2];
@@ -226,6 +239,31 @@ DEVICE void measure_sums(const Args<Config>& args, const Tile& tile, const WarpS
     const Index part = share.part * Config::kBundle + share.channel(half) % Config::kBundle;
     post_letter(&args.sink.partials.at(tile.panel, part, share.channel(half) / Config::kBundle),
                 moments);
+  }
+}
+
+// As `measure_sums`, for the totals that start a reduction over all positions.
+template <class Config>
+DEVICE void total_sums(const Args<Config>& args, const Tile& tile, const WarpShare& share,
+                       const Sums<Config>& sums) {
+  constexpr Kind kKind = kKindOf<Config>;
+  const OutputBits<Config> outputs(args, tile, share);
+  Real totals[4] = {neutral<kKind>(), neutral<kKind>(), neutral<kKind>(), neutral<kKind>()};
+#pragma unroll
+  for (int sum = 0; sum < Config::kWidth / 2; ++sum) {
+    if (outputs.is_output(sum)) {
+      totals[sum % 4] = combined<kKind>(totals[sum % 4], Config::Output::as_stored(sums[sum]));
+    }
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Real total =
+        total_of_lanes<kKind, 4>(combined<kKind>(totals[2 * half], totals[2 * half + 1]));
+    const Index channel = share.channel(half);
+    if (ptx::lane_index() % 4 == 0 && channel < share.channel_end) {
+      const Index part = share.part * Config::kBundle + channel % Config::kBundle;
+      args.sink.partials.total(tile.panel, part, channel / Config::kBundle) = total;
+    }
   }
 }
 

@@ -135,7 +135,8 @@ class Multiplier {
         Core::accept_staged();
       }
       const unsigned slab = ptx::shared_address(ring.offset());
-      const unsigned input = slab + seat.position_block * kWidth * Input::kRowStep * sizeof(Chunk);
+      const int step = kScopeOf<Config> == kWindows ? step_of(args) : kWidth;
+      const unsigned input = slab + seat.position_block * step * Input::kRowStep * sizeof(Chunk);
       const unsigned weights =
           (Config::kResidentWeights ? resident : slab + Loader::slab_bytes(args)) +
           seat.channel_block * kBlockBytes;

@@ -5,11 +5,48 @@
 // through its own buffer in shared memory, into patches whose lanes are neighbours in the output.
 #pragma once
 
-#include "conv/tiled/shrink.cuh"
+#include "conv/tiled/channels.cuh"
+
+template <class Config>
+DEVICE int buffer_of_warp(const Args<Config>& args) {
+  const int warp = ptx::warp_index() - kWarpgroup / 32;
+  return args.shared.epilogue + warp * Config::EpilogueSettings::kTransposeBytes;
+}
+
+// A pass takes four channels at all positions. The buffer is [kCount][kPitch].
+template <class Config>
+class FourChannels {
+ public:
+  static constexpr int kCount = 4;
+  static constexpr int kPitch = Config::kWidth + 8;
+
+  DEVICE explicit FourChannels(float* buffer)
+      : own(buffer + ptx::lane_index() / 4 % 4 * kPitch + ptx::lane_index() % 4 * 2) {}
+
+  DEVICE void turn(const Sums<Config>& sums, int pass) const {
+    ptx::sync_warp();
+    if (ptx::lane_index() / 16 == pass % 2) {
+      pass < 2 ? write(sums, 0) : write(sums, 2);
+    }
+    ptx::sync_warp();
+  }
+
+ private:
+  DEVICE void write(const Sums<Config>& sums, int first_sum) const {
+#pragma unroll
+    for (int i = 0; i < Config::kWidth / 8; ++i) {
+      const Pack<float, 2> pair = {{sums[4 * i + first_sum], sums[4 * i + first_sum + 1]}};
+      *reinterpret_cast<Bits<8>*>(own + 8 * i) = bit_cast<Bits<8>>(pair);
+    }
+  }
+
+  float* own;
+};
 
 template <class Config>
 class TileStore {
   using Settings = typename Config::EpilogueSettings;
+  static constexpr Scope kScope = kScopeOf<Config>;
   static constexpr int kWidth = Config::kWidth;
   static constexpr int kPasses = 4;
   static constexpr int kChannels = 4;
@@ -20,15 +57,12 @@ class TileStore {
 
  public:
   DEVICE TileStore(const Args<Config>& args, const Tile& tile, const WarpShare& share)
-      : args(args), tile(tile), share(share) {
-    const int warp = ptx::warp_index() - kWarpgroup / 32;
-    buffer = &shared_at<float>(args.shared.epilogue + warp * Settings::kTransposeBytes);
-  }
+      : args(args), tile(tile), share(share), buffer(&shared_at<float>(buffer_of_warp(args))) {}
 
   DEVICE void store(const Sums<Config>& sums) const {
     if constexpr (Settings::kChannelsLast) {
       store_channels_last(sums);
-    } else if constexpr (Config::kBundle > 1) {
+    } else if constexpr (Config::kBundle > 1 || kScope == kSomeChannels || kScope == kAllChannels) {
       store_bundles(sums);
     } else {
       store_channels_first(sums);
@@ -36,9 +70,8 @@ class TileStore {
   }
 
  private:
-  // A pass takes four channels at all positions. The buffer is [4 channels][kWidth + 8].
   DEVICE void store_channels_first(const Sums<Config>& sums) const {
-    constexpr int kPitch = kWidth + 8;
+    constexpr int kPitch = FourChannels<Config>::kPitch;
     using Lanes = LaneGroup<32, 1, kChannels>;
     const int lane = ptx::lane_index();
     const Outputs<Config> outputs(args, tile, share.first_position, width_of(args));
@@ -48,14 +81,7 @@ class TileStore {
     for (int p = 0; p < kPositions; ++p) {
       sources[p] = buffer + outputs.locate(lane, 32 * p, places, p);
     }
-    float* own = buffer + lane / 4 % 4 * kPitch + lane % 4 * 2;
-    const auto write = [&](int first_sum) {
-#pragma unroll
-      for (int i = 0; i < kWidth / 8; ++i) {
-        const Pack<float, 2> pair = {{sums[4 * i + first_sum], sums[4 * i + first_sum + 1]}};
-        *reinterpret_cast<Bits<8>*>(own + 8 * i) = bit_cast<Bits<8>>(pair);
-      }
-    };
+    const FourChannels<Config> turner(buffer);
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
       const Index channel = share.first_channel + pass * kChannels;
@@ -63,17 +89,13 @@ class TileStore {
         break;
       }
       const Store store(args.sink, places, channel, share.channel_end);
-      ptx::sync_warp();
-      if (lane / 16 == pass % 2) {
-        pass < 2 ? write(0) : write(2);
-      }
-      ptx::sync_warp();
+      turner.turn(sums, pass);
       Patch patch;
 #pragma unroll
       for (int i = 0; i < kChannels * kPositions; ++i) {
         patch[i % kChannels][i / kChannels] = sources[i / kChannels][i % kChannels * kPitch];
       }
-      send(store, patch, places, channel, share.part);
+      store.store(patch);
       if constexpr (Config::kMeasures) {
         record<Lanes>(Lanes::moments(patch, places.valid, outputs.size()), channel);
       }
@@ -110,7 +132,7 @@ class TileStore {
     constexpr bool kWhole = 16 % Config::kBundle == 0;
     constexpr int kAcross = kWhole ? Config::kBundle : 16;
     constexpr int kRealChannels = 16 / kAcross;
-    constexpr int kPlaces = kWidth / kPasses * kAcross / 32;
+    constexpr int kPlaces = greater(1, kWidth / kPasses * kAcross / 32);
     const int across = ptx::lane_index() % kAcross;
     const auto [channel, own_phase] =
         unbundled<Config>(args.geometry, share.first_channel + (kWhole ? 0 : across));
@@ -125,14 +147,18 @@ class TileStore {
       for (int p = 0; p < kPlaces; ++p) {
         const int position =
             outputs.locate(ptx::lane_index() / kAcross, 32 / kAcross * p, places, p, phase);
-#pragma unroll
-        for (int c = 0; c < kRealChannels; ++c) {
-          patch[c][p] = buffer[position * kQuarterPitch + c * kAcross + across];
-        }
+        read_position<kAcross>(position, across, patch, p);
       }
+      const Index channel_end = share.channel_end / Config::kBundle;
       const PatchStore<Config, kRealChannels, kPlaces> store(args.sink, places, channel,
-                                                             share.channel_end / Config::kBundle);
-      send(store, patch, places, channel, share.part * kPasses + pass);
+                                                             channel_end);
+      if constexpr (kScope == kAllChannels) {
+        rescale_channels<1>(args, patch, channel);
+      }
+      store.template store<kKeepsResult<Config>>(patch);
+      if constexpr (kScope == kSomeChannels) {
+        shrink_channels<Config>(args.sink.out, patch, places, channel, channel_end);
+      }
     }
   }
 
@@ -164,6 +190,9 @@ class TileStore {
           patch[c][p] = run[c];
         }
       }
+      if constexpr (kScope == kAllChannels) {
+        rescale_channels<4>(args, patch, channel);
+      }
       store.store(patch);
       if constexpr (Config::kMeasures) {
         moments = merge(moments, Lanes::moments(patch, places.valid, outputs.size()));
@@ -174,17 +203,15 @@ class TileStore {
     }
   }
 
-  // `part` numbers a sample's patches of these channels.
-  template <int kRows, int kPlaces>
-  DEVICE void send(const PatchStore<Config, kRows, kPlaces>& store, float (&patch)[kRows][kPlaces],
-                   const Places<kPlaces>& places, Index channel, Index part) const {
-    store.template store<Settings::kShrinks == kNothing>(patch);
-    const Index channel_end = share.channel_end / Config::kBundle;
-    if constexpr (Settings::kShrinks == kAllPositions) {
-      const Site site = {tile.panel, channel, Index(args.sink.partials.first_part) + part};
-      shrink_positions<Config, Settings::kKind>(args.sink.out, patch, places, site, channel_end);
-    } else if constexpr (Settings::kShrinks == kSomeChannels) {
-      shrink_channels<Config, Settings::kKind>(args.sink.out, patch, places, channel, channel_end);
+  // One phase of a position's channels. Without a bundle they lie together, and are read in chunks.
+  template <int kAcross, int kRows, int kPlaces>
+  DEVICE void read_position(int position, int phase, float (&patch)[kRows][kPlaces], int p) const {
+#pragma unroll
+    for (int c = 0; c < kRows; ++c) {
+      patch[c][p] = kAcross == 1
+                        ? shared_element<4>(
+                              buffer_of_warp(args) + position * kQuarterPitch * sizeof(float), c)
+                        : buffer[position * kQuarterPitch + c * kAcross + phase];
     }
   }
 
@@ -202,11 +229,12 @@ class TileStore {
   float* buffer;
 };
 
+// Stores nothing, and is what the epilogues without buffers share.
 template <class Config>
-struct PatchEpilogue {
+struct PlainEpilogue {
   static DEVICE void set_up(const Args<Config>&) {}
 
-  DEVICE PatchEpilogue(const Args<Config>& args, int) : args(args) {}
+  DEVICE PlainEpilogue(const Args<Config>& args, int) : args(args) {}
 
   static DEVICE bool skips(const WarpShare& share) {
     return share.first_channel >= share.channel_end;
@@ -214,11 +242,18 @@ struct PatchEpilogue {
 
   DEVICE void expect(int, const Seat&) const {}
 
-  DEVICE void store(const Tile& tile, const WarpShare& share, const Sums<Config>& sums) const {
-    TileStore<Config>(args, tile, share).store(sums);
-  }
+  DEVICE void store(const Tile&, const WarpShare&, const Sums<Config>&) const {}
 
   DEVICE void end() const {}
 
   const Args<Config>& args;
+};
+
+template <class Config>
+struct PatchEpilogue : PlainEpilogue<Config> {
+  using PlainEpilogue<Config>::PlainEpilogue;
+
+  DEVICE void store(const Tile& tile, const WarpShare& share, const Sums<Config>& sums) const {
+    TileStore<Config>(this->args, tile, share).store(sums);
+  }
 };

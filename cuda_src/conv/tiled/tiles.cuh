@@ -8,7 +8,7 @@
 #pragma once
 
 #include "common/tensor_map.cuh"
-#include "conv/patch.cuh"
+#include "conv/shrink.cuh"
 #include "conv/tiled/packing.cuh"
 #include "ptx/cluster.cuh"
 
@@ -58,6 +58,12 @@ struct HeldNorm {
   ARG Index spread;  // Channel c is merged by part c * spread % parts.
 };
 
+// For pool.cuh.
+struct TilePooling {
+  ARG int step;       // From one warpgroup's first position to the next.
+  ARG Index columns;  // Of the convolution's result.
+};
+
 // Each is filled only if the loader or the epilogue uses it.
 struct TensorMaps {
   TensorMap input;
@@ -86,11 +92,18 @@ struct Args {
   typename Config::Early early;  // The first steps of `post`, as far as they ignore the position.
   HeldNorm norm;
   Sink<Config> sink;
+  typename Config::Shrink shrink;
+  TilePooling pooling;
 };
 
 template <class Config>
 DEVICE int width_of(const Args<Config>& args) {
   return Config::kLeastWidth == Config::kWidth ? Config::kWidth : args.tiling.width;
+}
+
+template <class Config>
+DEVICE int step_of(const Args<Config>& args) {
+  return kScopeOf<Config> == kWindows ? args.pooling.step : width_of(args);
 }
 
 template <class Config>
@@ -150,7 +163,7 @@ DEVICE Tile tile_at(const Args<Config>& args, int index) {
           Index(tile_in_group) * (Config::kChannelBlocks * kBlockChannels),
           Index(strip) * Index(tiling.strip_width.value),
           panel,
-          tile_in_panel * (Config::kPositionBlocks * width_of(args)),
+          tile_in_panel * (Config::kPositionBlocks * step_of(args)),
           tile_in_panel * int(tiling.strips.value) + strip};
 }
 

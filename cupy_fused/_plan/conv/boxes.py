@@ -1,6 +1,6 @@
 """The ways the sliding kernel can run a pass, in the terms of conv/sliding.cu and boxes.cuh."""
 
-from math import prod
+from math import lcm, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from ..card import Card
 from ..launch import ceil_div, power_of_two_from, round_up
 from ..views import CHANNEL, INNER, View
 from .passes import Axis, Pass
+from .shrinking import NOTHING, POSITIONS, WINDOWS
 from .tables import Column, taken
 from .tile_shapes import reads_channels_last, writes_channels_last
 
@@ -113,17 +114,18 @@ def boxings(one: Pass, card: Card, real_bytes: int) -> Boxing | None:
     """A table; see tables.py."""
     if "sliding" not in card.cores or not one.taps or not 0 < one.in_channels <= _MOST_IN_CHANNELS:
         return None
-    patch = _patch(one, real_bytes)
-    if patch is None:
+    patch, pools = _patch(one, real_bytes), one.shrinking.scope == WINDOWS
+    if patch is None or not takes_shrinking(one) or (pools and writes_channels_last(one)):
         return None
     depth, height, width = one.axes
     loads, stores = _moves(one)
     widths = (32, 64, 128, 256) if height.output_size > 1 else (128, 512, 1024, 2048)
+    window = [each.taps for each in one.shrinking.windows]
     extents = (
         _block_channels(one, patch),
-        _extents(depth, 1, (1, 2, 4, 8, 16)),
-        _extents(height, patch.rows, (4, 8, 16, 32, 64)),
-        _extents(width, COLUMNS, widths),
+        _extents(depth, window[0], (1, 2, 4, 8, 16)),
+        _extents(height, lcm(patch.rows, window[1]), (4, 8, 16, 32, 64)),
+        _extents(width, lcm(COLUMNS, window[2]), widths),
     )
     grid: list[Column] = [*np.meshgrid(*map(list, extents), indexing="ij")]
     channels, planes, rows, columns = (each.ravel() for each in grid)
@@ -140,6 +142,15 @@ def boxings(one: Pass, card: Card, real_bytes: int) -> Boxing | None:
     fits = (prod(spans, start=1.0) <= card.shared_bytes) & (shared_bytes <= card.shared_bytes)
     table = Boxing(patch, inputs, outputs, tiles, one.samples, weights, shared_bytes)
     return taken(table, whole_moves & fits & (table.blocks < 2**31))
+
+
+def takes_shrinking(one: Pass) -> bool:
+    """For the sliding and the rolling kernel. The outputs of other passes are out of reach."""
+    if one.shrinking.scope != WINDOWS:
+        return one.shrinking.scope in (NOTHING, POSITIONS)
+    windows = one.shrinking.windows
+    splits_windows = any(one.is_phased(i) and each.taps > 1 for i, each in enumerate(windows))
+    return all(each.is_plain for each in windows) and not (splits_windows or one.is_phased(2))
 
 
 def _patch(one: Pass, real_bytes: int) -> Patch | None:

@@ -25,12 +25,16 @@ from .rates import (
     overlapped,
     second_pass_cycles,
 )
+from .shrinking import POSITIONS
 from .strips import THREADS, Striping, steps_of_a_result
 from .tables import Column
 from .tile_cost import tiled_cycles
 from .tile_shapes import Tiling
 
 _DIRECT_INSTRUCTION = 2.7
+
+# The loads of a copy to channels last are scattered.
+_TURNING = 1.5
 
 # How long a step of the rolling kernel waits for its rows, at least.
 _ROW_LATENCY = 700
@@ -43,7 +47,8 @@ def cycles(one: Pass, card: Card, choice: Choice) -> Column:
         return tiled_cycles(one, choice, card)
     if one.bundle > 1:
         # The others take a pass for each phase, and each of those touches all the result's sectors.
-        strided = memory_cycles(one, card, min(one.bundle, 8) if one.out.strides[INNER] == 1 else 1)
+        touched = min(one.bundle, 8) if one.out.strides[INNER] == 1 else 1
+        strided = memory_cycles(one, card, one.stored * touched)
         return overlapped(_plain_cycles(one, card, choice), strided) + (one.bundle - 1) * LAUNCH
     return _plain_cycles(one, card, choice)
 
@@ -57,10 +62,14 @@ def _plain_cycles(one: Pass, card: Card, choice: Boxing | Striping | Blocking) -
 
 
 def own_seconds(one: Pass, card: Card, choice: Choice) -> float:
+    return own_cycles(one, card, choice) / CYCLES_PER_SECOND
+
+
+def own_cycles(one: Pass, card: Card, choice: Choice) -> float:
     """Without the later pass of a norm, which is launched apart."""
     normalizes = isinstance(choice, Tiling) and choice.normalizes
     later = 0 if normalizes else second_pass_cycles(one, card)
-    return float(cycles(one, card, choice) - later) / CYCLES_PER_SECOND
+    return float(cycles(one, card, choice) - later)
 
 
 def sliding_cycles(one: Pass, boxing: Boxing, card: Card) -> Column:
@@ -71,6 +80,7 @@ def sliding_cycles(one: Pass, boxing: Boxing, card: Card) -> Column:
     patch_instructions = products * 1.12 * slowness + 25 * patch.steps + 50 + patch.sums
     patches = outputs.channels * outputs.planes * outputs.rows * outputs.columns // patch.sums
     load, store = _move(inputs, one.pre), _move(outputs, one.post) + 60 * one.measures
+    store += 15 * outputs.move.lines * (one.shrinking.scope == POSITIONS)
     issue = (
         inputs.moves * load
         + outputs.moves * store
@@ -92,7 +102,7 @@ def sliding_cycles(one: Pass, boxing: Boxing, card: Card) -> Column:
     on_chip = overlapped(1.25 * each * issue, np.maximum(1, each / resident) * alone)
     edges = 1 + (boxing.tiles[3] > 1) * 8 / outputs.columns
     return (
-        overlapped(on_chip, memory_cycles(one, card, edges))
+        overlapped(on_chip, memory_cycles(one, card, one.stored * edges))
         + LAUNCH
         + second_pass_cycles(one, card)
     )
@@ -109,7 +119,7 @@ def rolling_cycles(one: Pass, striping: Striping, card: Card) -> Column:
     rows, ages = striping.rows / striping.row_tiles, steps_of_a_result(one)
     steps = rows + ages - 1
     reading = walk.loads * (6 + walk.inputs * (1 + instructions_of(one.pre))) + 3 * ages + 20
-    result = terms + instructions_of(one.post) + 1 + 5 / walk.channels
+    result = terms + instructions_of(one.post) + 1 + one.shrinks + 5 / walk.channels
     each_row = 2 * len(one.post) + one.measures * (12 * walk.columns + 70)
     finishing = walk.channels * (walk.columns * result + each_row)
     warp = 250 + terms * (1 + 2 * walk.channels) + steps * reading + rows * finishing
@@ -121,8 +131,9 @@ def rolling_cycles(one: Pass, striping: Striping, card: Card) -> Column:
     scattered = 1 + (striping.channel_tiles > 1) * (8 - np.gcd(stretch, 32) / 8) / stretch
     loaded = each * THREADS * steps * walk.loads * walk.inputs * one.x.item_size
     # A part's moments are written, and then read with a stride.
-    parts = one.measures * 64 / (rows * walk.columns * one.out.item_size)
-    memory = memory_cycles(one, card, 1 + parts), loaded / one.out_channels / L2_RATE
+    part_bytes = 64 if one.measures else 8 * (one.shrinking.scope == POSITIONS)
+    parts = part_bytes / (rows * walk.columns * one.out.item_size)
+    memory = memory_cycles(one, card, one.stored + parts), loaded / one.out_channels / L2_RATE
     return scattered * overlapped(on_chip, *memory) + LAUNCH + second_pass_cycles(one, card)
 
 
@@ -143,3 +154,12 @@ def pre_pass_cycles(one: Pass, card: Card) -> Column:
     values = prod(one.x.shape) / card.multiprocessors
     memory = values * (one.x.item_size + one.out.item_size) / MEMORY_RATE
     return overlapped(memory, values * (8 + instructions_of(one.pre)) / 128) + LAUNCH
+
+
+def turning_cycles(one: Pass, card: Card) -> float:
+    return moving_cycles(card, _TURNING * 2 * prod(one.x.shape) * one.x.item_size)
+
+
+def moving_cycles(card: Card, size: float) -> float:
+    """Of a pass that moves so many bytes."""
+    return size / (MEMORY_RATE * card.multiprocessors) + LAUNCH

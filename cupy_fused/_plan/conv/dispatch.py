@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from math import prod
 
 from ..._problem.layout import axis_order
 from ..._problem.operations import ChannelNorm, Convolution
@@ -14,13 +15,16 @@ from ..chains import Chain
 from ..norm import two_pass
 from ..norm.two_pass import Partials
 from ..views import CHANNEL, CHANNELS_SECOND, SAMPLE, View
-from . import direct, menu, rolling, sliding, tiled
+from . import cost, direct, menu, rolling, sliding, tile_maps, tiled
 from .boxes import Boxing
 from .cost import Choice
-from .passes import Bundle, Pass, axes_of_passes, bundles_of
-from .shrinking import Shrinking
+from .passes import Bundle, Pass, axes_of_passes, bundles_of, for_shrinking
+from .shrinking import POSITIONS, WHOLE, Shrinking, Shrunk
 from .strips import Striping
 from .tile_shapes import Tiling, reads_channels_last
+
+# A smaller x is staged sooner than a copy of it could be launched.
+_LEAST_TURNED = 2**18
 
 
 class Convolver:
@@ -37,21 +41,22 @@ class Convolver:
         result: View,
         norm: ChannelNorm | None,
         updates: bool = False,
-        shrinking: Shrinking | None = None,
+        shrinking: Shrinking = WHOLE,
     ) -> None:
         """`updates` is whether the norm that follows has running statistics."""
         post, out = builder.fold_chain(post, CHANNELS_SECOND), builder.fold(result, CHANNELS_SECOND)
-        per_sample = not norm.pooled if norm else bool(shrinking and shrinking.of_positions)
+        shrinks = shrinking != WHOLE
+        per_sample = not norm.pooled if norm else shrinking.scope == POSITIONS
         may_normalize = (
             norm is not None
             and per_sample
-            and not updates
+            and not (updates or shrinks)
             and (not op.transposed or max(op.stride) == 1)
             and not any(step.waits_for_patch for step in post)
         )
         # Bundles are measured in the sums, before any step that depends on the position.
         late = any(step.waits_for_patch or step.varies_along(SAMPLE) for step in post)
-        bundles = [] if norm and late else bundles_of(op, weight, out, bool(norm or shrinking))
+        bundles = [] if norm and late else bundles_of(op, weight, out, bool(norm) or shrinks)
         target = menu.Target(builder.card, builder.index != "int", builder.real_bytes)
         group_channels = out.shape[CHANNEL] // norm.groups if norm and may_normalize else 1
         roles = norm is not None, per_sample, may_normalize, group_channels, shrinking
@@ -60,7 +65,8 @@ class Convolver:
             x: View, pre: Chain, bundles: list[Bundle]
         ) -> tuple[list[Pass], Iterable[Choice]]:
             common = x, weight, builder.fold_chain(pre, CHANNELS_SECOND), post, out, *roles
-            passes = [Pass(op, axes, *common) for axes in axes_of_passes(op, x, weight, bundles)]
+            each = axes_of_passes(op, x, weight, bundles)
+            passes = [Pass(op, for_shrinking(axes, shrinking), *common) for axes in each]
             # Not yet chosen, since it takes time that is lost if `pre` gets a pass of its own.
             choices = (_choose(target, one, builder.rank) for one in passes)
             if all(one.bundle == 1 for one in passes):
@@ -71,14 +77,26 @@ class Convolver:
                 return passes, chosen
             return passes_for(x, pre, [])
 
+        self._builder, self._target, self._preparing = builder, target, 0.0
         passes, choices = passes_for(x, pre, bundles)
         if menu.separates_pre(target, passes[0]):
+            self._preparing = cost.pre_pass_cycles(passes[0], builder.card)
             order = axis_order(len(x.shape), reads_channels_last(passes[0]))
             applied = builder.dense(x.shape, result.dtype, order)
             two_pass.apply(builder, x, pre, applied)
             passes, choices = passes_for(applied, [], bundles)
-        self._builder, self._passes, self._choices = builder, passes, list(choices)
-        self._target = target
+        self._passes, self._choices = passes, list(choices)
+
+        # The copy engine loads tiles several times as fast as threads, but only with channels last.
+        turned = builder.trial().dense(x.shape, x.dtype, axis_order(len(x.shape), True))
+        if not pre and self._may_turn(turned):
+            passes, choices = passes_for(turned, [], bundles)
+            turning = cost.turning_cycles(passes[0], builder.card)
+            if menu.is_worth_a_pass(turning + self._cycles_of(passes, choices), self.cycles):
+                turned = builder.dense(x.shape, x.dtype, axis_order(len(x.shape), True))
+                two_pass.apply(builder, x, [], turned)
+                passes, choices = passes_for(turned, [], bundles)
+                self._passes, self._choices, self._preparing = passes, list(choices), turning
 
     @property
     def normalizes(self) -> bool:
@@ -86,21 +104,25 @@ class Convolver:
 
     @property
     def shrinks(self) -> bool:
-        return all(isinstance(choice, Tiling) for choice in self._choices)
+        """Whether its kernels can do the shrinking. The direct one does none."""
+        return not any(isinstance(choice, direct.Blocking) for choice in self._choices)
 
-    def launch_shrinking(self, shrinking: Shrinking) -> View:
-        """Returns what is left to reduce."""
-        builder, first = self._builder, self._passes[0]
-        counts = [shrinking.parts(choice.panel_parts, first.bundle) for choice in self._choices]
-        shape = shrinking.shape(first.op.result_shape, sum(counts), first.bundle)
-        left = builder.dense(shape, "float32")
-        starts = accumulate(counts, initial=0)
-        for one, tiling, start in zip(self._passes, self._choices, starts, strict=False):
-            assert isinstance(tiling, Tiling)
-            with self._costing(one, tiling), builder.temporaries():
-                partials = _partials(left.address, 0, start, 0)
-                tiled.launch(builder, one, tiling, partials, shrunk=left.fold(CHANNELS_SECOND))
-        return left
+    @property
+    def bundle(self) -> int:
+        return self._passes[0].bundle
+
+    @property
+    def cycles(self) -> float:
+        """Without any later pass of a norm."""
+        return self._preparing + self._cycles_of(self._passes, self._choices)
+
+    @property
+    def parts(self) -> list[int]:
+        """For each pass, how many moments or totals it leaves of a set."""
+        return [
+            one.bundle * choice.panel_parts * (1 if one.per_sample else choice.panels)
+            for one, choice in zip(self._passes, self._choices, strict=True)
+        ]
 
     def launch_normalizing(self, norm: tiled.HeldNorm) -> None:
         (one,), (tiling,) = self._passes, self._choices
@@ -117,22 +139,31 @@ class Convolver:
         """Also leaves the moments of the result, if a norm follows."""
         builder, first = self._builder, self._passes[0]
         channels = first.out.shape[CHANNEL]
-        counts = [
-            first.bundle * choice.panel_parts * (1 if first.per_sample else choice.panels)
-            for choice in self._choices
-        ]
-        sets, parts = (first.samples if first.per_sample else 1), sum(counts)
+        sets, parts = (first.samples if first.per_sample else 1), sum(self.parts)
         address = builder.allocate(sets * parts * channels * builder.moments_bytes * first.measures)
-        for one, choice, start in zip(
-            self._passes, self._choices, accumulate(counts, initial=0), strict=False
-        ):
-            partials = _partials(
-                address,
-                channels,
-                start,
-                parts if one.per_sample else one.bundle * choice.panel_parts,
-            )
-            with self._costing(one, choice), builder.temporaries():
+        self._launch(address)
+        return Partials(address, sets, parts, channels)
+
+    def launch_totalling(self) -> View:
+        """Returns the totals of the parts, which lie along its last axis."""
+        samples, channels, *sizes = self._passes[0].op.result_shape
+        shape = samples, channels, *[1] * (len(sizes) - 1), sum(self.parts)
+        totals = self._builder.dense(shape, "float32", axis_order(len(shape), True))
+        self._launch(totals.address)
+        return totals
+
+    def launch_shrinking(self, shrunk: Shrunk) -> None:
+        after = self._builder.fold_chain(shrunk.after, CHANNELS_SECOND)
+        self._launch(None, shrunk._replace(after=after))
+
+    def _launch(self, address: Address | None, shrunk: Shrunk | None = None) -> None:
+        builder, counts = self._builder, self.parts
+        starts = accumulate(counts, initial=0)
+        for chosen_for, choice, start in zip(self._passes, self._choices, starts, strict=False):
+            one = replace(chosen_for, shrunk=shrunk)
+            panel_parts = sum(counts) if one.per_sample else one.bundle * choice.panel_parts
+            partials = _partials(address, one.out.shape[CHANNEL], start, panel_parts)
+            with self._costing(chosen_for, choice), builder.temporaries():
                 if isinstance(choice, Tiling):
                     tiled.launch(builder, one, choice, partials)
                 elif isinstance(choice, Boxing):
@@ -141,7 +172,20 @@ class Convolver:
                     rolling.launch(builder, one, choice, partials)
                 else:
                     direct.launch(builder, one, choice, partials)
-        return Partials(address, sets, parts, channels)
+
+    def _may_turn(self, turned: View) -> bool:
+        """The copy of x takes at most half the room that the result would."""
+        first, size = self._passes[0], prod(turned.shape)
+        return (
+            _LEAST_TURNED <= size <= prod(first.out.shape) // 2
+            and self._builder.card.cores[0] == "wgmma"
+            and not tile_maps.copies_input(first)
+            and tile_maps.copies_input(replace(first, x=turned))
+        )
+
+    def _cycles_of(self, passes: list[Pass], choices: Iterable[Choice]) -> float:
+        pairs = zip(passes, choices, strict=True)
+        return sum(cost.own_cycles(one, self._builder.card, choice) for one, choice in pairs)
 
     def _costing(self, one: Pass, choice: Choice) -> AbstractContextManager[None]:
         return self._builder.costing(partial(menu.cost_of, self._target, one, choice))
@@ -154,7 +198,9 @@ def _choose(target: menu.Target, one: Pass, rank: int | None) -> Choice:
     return choices[min(rank, len(choices) - 1)]
 
 
-def _partials(address: Address, channels: int, first_part: int, panel_parts: int) -> Arguments:
+def _partials(
+    address: Address | None, channels: int, first_part: int, panel_parts: int
+) -> Arguments:
     return {
         "data": address,
         "channels": channels,

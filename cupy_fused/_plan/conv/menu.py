@@ -32,7 +32,7 @@ _FAMILIES = {
     direct.Blocking: "conv_direct",
 }
 
-# A pass for `pre` takes memory too, and so must save at least this share of the time.
+# A pass over x takes memory too, and so must save at least this share of the time.
 _WORTH_A_PASS = 0.1
 
 # Of the ranked choices. It leaves room for the kernels and seatings that the model does not favour.
@@ -124,7 +124,11 @@ def separates_pre(target: Target, one: Pass) -> bool:
     plain = replace(fused, pre=())
     together, apart = (cost.cycles(way, target.card, _best(target, way)) for way in (fused, plain))
     apart += cost.pre_pass_cycles(fused, target.card)
-    return bool(apart < (1 - _WORTH_A_PASS) * together)
+    return is_worth_a_pass(apart, together)
+
+
+def is_worth_a_pass(with_it: float, without: float) -> bool:
+    return bool(with_it < (1 - _WORTH_A_PASS) * without)
 
 
 def forget() -> None:
@@ -141,7 +145,8 @@ def _all_tables(target: Target, one: Pass) -> list[Choice]:
         boxings(one, card, target.real_bytes),
         stripings(one, card, target.real_bytes),
     )
-    return [*tables, direct.blocking(one)] if "direct" in card.cores or not tables else tables
+    has_direct = not tables or ("direct" in card.cores and not one.shrinks)
+    return [*tables, direct.blocking(one)] if has_direct else tables
 
 
 def _filled(*tables: Choice | None) -> list[Choice]:
@@ -158,7 +163,7 @@ def _offered(target: Target, one: Pass) -> list[Choice]:
     if isinstance(typical, Striping):
         return _filled(_offered_stripings(target, one, sizes))
     if not isinstance(typical, Tiling):
-        return [direct.blocking(one)]
+        return [] if one.shrinks else [direct.blocking(one)]
     models = [typical, *(_best_tiling(target, resized(one, size)) for size in sizes[1:])]
     tiled = [model for model in models if isinstance(model, Tiling)]
     return _filled(refitted(one, card, target.wide, tiled))

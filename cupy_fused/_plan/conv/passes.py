@@ -7,14 +7,14 @@ from functools import cached_property
 from math import gcd, prod
 from typing import Any, NamedTuple
 
-from ..._problem.layout import dense_strides
+from ..._problem.layout import Shape, dense_strides
 from ..._problem.operations import Convolution
 from ..arguments import Address, Arguments, Struct
 from ..chains import Chain, chain_arguments, chain_code
-from ..kernels import Enumerator
+from ..kernels import Enumerator, Shrinker
 from ..launch import ceil_div, round_up
-from ..views import CHANNEL, SAMPLE, View
-from .shrinking import Shrinking
+from ..views import CHANNEL, CHANNELS_SECOND, SAMPLE, View
+from .shrinking import WHOLE, WINDOWS, Shrinking, Shrunk, swapped
 
 # With short phases each column of taps is staged apart, which pays only for a few.
 _MOST_LONE_COLUMNS = 3
@@ -72,8 +72,33 @@ class Pass:
     """Whether the kernel could apply the norm itself, if it held a whole sample."""
     group_channels: int
     """How many channels share their statistics in that norm."""
-    shrinking: Shrinking | None = None
-    """With it `out` is only a shape until the launch."""
+    shrinking: Shrinking = WHOLE
+    shrunk: Shrunk | None = None
+    """From the launch on. Where there is one, `out` is only a shape and a layout."""
+
+    @property
+    def shrinks(self) -> bool:
+        return self.shrinking != WHOLE
+
+    @property
+    def stored(self) -> float:
+        return self.shrinking.stored(self.bundle)
+
+    @property
+    def lead(self) -> int:
+        """How many of the first position's phases come before the first window of a pool."""
+        return max(0, -self.shrinking.windows[2].padding - self.axes[2].first_output_offset)
+
+    @property
+    def target(self) -> View:
+        """What the kernel stores to."""
+        target = self.shrunk.out.fold(CHANNELS_SECOND) if self.shrunk else self.out
+        assert target
+        return target
+
+    def is_phased(self, axis: int) -> bool:
+        """Whether the pass has only some of the outputs along one of its axes."""
+        return self.op.transposed and self._by_axis(self.op.stride, 1)[axis] > 1
 
     @property
     def bundle(self) -> int:
@@ -104,13 +129,55 @@ class Pass:
         """The fields of `kernels.Convolving`, but for `pre`."""
         return {
             "input": self.x.element,
-            "output": self.out.tensor(axis, output_run),
+            "output": self.target.tensor(axis, output_run),
             "post": chain_code(self.post, axis, output_run),
             "rank": len(self.x.shape) - 2,
             "padding": Enumerator(self.op.padding_mode),
             "output_run": output_run,
             "measures": self.measures,
         }
+
+    def shrinking_configuration(self, output_run: int) -> dict[str, Any]:
+        """The further fields of `kernels.Shrinkable`."""
+        scope, kind, keeps, (depth, height, width), ragged, _ = self.shrinking
+        shrinker = Shrinker(
+            scope=Enumerator(scope),
+            kind=Enumerator(kind),
+            keeps=keeps,
+            planes=depth.taps,
+            rows=height.taps,
+            columns=width.taps,
+            stride=width.stride,
+            padding=width.padding,
+            lead=self.lead * (scope == WINDOWS),
+            ragged=ragged,
+        )
+        return {"after": chain_code(self._after, CHANNEL, output_run), "shrink": shrinker}
+
+    def shrinker(self) -> Arguments:
+        """A phase's windows lie among those of the others as its outputs do."""
+        whole = self.op.result_shape[2:]
+        shrunk = self.shrunk or Shrunk(self.out)
+        sizes = shrunk.out.shape[2:] if self.shrinking.scope == WINDOWS else whole
+        steps, pooled_steps = (self._by_axis(dense_strides(each), 1) for each in (whole, sizes))
+        axes, first = {}, 0
+        for i, name in enumerate(("depth", "height", "width")):
+            axis, windows, step = self.axes[i], self._by_axis(sizes, 1)[i], pooled_steps[i]
+            if i < 2 and self.is_phased(i):
+                first += axis.first_output_offset // steps[i] * step
+                windows, step = axis.output_size, axis.output_step // steps[i] * step
+            axes[name] = Struct("PooledAxis", windows=windows, step=step)
+        scalars = {"first_window": first, "share": shrunk.share, "eps": shrunk.eps}
+        return {"after": chain_arguments(self._after), **axes, **scalars}
+
+    @property
+    def _after(self) -> Chain:
+        return self.shrunk.after if self.shrunk and self.shrinking.scope == WINDOWS else ()
+
+    def _by_axis(self, values: Shape, absent: int) -> Shape:
+        """From the order of the result's axes to that of the pass's."""
+        three = (absent,) * (3 - len(values)) + values
+        return swapped(three) if self.shrinking.swaps else three
 
     def geometry(self) -> Arguments:
         first_output = sum(axis.first_output_offset for axis in self.axes)
@@ -144,7 +211,7 @@ class Pass:
 
     def sink(self, partials: Arguments) -> Arguments:
         return {
-            "out": self.out.arguments(),
+            "out": self.target.arguments(),
             "post": chain_arguments(self.post),
             "partials": partials,
         }
@@ -225,6 +292,19 @@ def axes_of_passes(
         together = bundles if i == len(sizes) - 1 else []
         choices.append(list(_phases(axis, together)) if op.transposed else [axis])
     return itertools.product(*choices)
+
+
+def for_shrinking(axes: tuple[Axis, ...], shrinking: Shrinking) -> tuple[Axis, ...]:
+    """Where a pool's first window starts in its padding, a row gets junk outputs there."""
+    depth, height, width = swapped(axes) if shrinking.swaps else axes
+    padding = shrinking.windows[2].padding
+    more = max(0, ceil_div(padding + width.first_output_offset, width.bundle)) if padding else 0
+    width = width._replace(
+        output_size=width.output_size + more,
+        padding=width.padding + more * width.stride,
+        first_output_offset=width.first_output_offset - more * width.output_step,
+    )
+    return depth, height, width
 
 
 def _phases(axis: Axis, bundles: list[Bundle]) -> Iterator[Axis]:

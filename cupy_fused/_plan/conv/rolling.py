@@ -13,7 +13,7 @@ from .strips import MOST_LANES, THREADS, Striping, spacing, strip_stride
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rolling(kernels.Convolving):
+class Rolling(kernels.Shrinkable):
     file = "conv/rolling.cu"
     threads: int = THREADS
     weight: str = "float"
@@ -33,6 +33,7 @@ def launch(builder: Builder, one: Pass, striping: Striping, partials: Arguments)
     walk = striping.walk
     kernel = Rolling(
         **one.configuration(walk.channels),
+        **one.shrinking_configuration(walk.channels),
         resident_blocks=walk.resident_blocks,
         pre=chain_code(one.pre, CHANNEL, walk.inputs),
         weight=one.weight.element,
@@ -65,6 +66,7 @@ def launch(builder: Builder, one: Pass, striping: Striping, partials: Arguments)
             "row_spacing": divisor(spacing(height)),
             "column_spacing": divisor(spacing(width)),
         },
+        "shrink": one.shrinker(),
     }
     weights = one.in_channels * one.taps * (MOST_LANES + 1) * walk.channels
     builder.launch(kernel, striping.blocks, arguments, weights * builder.real_bytes)

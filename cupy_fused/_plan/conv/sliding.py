@@ -8,6 +8,7 @@ from ..launch import ceil_div, divisor
 from ..views import CHANNEL
 from .boxes import COLUMNS, Box, Boxing, Move, skew
 from .passes import Pass
+from .shrinking import WINDOWS
 
 _TERMS_PER_FLUSH = 128
 
@@ -15,8 +16,10 @@ _TERMS_PER_FLUSH = 128
 def launch(builder: Builder, one: Pass, boxing: Boxing, partials: Arguments) -> None:
     depth, height, width = one.axes
     patch, inputs, outputs = boxing.patch, boxing.inputs, boxing.outputs
+    run = 1 if one.shrinking.scope == WINDOWS else outputs.move.run
     kernel = kernels.Sliding(
-        **one.configuration(outputs.move.run, outputs.move.axis),
+        **one.configuration(run, outputs.move.axis),
+        **one.shrinking_configuration(run),
         resident_blocks=boxing.resident_blocks,
         pre=chain_code(one.pre, inputs.move.axis, inputs.move.run),
         weight=one.weight.element,
@@ -34,6 +37,7 @@ def launch(builder: Builder, one: Pass, boxing: Boxing, partials: Arguments) -> 
         flushes=patch.flushes,
     )
     channel_tiles, plane_tiles, row_tiles, column_tiles = map(divisor, boxing.tiles)
+    planes, rows, columns = one.shrinking.windows
     arguments = {
         "geometry": one.geometry(),
         "x": one.source(),
@@ -56,6 +60,10 @@ def launch(builder: Builder, one: Pass, boxing: Boxing, partials: Arguments) -> 
         "row_steps": divisor(height.taps // patch.window_rows),
         "depth_steps": divisor(depth.taps),
         "steps_per_flush": ceil_div(_TERMS_PER_FLUSH, patch.window_rows * width.taps),
+        "shrink": one.shrinker(),
+        "plane_windows": divisor(outputs.planes // planes.taps),
+        "row_windows": divisor(outputs.rows // rows.taps),
+        "column_windows": divisor(outputs.columns // columns.taps),
     }
     builder.launch(kernel, boxing.blocks, arguments, boxing.shared_bytes)
 

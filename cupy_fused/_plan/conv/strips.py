@@ -8,9 +8,11 @@ import numpy as np
 
 from ..card import Card
 from ..chains import Chain, operands_of
-from ..launch import ceil_div
+from ..launch import ceil_div, round_up
 from ..views import CHANNEL, INNER
+from .boxes import takes_shrinking
 from .passes import Axis, Pass
+from .shrinking import POSITIONS, WINDOWS
 from .tables import Column, stacked, taken
 
 THREADS = 128
@@ -99,6 +101,7 @@ def stripings(one: Pass, card: Card, real_bytes: int) -> Striping | None:
         rows, row_strips = ceil_div(row_strips, folded), folded
     spaced_rows = ceil_div(rows, spacing(height))
     strip_rows: Column = ceil_div(spaced_rows, ceil_div(spaced_rows, longest))
+    strip_rows = round_up(strip_rows, one.shrinking.windows[1].taps)
     tiles = ceil_div(runs, lanes), _strips_along(rows, spacing(height), strip_rows)
     table = Striping(
         walk, lanes, rows, strip_rows, *tiles, row_strips, depth.output_size, one.samples
@@ -109,12 +112,17 @@ def stripings(one: Pass, card: Card, real_bytes: int) -> Striping | None:
 
 
 def _suits(one: Pass) -> bool:
+    planes, *windows = one.shrinking.windows
+    pooled = (axis for axis, each in zip(one.axes[1:], windows, strict=True) if each.taps > 1)
     return (
         one.x.strides[CHANNEL] == one.out.strides[CHANNEL] == 1
         and 0 < one.in_channels * one.taps <= THREADS
         and one.in_channels.bit_count() == 1
         and all(axis.stride * axis.dilation <= _LONGEST_LEAP for axis in one.axes)
         and all(strip_stride(axis) <= axis.taps for axis in one.axes[1:])
+        and takes_shrinking(one)
+        and planes.taps == 1
+        and all(spacing(axis) == 1 for axis in pooled)
     )
 
 
@@ -126,7 +134,7 @@ def _walks(one: Pass) -> Iterator[Walk]:
         packs = one.out.longest_run(CHANNEL, one.out.shape[CHANNEL]) >= channels
         if not (whole and packs and one.x.packs(CHANNEL, inputs)):
             continue
-        for columns in (8, 4, 2):
+        for columns in (a for a in (8, 6, 4, 2) if _holds_windows(one, a)):
             span = (columns - 1) * strip_stride(width) + width.taps
             walk = Walk(channels, columns, inputs, depth.taps * strip_stride(height) * span, 0)
             registers = _registers(one, walk)
@@ -135,12 +143,19 @@ def _walks(one: Pass) -> Iterator[Walk]:
                 yield walk._replace(resident_blocks=min(resident, 6))
 
 
+def _holds_windows(one: Pass, columns: int) -> bool:
+    taps = one.shrinking.windows[2].taps
+    return columns % taps == 0 and (columns != 6 or taps % 3 == 0)
+
+
 def _registers(one: Pass, walk: Walk) -> int:
     weights = walk.channels * one.in_channels * one.taps
     sums = walk.channels * walk.columns * steps_of_a_result(one)
     loads = walk.loads * (walk.inputs + ceil_div(walk.inputs * one.x.item_size, 4))
     pre = walk.inputs * _operand_words(one.pre, walk.loads)
     post = walk.channels * (_operand_words(one.post, walk.columns) + 4 * one.measures)
+    windows = walk.columns // one.shrinking.windows[2].taps
+    post += walk.channels * {POSITIONS: 1, WINDOWS: windows}.get(one.shrinking.scope, 0)
     return weights + sums + loads + pre + post + walk.columns + _SPARE_REGISTERS
 
 

@@ -19,8 +19,16 @@ from .rates import (
     overlapped,
     second_pass_cycles,
 )
+from .shrinking import ALL_CHANNELS, NOTHING, WINDOWS
 from .tables import Column
-from .tile_shapes import OPERANDS, Copying, Staging, Tiling, reads_channels_last
+from .tile_shapes import (
+    OPERANDS,
+    Copying,
+    Staging,
+    Tiling,
+    reads_channels_last,
+    writes_channels_last,
+)
 
 # Cycles of a staging warp, which has its scheduler's latencies to itself.
 _WINDOW = 160
@@ -72,8 +80,12 @@ _MERGE_CHANNEL = 1400
 _MERGE_GROUP = 440  # For each further 8 channels of a group.
 _STARVED_SLAB = 330
 
-# What a shrinking leaves at most to store. Such a patch still takes twice that share of the time.
-_SHRUNK = 0.25
+# Of a value that passes through a warp's buffer, and is not stored.
+_TURNED_VALUE = 14
+
+# For each value.
+_TOTAL_INSTRUCTIONS = 2
+_RESCALE_INSTRUCTIONS = 10
 
 # Sectors that two warps share cost as much as this many more elements at each edge.
 _TILE_EDGE = 23
@@ -196,10 +208,12 @@ def _stage(one: Pass, tiling: Tiling) -> Column:
 def _store(one: Pass, tiling: Tiling) -> Column:
     """From the last product to the last store."""
     width, instructions = tiling.seating.width, instructions_of(one.post) + 6 * one.measures
+    instructions += _shrinking_instructions(one)
     per_value = np.where(tiling.cutting.unbroken, _UNBROKEN_STORE, _SCATTERED_STORE)
-    per_value = (
-        per_value * (2 * _SHRUNK if one.shrinking else 1) + instructions * _STORE_INSTRUCTION
-    )
+    if one.shrinking.scope == WINDOWS and writes_channels_last(one):
+        per_value = 2 * per_value  # It fills half a sector at a time.
+    per_value = per_value * one.stored + _TURNED_VALUE * (0 < one.stored < 1)
+    per_value = per_value + instructions * _STORE_INSTRUCTION
     patches = _TILE + (width + tiling.seating.spare) / 2 * per_value
     has_operand = any(step.varies_along(INNER) for step in one.post)
     patches += _OPERAND_LATENCY * has_operand
@@ -210,6 +224,12 @@ def _store(one: Pass, tiling: Tiling) -> Column:
     exchange = _EXCHANGE + _MERGE_CHANNEL * (ceil_div(16, tiling.panel_parts) - 1)
     exchange += _MERGE_GROUP * (ceil_div(one.group_channels, 8) - 1)
     return cycles + tiling.normalizes * exchange
+
+
+def _shrinking_instructions(one: Pass) -> int:
+    if one.shrinking.scope == ALL_CHANNELS or one.shrinking.kind == "logsumexp":
+        return _RESCALE_INSTRUCTIONS
+    return _TOTAL_INSTRUCTIONS * (one.shrinking.scope != NOTHING)
 
 
 def _traffic(one: Pass, tiling: Tiling) -> tuple[Column, Column]:
@@ -223,7 +243,7 @@ def _traffic(one: Pass, tiling: Tiling) -> tuple[Column, Column]:
     fetched = staged * one.x.item_size * waste * _SHARED_LOAD ** (seating.sharers - 1) + streamed
     operands = steps * (2048 + 32 * seating.width)
     written = (2 - copies) * staged * 16 / OPERANDS[one.op.precision].channels + streamed
-    shared = 2 // seating.crews * (operands + 1024 * seating.width) + written
+    shared = 2 // seating.crews * (operands + 1024 * seating.width * (one.stored > 0)) + written
     return fetched / (_COPY_L2_RATE if copies else L2_RATE), shared / SHARED_RATE
 
 
@@ -233,7 +253,7 @@ def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> Column:
     whole_sectors = cutting.unbroken & no_junk_columns & (one.positions % 8 == 0)
     results = np.where(whole_sectors | (tiling.buffers > 0), 1, 1 + _TILE_EDGE / seating.width)
     results += (cutting.strips > 1) * _STRIP_EDGE / cutting.strip_width
-    results *= _SHRUNK if one.shrinking else 1
+    results *= one.stored
     for operand in (view for view in operands_of(one.post) if view.strides[INNER]):
         again = operand.address == one.x.address
         tile_bytes = (

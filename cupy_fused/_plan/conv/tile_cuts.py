@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Iterator
 from math import gcd
 
-from ..launch import ceil_div
+from ..launch import ceil_div, round_up
 from ..views import INNER
+from . import tile_shrinking
 from .passes import Axis, Pass
+from .shrinking import WINDOWS
 from .tile_maps import can_walk_input, follows_samples
 from .tile_shapes import Cutting, Windowing
 
@@ -42,7 +44,8 @@ def cuttings_of(one: Pass) -> Iterator[Cutting]:
     depth, height, width = one.axes
     all_columns = list(_windowings(width))
     for rows in _windowings(height):
-        for columns, strips in itertools.product(all_columns, strip_counts(one, rows)):
+        counts = strip_counts(one, rows, all_columns[-1])
+        for columns, strips in itertools.product(all_columns, counts):
             cutting = cutting_of(one, rows, columns, strips, spans=False)
             yield cutting
             # Spanning costs arithmetic for each position, and pays only in small samples.
@@ -66,24 +69,29 @@ def addressable(cutting: Cutting) -> bool:
     return cutting.panel_positions <= MOST_PANEL_POSITIONS
 
 
-def strip_counts(one: Pass, rows: Windowing, *limits: int) -> list[int]:
-    """Strips only serve to shorten the halo of several rows, or a sample of too many positions."""
+def strip_counts(one: Pass, rows: Windowing, columns: Windowing, *limits: int) -> list[int]:
+    """Strips shorten the halo of several rows, a pool's band, or a sample of too many positions."""
     depth, height, width = one.axes
     positions = depth.output_size * (height.output_size + rows.reach) * width.output_size
     fewest = ceil_div(positions, MOST_PANEL_POSITIONS // 2)
     limits = (384, 256, 128, 96, 64, 32, *limits) if rows.reach else ()
+    limits += (*tile_shrinking.banded_strips(one, columns.reach),)
     return sorted({fewest, *(max(fewest, ceil_div(width.output_size, limit)) for limit in limits)})
 
 
 def cutting_of(one: Pass, rows: Windowing, columns: Windowing, count: int, spans: bool) -> Cutting:
     depth, height, width = one.axes
     plane_rows = height.output_size + rows.reach - _shared_zeros(one, height, rows)
-    strip = ceil_div(width.output_size, count)
+    plane_rows = round_up(plane_rows, tile_shrinking.band_rows(one))
+    period = tile_shrinking.period(one)
+    strip = round_up(ceil_div(width.output_size, count), period)
     strips = ceil_div(width.output_size, strip)
-    pitch = strip + columns.reach - (_shared_zeros(one, width, columns) if count == 1 else 0)
-    trailing = (plane_rows - height.output_size) * pitch + pitch - strip
+    margin = -_shared_zeros(one, width, columns) if count == 1 else tile_shrinking.overlap(one)
+    pitch = round_up(min(strip, width.output_size) + columns.reach + margin, period)
+    trailing = (plane_rows - height.output_size) * pitch + pitch - min(strip, width.output_size)
     positions = (one.samples if spans else 1) * depth.output_size * plane_rows * pitch - trailing
     whole = one.positions == one.out.shape[INNER] and one.bundle == 1 and not spans
+    whole &= one.shrinking.scope != WINDOWS
     unbroken = whole and (strips == 1 or one.positions == width.output_size)
     windows = depth.taps * rows.windows * columns.windows
     return Cutting(

@@ -6,6 +6,7 @@ from ..arguments import TensorMap, Walk
 from ..chains import operands_of
 from ..views import CHANNEL, INNER, SAMPLE, View
 from .passes import Axis, Pass
+from .shrinking import ALL_CHANNELS
 from .tile_shapes import BLOCK_CHANNELS, BUFFER_BYTES, OPERANDS, Cutting
 
 # The engine rounds the largest float32 values up to infinity. From here cuDNN does too (measured on
@@ -47,6 +48,8 @@ def suits_buffers(one: Pass) -> bool:
     out, whole = one.out, whole_operands(one)
     return (
         has_rows(out)
+        and one.shrinking.keeps
+        and one.shrinking.scope != ALL_CHANNELS
         and one.bundle == 1
         and one.out_channels * out.item_size % 16 == 0
         and (one.op.groups == 1 or one.out_channels % BLOCK_CHANNELS == 0)
@@ -80,9 +83,9 @@ def can_buffer(one: Pass, cutting: Cutting) -> bool:
 
 
 def input_map(one: Pass, cutting: Cutting, slab_chunks: int, pixels: int) -> TensorMap:
-    x, order = one.x, (*range(len(one.x.shape) - 1, 1, -1), SAMPLE)
-    axes = [(x.shape[axis], x.strides[axis]) for axis in order]
-    return _map(x, axes, *_slab_row(one, slab_chunks), pixels, _input_walks(one, cutting))
+    axes = [(axis.input_size, axis.input_stride) for axis in _axes(one)]
+    axes.append((one.samples, one.x.strides[SAMPLE]))
+    return _map(one.x, axes, *_slab_row(one, slab_chunks), pixels, _input_walks(one, cutting))
 
 
 def weight_map(one: Pass, slab_chunks: int, channel_blocks: int) -> TensorMap:

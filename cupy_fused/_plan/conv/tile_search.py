@@ -8,7 +8,7 @@ import numpy as np
 from ..card import Card
 from ..kernels import Tiled
 from ..launch import ceil_div, round_up
-from . import tile_maps
+from . import tile_maps, tile_shrinking
 from .passes import Pass
 from .tables import Column, length, pairs, stacked, taken
 from .tile_cuts import (
@@ -53,6 +53,7 @@ def tilings(one: Pass, card: Card, wide: bool) -> Tiling | None:
         core not in ("wgmma", "mma")
         or one.op.precision not in OPERANDS
         or not one.in_channels * one.taps
+        or not tile_shrinking.takes(one)
     ):
         return None
     # A flushed sum takes twice the registers, and only Hopper can shift them between warps.
@@ -64,6 +65,8 @@ def tilings(one: Pass, card: Card, wide: bool) -> Tiling | None:
 
 def refitted(one: Pass, card: Card, wide: bool, models: Sequence[Tiling]) -> Tiling | None:
     """The ways to run a pass with the kernels that `models` have for other sizes of its layer."""
+    if not tile_shrinking.takes(one):
+        return None
     if copied := [each for each in models if isinstance(each.staging, Copying)]:
         table = tilings(one, card, wide)
         if not table or not isinstance(table.staging, Copying):
@@ -155,7 +158,7 @@ def _recut(one: Pass, model: Tiling) -> Iterator[Cutting]:
     assert isinstance(staging, Staging)
     room = staging.capacity - model.seating.positions
     widest_strip = (room - columns.reach) // max(1, rows.reach) - columns.reach
-    for strips in strip_counts(one, rows, max(1, widest_strip)):
+    for strips in strip_counts(one, rows, columns, max(1, widest_strip)):
         cutting = cutting_of(one, rows, columns, strips, model.cutting.spans_samples)
         if (
             cutting.halo <= room
@@ -227,11 +230,12 @@ def _fitted(
     group_tiles = ceil_div(one.out_channels, BLOCK_CHANNELS * seating.channel_blocks)
     channel_tiles = group_tiles * one.op.groups
     panels: Column = np.where(cutting.spans_samples, 1, one.samples)
-    panel_tiles = ceil_div(cutting.panel_positions, seating.positions)
+    step = tile_shrinking.step(one, cutting, seating)
+    panel_tiles = ceil_div(cutting.panel_positions, np.maximum(step, 1) * seating.position_blocks)
     tiles = channel_tiles * cutting.strips * panel_tiles * panels
     all_weight_bytes = cutting.windows * staging.slabs * weight_bytes
     allowed = np.maximum(tiles, channel_tiles * all_weight_bytes // 16) <= 2**30
-    allowed &= staging.slabs % seating.splits == 0
+    allowed &= (staging.slabs % seating.splits == 0) & (step > 0)
     slabs_per_flush = 0
     if flushes:
         allowed &= slab_terms <= operands.unflushed_terms

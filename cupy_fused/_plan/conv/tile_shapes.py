@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ..views import CHANNEL
 from .passes import Pass
+from .shrinking import ALL_CHANNELS, SOME_CHANNELS, WINDOWS
 
 _BARRIER_BYTES = 256
 
@@ -191,7 +192,11 @@ def fixed_bytes(seating: Seating, staging: Staging | Copying, buffers: int, epil
 
 def transpose_bytes(one: Pass, seating: Seating) -> int:
     """Of each warp that stores patches."""
-    width = seating.width + seating.spare
+    width, scope = seating.width + seating.spare, one.shrinking.scope
+    if scope == ALL_CHANNELS:  # With three turns of totals; see conv/tiled/channels.cuh.
+        return 20 * width + 3 * one.bundle * (width + (width == 64) * 64)
+    if not one.stored:
+        return 0
     return 20 * width if turns_quarters(one) else 16 * (width + 8)
 
 
@@ -205,4 +210,7 @@ def writes_channels_last(one: Pass) -> bool:
 
 def turns_quarters(one: Pass) -> bool:
     """Whether a warp stores all its channels at a time; see conv/tiled/store.cuh."""
-    return writes_channels_last(one) or one.bundle > 1
+    if one.shrinking.scope == WINDOWS:
+        return False
+    across_channels = one.shrinking.scope in (SOME_CHANNELS, ALL_CHANNELS)
+    return writes_channels_last(one) or one.bundle > 1 or across_channels

@@ -13,9 +13,10 @@ from ..code import Code
 from ..kernels import MmaCore, WgmmaCore
 from ..launch import ceil_div, divisor, round_up
 from ..views import CHANNEL, SAMPLE, View, optional_arguments, optional_tensor
-from . import tile_maps
+from . import tile_maps, tile_shrinking
 from .passes import Pass
 from .rates import instructions_of
+from .shrinking import ALL_CHANNELS, SOME_CHANNELS, WINDOWS
 from .tile_shapes import (
     OPERANDS,
     SWIZZLE_BYTES,
@@ -53,13 +54,13 @@ def launch(
     tiling: Tiling,
     partials: Arguments,
     norm: HeldNorm | None = None,
-    shrunk: View | None = None,
 ) -> None:
-    """`shrunk` takes the place of the result, for a pass that has a shrinking."""
     early = list(takewhile(partial(_runs_on_sums, tiling), one.post))
     late = one.post[len(early) :]
     # Moments are cheaper to take from the sums, but only a patch knows the steps that come late.
     measures_sums = one.measures and not late
+    if one.shrunk and one.shrinking.scope == ALL_CHANNELS:
+        late = one.shrunk.after
     one = replace(one, post=norm.after if norm else late, measures=one.measures and bool(late))
     kernel = replace(_kernel(one, tiling), early=chain_code(early), measures_sums=measures_sums)
     weight, bias = (norm.weight, norm.bias) if norm else (None, None)
@@ -95,7 +96,12 @@ def launch(
             "parts": divisor(tiling.panel_parts),
             "spread": max(1, tiling.panel_parts // one.out.shape[CHANNEL]),
         },
-        "sink": one.sink(partials) | ({"out": shrunk.arguments()} if shrunk else {}),
+        "sink": one.sink(partials),
+        "shrink": one.shrinker(),
+        "pooling": {
+            "step": int(tile_shrinking.step(one, tiling.cutting, tiling.seating)),
+            "columns": one.op.result_shape[-1],
+        },
     }
     cluster = tiling.seating.splits * tiling.seating.sharers
     builder.launch(kernel, tiling.blocks, arguments, tiling.shared_bytes, cluster=cluster)
@@ -179,10 +185,15 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
     converts = one.op.precision == "tf32" and one.in_channels >= tile_maps.LEAST_CONVERTED_CHANNELS
     buffered = tiling.buffers and tile_maps.can_buffer(one, cutting)
     patches = kernels.PatchEpilogue(
-        channels_last=writes_channels_last(one), transpose_bytes=transpose_bytes(one, seating)
+        channels_last=writes_channels_last(one),
+        transpose_bytes=transpose_bytes(one, seating),
+        channel_warps=tile_shrinking.channel_warps(one),
     )
+    channels = tile_shrinking.lane_channels(one, width) if one.shrinking.scope == WINDOWS else 4
+    run = _output_run(one, channels)
     kernel = kernels.Tiled(
-        **one.configuration(one.out.longest_run(CHANNEL, one.out_channels // one.bundle, most=4)),
+        **one.configuration(run),
+        **one.shrinking_configuration(run),
         pre=chain_code(one.pre, CHANNEL, staging.run if isinstance(staging, Staging) else 1),
         loader=_loader(one, staging),
         core=WgmmaCore(loader_registers) if tiling.core == "wgmma" else MmaCore(),
@@ -208,10 +219,11 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         unbroken_output=cutting.unbroken and not copies,
     )
     assert buffered or 8 * patches.transpose_bytes <= tiling.epilogue_bytes
-    if one.shrinking:
-        kind, shrinks = map(kernels.Enumerator, (one.shrinking.kind, one.shrinking.name))
-        patches = replace(patches, shrinks=shrinks, kind=kind)
-        return replace(kernel, epilogue=patches, output=kernels.FLOATS)
+    if one.shrinking.scope == WINDOWS:
+        pool = kernels.PoolEpilogue(transpose_bytes=patches.transpose_bytes, lane_channels=channels)
+        return replace(kernel, epilogue=pool)
+    if not one.stored:
+        return replace(kernel, epilogue=kernels.PlainEpilogue())
     if not buffered:
         return kernel
     epilogue = kernels.BufferedEpilogue(
@@ -219,6 +231,14 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         has_long_steps=instructions_of(one.post) > _MOST_UNROLLED_INSTRUCTIONS,
     )
     return replace(kernel, epilogue=epilogue, post=_buffered_code(one))
+
+
+def _output_run(one: Pass, most: int) -> int:
+    if one.shrinking.scope == SOME_CHANNELS:
+        return 1
+    if one.bundle > 1 and not writes_channels_last(one):
+        most = min(most, max(1, 16 // one.bundle))
+    return one.target.longest_run(CHANNEL, one.out_channels // one.bundle, most)
 
 
 def _loader(one: Pass, staging: Staging | Copying) -> kernels.Stager | kernels.Copier:

@@ -1,4 +1,4 @@
-"""Reductions and softmax on shapes/lines.cu, and norms along any axes on the norms' kernels."""
+"""Reductions, softmax and norms along any axes: on shapes/lines.cu, or on the norms' kernels."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..._problem.functions import divide, exp, subtract
 from ..._problem.layout import Shape
 from ..._problem.operations import NormAlong, Reduction
+from ..arguments import Scalar
 from ..builder import Builder, cheapest_cuts
 from ..chains import Step
 from ..kernels import Enumerator
@@ -32,8 +33,11 @@ _BRIEF_LOADS = 32
 # Its sum gets no more terms than this, one after the other, so that rounding errors stay small.
 _MOST_BATCHES = 128
 
-# Registers for the values of a softmax.
+# Registers for the values of a softmax or a norm.
 _MOST_HELD_BYTES = 256
+_KEEPING_SHAPE = ("softmax", "layer norm", "rms norm")
+
+_TURNS = 3  # kMostTurns of shapes/held_lines.cuh.
 
 
 class _Sharing(NamedTuple):
@@ -111,15 +115,24 @@ def reduce(builder: Builder, kind: str, axes: Shape, work: Pass, sum_divisor: in
         _reduce_lines(builder, kind, folded, sum_divisor)
 
 
+def _rescales_in_registers(
+    builder: Builder, kind: str, work: Pass, eps: Scalar | float = 0.0
+) -> bool:
+    """Launches a softmax or a norm, if the lines fit."""
+    sharing = _Sharing.of(work.x, longest_run=4)
+    most_runs = min(2 * _MOST_RUNS, _MOST_HELD_BYTES // (sharing.run * builder.real_bytes))
+    if sharing.loads > sharing.most_sharers * most_runs:
+        return False
+    least = power_of_two_from(ceil_div(sharing.loads, min(sharing.runs, most_runs)))
+    sharers = sharing.sharers(builder, min(least, sharing.most_sharers))
+    _launch(builder, kind, work, sharing, sharers, ceil_div(sharing.loads, sharers), eps=eps)
+    return True
+
+
 def softmax(builder: Builder, axes: Shape, given: Pass) -> None:
     with as_lines(builder, axes, given) as work:
         x = work.x
-        sharing = _Sharing.of(x, longest_run=4)
-        most_runs = min(2 * _MOST_RUNS, _MOST_HELD_BYTES // (sharing.run * builder.real_bytes))
-        if sharing.loads <= sharing.most_sharers * most_runs:
-            least = power_of_two_from(ceil_div(sharing.loads, min(sharing.runs, most_runs)))
-            sharers = sharing.sharers(builder, min(least, sharing.most_sharers))
-            _launch(builder, "softmax", work, sharing, sharers, ceil_div(sharing.loads, sharers))
+        if _rescales_in_registers(builder, "softmax", work):
             return
         if work.pre:  # Computed anew, a large value might differ from its maximum by its last bit.
             x = dense_like(builder, x, x.shape, builder.real_type)
@@ -130,10 +143,14 @@ def softmax(builder: Builder, axes: Shape, given: Pass) -> None:
 
 
 def normalize(builder: Builder, op: NormAlong, eps: int, given: Pass) -> None:
-    with as_lines(builder, op.axes, given) as (x, out, pre, post):
+    with as_lines(builder, op.axes, given) as work:
+        x, out, pre, post = work
         row = one_pass.Row(CHANNELS_SECOND, 1, op.centred, eps)
         if sharing := one_pass.share_rows(builder, x, row, fixed_length=True):
             one_pass.normalize(builder, x, row, sharing, None, None, pre, post, out)
+            return
+        kind = "layer norm" if op.centred else "rms norm"
+        if builder.real == "float" and _rescales_in_registers(builder, kind, work, Scalar(eps)):
             return
         partials = two_pass.measure(builder, x, pre, pooled=False, centred=op.centred)
         table = builder.table(x.shape[:INNER])
@@ -193,12 +210,13 @@ def _launch(
     runs: int,
     part_length: int | None = None,
     sum_divisor: int = 1,
+    eps: Scalar | float = 0.0,
 ) -> None:
     axis, run, length = sharing.axis, sharing.run, work.x.shape[INNER]
     lines = run if axis == CHANNEL else 1
     parts = ceil_div(length, part_length) if part_length else 1
     kernel = kernels.Lines(
-        **work.configuration(axis, run, run if kind == "softmax" else lines),
+        **work.configuration(axis, run, run if kind in _KEEPING_SHAPE else lines),
         kind=Enumerator(kind),
         across_channels=axis == CHANNEL,
         sharers=sharers,
@@ -213,6 +231,7 @@ def _launch(
         "parts": divisor(parts),
         "channel_runs": divisor(work.x.shape[CHANNEL] // lines),
         "sum_divisor": float(sum_divisor),
+        "eps": eps,
     }
     blocks = ceil_div(sharing.units * parts * sharers, _THREADS)
-    builder.launch(kernel, blocks, arguments, 2 * lines * _THREADS * builder.real_bytes)
+    builder.launch(kernel, blocks, arguments, _TURNS * lines * _THREADS * builder.real_bytes)

@@ -8,8 +8,12 @@ using machine::block_count;
 using machine::block_index;
 using machine::shared_memory;
 using machine::sync_block;
-using machine::sync_warpgroup;
+using machine::sync_warps;
 using machine::thread_index;
+
+DEVICE void sync_warpgroup(int number) {
+  sync_warps(number, 4);
+}
 
 DEVICE int lane_index() {
   return thread_index() % 32;
