@@ -6,6 +6,7 @@ from typing import Any
 from .._plan import Launch, kernels
 from .._plan.conv.boxes import COLUMNS
 from .._plan.conv.rolling import Rolling
+from .._plan.conv.shrinking import ALL_CHANNELS, NOTHING, POSITIONS, WINDOWS
 from .._plan.filters import kernels as filters
 from .._plan.shapes import kernels as shapes
 from .._problem.terms import Function
@@ -60,7 +61,12 @@ class Wording:
         words += self._chain(launch, "early") + self._chain(launch, "steps")
         if isinstance(kernel, kernels.Tiled) and kernel.normalizes:
             return [*words, "norm", *self._chain(launch, "post")]
+        shrink = kernel.shrink if isinstance(kernel, kernels.Shrinkable) else kernels.Shrinker()
+        if shrink.scope.name == ALL_CHANNELS:
+            return [*words, shrink.kind.name, *self._chain(launch, "post")]
         words += self._chain(launch, "post")
+        if shrink.scope.name != NOTHING:
+            words += [_shrinking(launch, shrink), *self._chain(launch, "after")]
         if getattr(kernel, "measures", False) or getattr(kernel, "measures_sums", False):
             words.append("statistics")
         return words or ["copy"]
@@ -85,6 +91,14 @@ def uses_tensor_cores(kernel: kernels.Kernel) -> bool:
 def _shaping(launch: Launch, kernel: shapes.Shaping) -> str:
     kind = "mean" if launch.arguments.get("sum_divisor", 1) != 1 else kernel.kind.name
     return _SHAPING.get(type(kernel), {}).get(kind, kind)
+
+
+def _shrinking(launch: Launch, shrink: kernels.Shrinker) -> str:
+    kind = "mean" if launch.arguments["shrink"]["share"] != 1 else shrink.kind.name
+    if shrink.scope.name == WINDOWS:
+        taps = shrink.planes, shrink.rows, shrink.columns
+        return f"{kind} of {' x '.join(str(each) for each in taps if each > 1)}"
+    return f"{kind} of a tile's {'positions' if shrink.scope.name == POSITIONS else 'channels'}"
 
 
 def core(kernel: kernels.Kernel) -> str:
