@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from .._problem.operations import Convolution, StoredNorm
 from .._problem.problem import Problem
@@ -13,6 +13,8 @@ from .conv.shrinking import over_positions
 @dataclass(frozen=True, slots=True)
 class Keeping(Operation):
     """Stores the value in an array, and passes it on."""
+
+    updated: ClassVar[tuple[int, ...]] = (1,)
 
     def compute(self, *inputs: Any) -> Any:
         value, array = inputs

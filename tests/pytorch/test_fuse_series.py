@@ -78,3 +78,22 @@ def test_values_that_live_at_once_lie_apart(triples):
         if one.first <= other.last and other.first <= one.last and one.size and other.size:
             assert start + one.size <= other_start or other_start + other.size <= start
     assert all(a % 512 == 0 and a + b.size <= total for a, b in zip(offsets, stays, strict=True))
+
+
+def excited(self, x):
+    y = F.silu(self.norm(self.depthwise(x)))
+    return self.mix(y * self.gate(y.mean((2, 3), keepdim=True) * 0.5).sigmoid())
+
+
+def test_squeeze_and_excitation_takes_its_mean_from_the_convolution(monkeypatch, own_plans):
+    driver = GraphDriver(monkeypatch, "sliding")
+    layers = {"depthwise": nn.Conv2d(32, 32, 3, padding=1, groups=32), "norm": nn.BatchNorm2d(32)}
+    model = Net(excited, **layers, gate=nn.Conv2d(32, 32, 1), mix=nn.Conv2d(32, 4, 1))
+    ours, plain = twins(model.eval())
+    x = data(2, 32, 19, 21).contiguous(memory_format=torch.channels_last)
+    driver.given = x, *model.parameters(), *model.buffers()
+    with torch.no_grad():
+        assert_same(ours(x), plain(x))
+    first, rest = (each.kernel for each in driver.started[:2])
+    assert rest.name == "shapes_lines"
+    assert (first.shrink.scope.name, first.shrink.keeps) == ("all positions", True)

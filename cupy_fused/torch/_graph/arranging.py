@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._call import entry
 from ..._call.signature import Signature
 from ..._runtime import Prepared
+from ..._runtime.joining import joined
 from ..._runtime.series import Member, Place
 from .._describers import describe_region
 from .._library import type_name
@@ -70,7 +71,9 @@ def arrange(outline: Outline, given: Sequence[Tensor]) -> Arrangement:
             if not form.resident[k]:
                 prepared = prepare(Form.copying(type_name(target.dtype)), [inputs[k]], target)
                 members.append(Member(prepared, [places[k], place(index, target)]))
-    return Arrangement(members, *([layouts[at] for at in a] for a in (outline.leaving, inner)))
+    return Arrangement(
+        joined(members), *([layouts[at] for at in a] for a in (outline.leaving, inner))
+    )
 
 
 def _apart(outline: Outline, given: Sequence[Tensor]) -> tuple[dict[int, Prepared], list[Dense]]:
