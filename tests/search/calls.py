@@ -137,7 +137,8 @@ class Call:
         )
 
     def _axes(self, word):
-        return {"channels": (1,), "planes": tuple(range(2, len(self.shape))), "ends": (0, -1)}[word]
+        planes = tuple(range(2, len(self.shape)))
+        return {"channels": (1,), "planes": planes, "first": planes[:1], "ends": (0, -1)}[word]
 
     def _norm_along(self, name, kind, axes):
         sizes = [self.shape[axis] for axis in axes]

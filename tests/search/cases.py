@@ -41,6 +41,8 @@ class Layer:
     """Stands in for that of 32-bit offsets."""
     holds_norm: bool = False
     """Normalises in the convolution's sums if it can, which pays only in large samples."""
+    shrinks: bool = False
+    """Takes over what it can of a pool or a reduction, which pays only in large results."""
     out_channels: int = 0
     groups: int = 1
     taps: tuple[int, ...] = ()
@@ -261,10 +263,12 @@ def _copied(layer, members, other_view):
     )
 
 
-def _reduced(layer, kind, axes):
-    """Samples large enough that the tiled kernel begins the reduction."""
-    few = {"channels": layer.groups * 3, "out_channels": min(layer.out_channels, layer.groups * 20)}
-    return replace(layer, post=(*layer.post[:1], f"{kind} {axes}"), positions=5000, **few)
+def _shrunk(layer, step, after_norm):
+    """The step follows the convolution closely enough for its kernel to take it over."""
+    few = {"out_channels": min(layer.out_channels, layer.groups * 72)}
+    first = ("group_norm",) if after_norm else layer.post[:1]
+    mode = "tf32" if layer.mode == "float64" else layer.mode
+    return replace(layer, post=(*first, step, *layer.post[1:2]), shrinks=True, mode=mode, **few)
 
 
 def _of_integers(layer, name):
@@ -420,12 +424,17 @@ SORTS += [
     )
     for way in ((False, False), (False, True), (True, False))
 ]
+_ACROSS_CHANNELS = [f"{kind} channels" for kind in ("softmax", "layer", "rms", "min", "logsumexp")]
+_ALONG_POSITIONS = [
+    *(f"{kind} {window}" for kind in ("max_pool", "avg_pool") for window in ("halves", "overlaps")),
+    *(f"{kind} {axes}" for kind in ("mean", "max") for axes in ("planes", "first", "ends")),
+]
+_SLIDING = convolutions("sliding", False, False)
 SORTS += [
-    st.builds(
-        _reduced,
-        convolutions("wgmma", transposed, False),
-        one_of("sum", "mean", "max", "min", "logsumexp"),
-        one_of("channels", "planes"),
+    st.builds(_shrunk, layers, one_of(*steps), one_of(False, False, False, True))
+    for layers, steps in (
+        (convolutions("wgmma", False, False), _ACROSS_CHANNELS + _ALONG_POSITIONS),
+        (convolutions("wgmma", True, False), _ACROSS_CHANNELS + _ALONG_POSITIONS),
+        (_SLIDING | st.builds(_rolled, _SLIDING, st.just((1, 1))), _ALONG_POSITIONS),
     )
-    for transposed in (False, True)
 ]

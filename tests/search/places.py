@@ -16,6 +16,7 @@ from cupy_fused._large.streaming import cuts
 from cupy_fused._plan import H100, batches
 from cupy_fused._plan.builder import Builder
 from cupy_fused._plan.conv import cost
+from cupy_fused._plan.conv import layer as layers
 from cupy_fused._runtime import gpu
 
 from .checking import Trial
@@ -39,6 +40,9 @@ def entering(place, layer):
     ]
     if layer.holds_norm:
         patches.append(mock.patch.object(cost, "cycles", partial(_favouring_held, cost.cycles)))
+    if layer.shrinks:
+        patches.append(mock.patch.object(layers, "moving_cycles", lambda _, size: 1e6 * size))
+        patches.append(mock.patch.object(layers, "CACHED_BYTES", 0))
     if place == "gpu":
         card = _adapted(gpu.card_of(0), layer)
         patches.append(mock.patch.object(gpu, "_read_card", lambda _: card))

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from math import prod
 
 from ..._problem.layout import axis_order
 from ..._problem.operations import ChannelNorm, Convolution
@@ -15,16 +14,13 @@ from ..chains import Chain
 from ..norm import two_pass
 from ..norm.two_pass import Partials
 from ..views import CHANNEL, CHANNELS_SECOND, SAMPLE, View
-from . import cost, direct, menu, rolling, sliding, tile_maps, tiled
+from . import cost, direct, menu, rolling, sliding, tiled
 from .boxes import Boxing
 from .cost import Choice
 from .passes import Bundle, Pass, axes_of_passes, bundles_of, for_shrinking
 from .shrinking import POSITIONS, WHOLE, Shrinking, Shrunk
 from .strips import Striping
 from .tile_shapes import Tiling, reads_channels_last
-
-# A smaller x is staged sooner than a copy of it could be launched.
-_LEAST_TURNED = 2**18
 
 
 class Convolver:
@@ -79,28 +75,23 @@ class Convolver:
 
         self._builder, self._target, self._preparing = builder, target, 0.0
         passes, choices = passes_for(x, pre, bundles)
-        if menu.separates_pre(target, passes[0]):
-            self._preparing = cost.pre_pass_cycles(passes[0], builder.card)
-            order = axis_order(len(x.shape), reads_channels_last(passes[0]))
-            applied = builder.dense(x.shape, result.dtype, order)
+        turns = menu.turns_input(target, passes[0], len(passes))
+        if turns or menu.separates_pre(target, passes[0]):
+            preparing = cost.turning_cycles if turns else cost.pre_pass_cycles
+            self._preparing = preparing(passes[0], builder.card)
+            order = axis_order(len(x.shape), turns or reads_channels_last(passes[0]))
+            applied = builder.dense(x.shape, x.dtype if turns else result.dtype, order)
             two_pass.apply(builder, x, pre, applied)
             passes, choices = passes_for(applied, [], bundles)
         self._passes, self._choices = passes, list(choices)
 
-        # The copy engine loads tiles several times as fast as threads, but only with channels last.
-        turned = builder.trial().dense(x.shape, x.dtype, axis_order(len(x.shape), True))
-        if not pre and self._may_turn(turned):
-            passes, choices = passes_for(turned, [], bundles)
-            turning = cost.turning_cycles(passes[0], builder.card)
-            if menu.is_worth_a_pass(turning + self._cycles_of(passes, choices), self.cycles):
-                turned = builder.dense(x.shape, x.dtype, axis_order(len(x.shape), True))
-                two_pass.apply(builder, x, [], turned)
-                passes, choices = passes_for(turned, [], bundles)
-                self._passes, self._choices, self._preparing = passes, list(choices), turning
-
     @property
     def normalizes(self) -> bool:
         return isinstance(self._choices[0], Tiling) and self._choices[0].normalizes
+
+    @property
+    def may_normalize(self) -> bool:
+        return self._passes[0].may_normalize
 
     @property
     def shrinks(self) -> bool:
@@ -114,7 +105,8 @@ class Convolver:
     @property
     def cycles(self) -> float:
         """Without any later pass of a norm."""
-        return self._preparing + self._cycles_of(self._passes, self._choices)
+        pairs = zip(self._passes, self._choices, strict=True)
+        return self._preparing + sum(cost.own_cycles(a, self._builder.card, b) for a, b in pairs)
 
     @property
     def parts(self) -> list[int]:
@@ -172,20 +164,6 @@ class Convolver:
                     rolling.launch(builder, one, choice, partials)
                 else:
                     direct.launch(builder, one, choice, partials)
-
-    def _may_turn(self, turned: View) -> bool:
-        """The copy of x takes at most half the room that the result would."""
-        first, size = self._passes[0], prod(turned.shape)
-        return (
-            _LEAST_TURNED <= size <= prod(first.out.shape) // 2
-            and self._builder.card.cores[0] == "wgmma"
-            and not tile_maps.copies_input(first)
-            and tile_maps.copies_input(replace(first, x=turned))
-        )
-
-    def _cycles_of(self, passes: list[Pass], choices: Iterable[Choice]) -> float:
-        pairs = zip(passes, choices, strict=True)
-        return sum(cost.own_cycles(one, self._builder.card, choice) for one, choice in pairs)
 
     def _costing(self, one: Pass, choice: Choice) -> AbstractContextManager[None]:
         return self._builder.costing(partial(menu.cost_of, self._target, one, choice))

@@ -106,6 +106,8 @@ class Layer(NamedTuple):
         final = prod(step.shape(self.op.result_shape)) * ITEM_SIZES[self.dtype] if step else 0
         last_pass = moving_cycles(card, self._bytes + (final or self._bytes))
         once = self._storing(builder, norm, updates)
+        if once.may_normalize and not step:  # Its kernel can hold the result instead.
+            return False
         again = self._replace(post=[*self.post, *after])
         way = step and again.best_way(builder, step)
         second = way.cycles if way else again._storing(builder).cycles + last_pass * bool(step)

@@ -8,7 +8,7 @@ The menu does not depend on earlier calls, and so neither do the bits of a resul
 from collections import Counter
 from dataclasses import replace
 from functools import lru_cache
-from math import isqrt
+from math import isqrt, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +19,12 @@ from . import cost, direct
 from .boxes import Boxing, boxings
 from .cost import Choice
 from .passes import Pass
-from .sizes import Size, resized
+from .sizes import Size, resized, with_channels_last
 from .strips import Striping, stripings
 from .tables import length, row, rows, taken
+from .tile_maps import copies_input
 from .tile_search import refitted, tilings
-from .tile_shapes import OPERANDS, Tiling
+from .tile_shapes import OPERANDS, Tiling, reads_channels_last
 
 _FAMILIES = {
     Tiling: "conv_tiled",
@@ -125,6 +126,22 @@ def separates_pre(target: Target, one: Pass) -> bool:
     together, apart = (cost.cycles(way, target.card, _best(target, way)) for way in (fused, plain))
     apart += cost.pre_pass_cycles(fused, target.card)
     return is_worth_a_pass(apart, together)
+
+
+def turns_input(target: Target, one: Pass, passes: int) -> bool:
+    """Whether x is better copied to channels last, so that the copy engine can load it.
+
+    The copy may take half the room that the result would. `one` is the first of so many passes.
+    """
+    card = target.card
+    if one.pre or card.cores[0] != "wgmma" or reads_channels_last(one):
+        return False
+    given = resized(one, _references(card, one)[0])
+    turned = resized(replace(one, x=with_channels_last(one.x)), _references(card, one)[0])
+    if 2 * prod(given.x.shape) > prod(given.out.shape) or not copies_input(turned):
+        return False
+    before, after = (cost.own_cycles(way, card, _best(target, way)) for way in (given, turned))
+    return is_worth_a_pass(cost.turning_cycles(given, card) + passes * after, passes * before)
 
 
 def is_worth_a_pass(with_it: float, without: float) -> bool:

@@ -50,6 +50,11 @@ def resized(one: Pass, size: Size) -> Pass:
     )
 
 
+def with_channels_last(view: View) -> View:
+    strides = dense_strides(view.shape, axis_order(len(view.shape), True))
+    return View(Address(view.address.slot), view.shape, strides, view.dtype)
+
+
 def _axis(axis: Axis, outputs: int, pair: tuple[int, int], transposed: bool, phased: bool) -> Axis:
     taps = max(axis.tap_counts)
     before, after = (0, 0) if phased else (axis.padding,) * 2 if transposed else pair
