@@ -62,6 +62,16 @@ DEVICE void load_tiles(const Args<Config>& args) {
 }
 
 template <class Config>
+DEVICE void clear_empty_phases(const Args<Config>& args, const WarpShare& share,
+                               Sums<Config>& sums) {
+#pragma unroll
+  for (int i = 0; i < Config::kWidth / 2; ++i) {
+    const int phase = unbundled<Config>(args.geometry, share.channel(i / 2 % 2)).phase;
+    sums[i] = is_empty_phase<Config>(phase) ? 0 : sums[i];
+  }
+}
+
+template <class Config>
 DEVICE void finish_tile(const Args<Config>& args, const Tile& tile, const WarpShare& share,
                         Sums<Config>& sums, EarlySteps<Config>& early,
                         typename Config::Epilogue& epilogue) {
@@ -72,6 +82,9 @@ DEVICE void finish_tile(const Args<Config>& args, const Tile& tile, const WarpSh
   }
   if (epilogue.skips(share)) {
     return;
+  }
+  if constexpr (Config::kPhaseSpacing > 1) {
+    clear_empty_phases(args, share, sums);
   }
   if constexpr (!Config::kFetchesAhead) {
     early.fetch(args, tile, share);

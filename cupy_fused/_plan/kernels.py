@@ -317,6 +317,8 @@ class Pack(Kernel):
     weight: str = "float"
     bundle: int = 1
     long_phases: int = 1
+    phase_spacing: int = 1
+    last_phase: int = 0
     phases_outermost: bool = False
     operands: str = "Tf32Operands"
     slab_chunks: int = 2
@@ -376,6 +378,8 @@ class Tiled(Shrinkable):
     weight: str = "float"
     bundle: int = 1
     long_phases: int = 1
+    phase_spacing: int = 1
+    last_phase: int = 0
     phases_outermost: bool = False
     pack_rounds: int = 0
     operands: str = "Tf32Operands"

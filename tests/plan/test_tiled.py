@@ -95,6 +95,23 @@ def test_phases_with_unlike_taps(tiled_path, choose, shape, taps, stride, paddin
     assert torch.equal(call().isfinite().cpu(), expected.isfinite())
 
 
+@pytest.mark.parametrize(
+    ("shape", "taps", "stride", "dilation", "launches"),
+    [((2, 8, 75), (3,), 2, 4, 1), ((2, 8, 4, 19), (3, 3), 5, 2, 5)],
+)
+def test_dilated_phases_share_a_pass(hopper_path, shape, taps, stride, dilation, launches):
+    conv, x, weight, bias = layer(hopper_path, shape, 14, taps, transposed=True)
+    settings = {"stride": stride, "padding": 1, "dilation": dilation}
+    call = partial(conv, x, weight, bias, **settings)
+    kernels = kernels_of(plan_of(call, card_with("wgmma")))
+    assert sum(each.name != "conv_pack" for each in kernels) == launches
+    check(conv, x, weight, bias, **settings, post="tanh", precision="float32")
+    x[0, 0].view(-1)[::5] = torch.inf
+    transposed = getattr(torch, conv.__name__)
+    expected = transposed(x.double().cpu(), weight.double().cpu(), **settings)
+    assert torch.equal(call().isfinite().cpu(), expected.isfinite())
+
+
 @pytest.mark.parametrize(("taps", "stride"), [(16, 8), (9, 4)])
 def test_bundles_with_the_channels_last(tiled_path, taps, stride):
     conv, x, weight, bias = layer(tiled_path, (2, 16, 45), 48, (taps,), transposed=True)

@@ -46,6 +46,7 @@ _TEXTS = [
     ("Tiled", "channel_blocks", "2"),
     ("Tiled", "position_blocks", "2"),
     ("Tiled", "bundle", "1 2 3 4"),
+    ("Tiled", "phase_spacing", "1 2"),
     ("Sliding", "rank", "1 2 3"),
     ("Sliding", "real", "float double"),
     ("Rolling", "rank", "1 2 3"),

@@ -3,6 +3,9 @@
 //
 // The phases from kLongPhases lack the first tap. Zero weights alone would let a NaN through, so
 // that tap's windows come first, and the sums of those phases then start again.
+//
+// A dilated filter has taps only for every kPhaseSpacing-th phase, up to kLastPhase. The sums of
+// the others are cleared at the end.
 #pragma once
 
 #include "conv/geometry.cuh"
@@ -31,3 +34,9 @@ DEVICE Unbundled unbundled(const Geometry& geometry, Index channel) {
 
 template <class Config>
 constexpr bool kHasShortPhases = Config::kLongPhases < Config::kBundle;
+
+template <class Config>
+DEVICE bool is_empty_phase(int phase) {
+  constexpr int kSpacing = Config::kPhaseSpacing;
+  return kSpacing > 1 && (phase % kSpacing != 0 || phase > Config::kLastPhase);
+}

@@ -42,8 +42,11 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const W
   const Filter& filter = packing.filter;
   const auto [channel, phase] = unbundled<Config>(geometry, out);
   const Index start = group * filter.group_stride + channel * filter.out_stride +
-                      phase * packing.bundle_stride + tap_offset(filter, point);
-  const bool lacks_tap = kHasShortPhases<Config> && point.x == 0 && phase >= Config::kLongPhases;
+                      phase / Config::kPhaseSpacing * packing.bundle_stride +
+                      tap_offset(filter, point);
+  const bool lacks_tap =
+      (kHasShortPhases<Config> && point.x == 0 && phase >= Config::kLongPhases) ||
+      is_empty_phase<Config>(phase);
   // Only the store is under a branch, so that the loads of successive calls overlap.
   const bool needed = index < packing.chunks && (!Steps::kTight || step < Steps::count(window));
   const bool exists =

@@ -19,6 +19,9 @@ from .shrinking import WHOLE, WINDOWS, Shrinking, Shrunk, swapped
 # With short phases each column of taps is staged apart, which pays only for a few.
 _MOST_LONE_COLUMNS = 3
 
+# Of a result. Up to here the products of empty phases take less time than strided stores would.
+_MOST_WASTED_TERMS = 512
+
 
 class Axis(NamedTuple):
     """See `Axis` of conv/geometry.cuh."""
@@ -251,8 +254,10 @@ class Bundle(NamedTuple):
 def bundles_of(op: Convolution, weight: View, out: View, measures: bool) -> list[Bundle]:
     """Phases can share their products if their taps are a column apart. None, if they cannot."""
     stride, taps = op.stride[-1], weight.shape[-1]
-    if not op.transposed or op.dilation[-1] > 1 or stride == 1:
+    if not op.transposed or stride == 1:
         return []
+    if op.dilation[-1] > 1:
+        return [Bundle(0, stride)] if _bundles_empty_phases(op, weight, out, measures) else []
     longer = taps % stride
     if out.strides[CHANNEL] == 1:
         # A few passes through the copy engine's buffers beat one through patches.
@@ -269,6 +274,15 @@ def bundles_of(op: Convolution, weight: View, out: View, measures: bool) -> list
     return [
         Bundle(at, min(most, end - at)) for start, end in alike for at in range(start, end, most)
     ]
+
+
+def _bundles_empty_phases(op: Convolution, weight: View, out: View, measures: bool) -> bool:
+    """For a dilated filter, whose phases must each have all the taps of the first, or none."""
+    stride, dilation = op.stride[-1], op.dilation[-1]
+    alike = dilation % stride == 0 or (weight.shape[-1] - 1) * dilation < stride
+    terms = weight.shape[0] // op.groups * prod(weight.shape[2:])
+    fits = 8 % stride == 0 if measures else stride <= 8
+    return alike and fits and terms <= _MOST_WASTED_TERMS and out.strides[CHANNEL] != 1
 
 
 def axes_of_passes(
@@ -291,7 +305,11 @@ def axes_of_passes(
         )
         together = bundles if i == len(sizes) - 1 else []
         choices.append(list(_phases(axis, together)) if op.transposed else [axis])
-    return itertools.product(*choices)
+    # Rows that no tap reaches are filled as a whole.
+    untouched = axis._replace(taps=0, stride=1, dilation=1, padding=0)
+    for depth, height in itertools.product(*choices[:2]):
+        for width in choices[2] if depth.taps * height.taps or not op.transposed else [untouched]:
+            yield depth, height, width
 
 
 def for_shrinking(axes: tuple[Axis, ...], shrinking: Shrinking) -> tuple[Axis, ...]:

@@ -268,9 +268,12 @@ def _buffered_code(one: Pass) -> Code:
 
 def _bundling(one: Pass) -> dict[str, Any]:
     """See conv/tiled/bundles.cuh."""
+    spacing = one.op.dilation[-1] if one.bundle > 1 else 1
     return {
         "bundle": one.bundle,
         "long_phases": one.bundle - one.axes[2].short_phases,
+        "phase_spacing": spacing,
+        "last_phase": (one.weight.shape[-1] - 1) * spacing * (spacing > 1),
         "phases_outermost": one.bundle > 1 and writes_channels_last(one),
     }
 
