@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from oracle import BOUNDS
 from series_drivers import GraphDriver
 from torch import nn
 from torch.utils.flop_counter import flop_registry
@@ -81,19 +82,25 @@ def test_values_that_live_at_once_lie_apart(triples):
 
 
 def excited(self, x):
-    y = F.silu(self.norm(self.depthwise(x)))
+    y = F.silu(self.norm(self.first(x)))
     return self.mix(y * self.gate(y.mean((2, 3), keepdim=True) * 0.5).sigmoid())
 
 
-def test_squeeze_and_excitation_takes_its_mean_from_the_convolution(monkeypatch, own_plans):
-    driver = GraphDriver(monkeypatch, "sliding")
-    layers = {"depthwise": nn.Conv2d(32, 32, 3, padding=1, groups=32), "norm": nn.BatchNorm2d(32)}
+@pytest.mark.parametrize(
+    ("core", "groups", "precision"), [("sliding", 32, "float32"), ("wgmma", 1, "tf32")]
+)
+def test_squeeze_and_excitation_takes_its_mean_from_the_convolution(
+    monkeypatch, own_plans, core, groups, precision
+):
+    driver = GraphDriver(monkeypatch, core)
+    layers = {"first": nn.Conv2d(32, 32, 3, padding=1, groups=groups), "norm": nn.BatchNorm2d(32)}
     model = Net(excited, **layers, gate=nn.Conv2d(32, 32, 1), mix=nn.Conv2d(32, 4, 1))
     ours, plain = twins(model.eval())
-    x = data(2, 32, 19, 21).contiguous(memory_format=torch.channels_last)
+    x = data(2, 32, 19, 21).float().contiguous(memory_format=torch.channels_last)
+    model.float()
     driver.given = x, *model.parameters(), *model.buffers()
     with torch.no_grad():
-        assert_same(ours(x), plain(x))
-    first, rest = (each.kernel for each in driver.started[:2])
+        assert_same(ours(x).double(), plain(x.double()), BOUNDS[precision])
+    first, rest, *_ = (each.kernel for each in driver.started if each.kernel.name != "conv_pack")
     assert rest.name == "shapes_lines"
     assert (first.shrink.scope.name, first.shrink.keeps) == ("all positions", True)
