@@ -6,12 +6,12 @@
 // (kPositionBlocks).
 //
 // Three parts can each be replaced alone: the Loader (stage.cuh or copy.cuh), the Core that the
-// main loop multiplies on (cores.cuh), and the Epilogue (store.cuh or buffers.cuh).
+// main loop multiplies on (cores.cuh), and the Epilogue (store.cuh, buffers.cuh or pool.cuh).
 #include "conv/tiled/buffers.cuh"
 #include "conv/tiled/copy.cuh"
 #include "conv/tiled/merge.cuh"
+#include "conv/tiled/pool.cuh"
 #include "conv/tiled/stage.cuh"
-#include "conv/tiled/store.cuh"
 
 // The grid is a multiple of the number of channel tiles, so a block never meets another one.
 template <class Config>
@@ -62,6 +62,16 @@ DEVICE void load_tiles(const Args<Config>& args) {
 }
 
 template <class Config>
+DEVICE void clear_empty_phases(const Args<Config>& args, const WarpShare& share,
+                               Sums<Config>& sums) {
+#pragma unroll
+  for (int i = 0; i < Config::kWidth / 2; ++i) {
+    const int phase = unbundled<Config>(args.geometry, share.channel(i / 2 % 2)).phase;
+    sums[i] = is_empty_phase<Config>(phase) ? 0 : sums[i];
+  }
+}
+
+template <class Config>
 DEVICE void finish_tile(const Args<Config>& args, const Tile& tile, const WarpShare& share,
                         Sums<Config>& sums, EarlySteps<Config>& early,
                         typename Config::Epilogue& epilogue) {
@@ -73,12 +83,18 @@ DEVICE void finish_tile(const Args<Config>& args, const Tile& tile, const WarpSh
   if (epilogue.skips(share)) {
     return;
   }
+  if constexpr (Config::kPhaseSpacing > 1) {
+    clear_empty_phases(args, share, sums);
+  }
   if constexpr (!Config::kFetchesAhead) {
     early.fetch(args, tile, share);
   }
   early.apply(args, sums);
   if constexpr (Config::kMeasuresSums) {
     measure_sums(args, tile, share, sums);
+  }
+  if constexpr (kScopeOf<Config> == kAllPositions) {
+    total_sums(args, tile, share, sums);
   }
   if constexpr (Config::kNormalizes) {
     normalize_sums(args, tile, share, sums);

@@ -8,7 +8,7 @@ The menu does not depend on earlier calls, and so neither do the bits of a resul
 from collections import Counter
 from dataclasses import replace
 from functools import lru_cache
-from math import isqrt
+from math import isqrt, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +19,12 @@ from . import cost, direct
 from .boxes import Boxing, boxings
 from .cost import Choice
 from .passes import Pass
-from .sizes import Size, resized
+from .sizes import Size, resized, with_channels_last
 from .strips import Striping, stripings
 from .tables import length, row, rows, taken
+from .tile_maps import copies_input
 from .tile_search import refitted, tilings
-from .tile_shapes import OPERANDS, Tiling
+from .tile_shapes import OPERANDS, Tiling, reads_channels_last
 
 _FAMILIES = {
     Tiling: "conv_tiled",
@@ -32,7 +33,7 @@ _FAMILIES = {
     direct.Blocking: "conv_direct",
 }
 
-# A pass for `pre` takes memory too, and so must save at least this share of the time.
+# A pass over x takes memory too, and so must save at least this share of the time.
 _WORTH_A_PASS = 0.1
 
 # Of the ranked choices. It leaves room for the kernels and seatings that the model does not favour.
@@ -124,7 +125,27 @@ def separates_pre(target: Target, one: Pass) -> bool:
     plain = replace(fused, pre=())
     together, apart = (cost.cycles(way, target.card, _best(target, way)) for way in (fused, plain))
     apart += cost.pre_pass_cycles(fused, target.card)
-    return bool(apart < (1 - _WORTH_A_PASS) * together)
+    return is_worth_a_pass(apart, together)
+
+
+def turns_input(target: Target, one: Pass, passes: int) -> bool:
+    """Whether x is better copied to channels last, so that the copy engine can load it.
+
+    The copy may take half the room that the result would. `one` is the first of so many passes.
+    """
+    card = target.card
+    if one.pre or card.cores[0] != "wgmma" or reads_channels_last(one):
+        return False
+    given = resized(one, _references(card, one)[0])
+    turned = resized(replace(one, x=with_channels_last(one.x)), _references(card, one)[0])
+    if 2 * prod(given.x.shape) > prod(given.out.shape) or not copies_input(turned):
+        return False
+    before, after = (cost.own_cycles(way, card, _best(target, way)) for way in (given, turned))
+    return is_worth_a_pass(cost.turning_cycles(given, card) + passes * after, passes * before)
+
+
+def is_worth_a_pass(with_it: float, without: float) -> bool:
+    return bool(with_it < (1 - _WORTH_A_PASS) * without)
 
 
 def forget() -> None:
@@ -141,7 +162,8 @@ def _all_tables(target: Target, one: Pass) -> list[Choice]:
         boxings(one, card, target.real_bytes),
         stripings(one, card, target.real_bytes),
     )
-    return [*tables, direct.blocking(one)] if "direct" in card.cores or not tables else tables
+    has_direct = not tables or ("direct" in card.cores and not one.shrinks)
+    return [*tables, direct.blocking(one)] if has_direct else tables
 
 
 def _filled(*tables: Choice | None) -> list[Choice]:
@@ -158,7 +180,7 @@ def _offered(target: Target, one: Pass) -> list[Choice]:
     if isinstance(typical, Striping):
         return _filled(_offered_stripings(target, one, sizes))
     if not isinstance(typical, Tiling):
-        return [direct.blocking(one)]
+        return [] if one.shrinks else [direct.blocking(one)]
     models = [typical, *(_best_tiling(target, resized(one, size)) for size in sizes[1:])]
     tiled = [model for model in models if isinstance(model, Tiling)]
     return _filled(refitted(one, card, target.wide, tiled))
