@@ -32,7 +32,7 @@ def test_tour_reaches_every_family_and_core():
     }
     assert reached >= {family.__name__ for family in FAMILIES}
     assert reached >= {"Tiled with core Wgmma", "Tiled with core Mma", "Tiled with normalizes"}
-    assert reached >= {"Tiled with splits", "Tiled with epilogue has_operand=True"}
+    assert reached >= {"Tiled with splits", "Tiled with epilogue operands=1"}
     assert reached >= {"Rows with across_blocks", "Rows with across_warps"}
 
 

@@ -60,6 +60,16 @@ DEVICE Bfloat from_real<Bfloat>(Real value) {
   return {ptx::float_to_bfloat(value)};
 }
 
+template <class T>
+DEVICE Real rounded(Real value) {
+  return to_real(from_real<T>(value));
+}
+
+template <>
+DEVICE Real rounded<Bfloat>(Real value) {
+  return ptx::round_to_bfloat(value);
+}
+
 // Rounds once. Elements of up to two bytes go by way of Real, which holds them all.
 template <class To, class From>
 DEVICE To convert(From value) {

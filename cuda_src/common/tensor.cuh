@@ -83,7 +83,7 @@ struct Tensor {
   }
 
   static DEVICE Real as_stored(Real value) {
-    return to_real(from_real<T>(value));
+    return rounded<T>(value);
   }
 
   // Loads that ignore the position are unconditional, so that those of all positions can merge.

@@ -20,6 +20,7 @@ struct Args {
   ARG long long count;  // Of one group's elements.
   ARG Index total_groups;
   ARG Index channels;
+  ARG Index pitch;  // From one part of the sums to the next.
   ARG long long parts;
   Divisor groups;
   Divisor group_channels;
@@ -47,7 +48,7 @@ DEVICE void run(const Args<Config>& args) {
   for (long long i = member; i < terms; i += kMembers) {
     const auto [part, in_group] = args.group_channels.split(i);
     const Index channel = first_channel + in_group;
-    const long long place = (set * args.parts + part) * args.channels + channel;
+    const long long place = (set * args.parts + part) * args.pitch + channel;
     const Real weight = Config::kPooled ? 1 : weight_of(channel);
     const Real own_sum = args.sums[place];
     Real own_product = args.products[place];

@@ -61,17 +61,17 @@ DEVICE void run(const Args<Config>& args) {
   const Lines<Config>& lines = args.lines;
 
   const Part part = lines.own_part();
-  const Index start = part.index * lines.part_length + part.sharer * kSpan;
   const int round = lines.sharers() * kSpan;
 
   Totals totals[kChannels] = {};
   for (Index done = 0; done < lines.part_length; done += Config::kRuns * round) {
+    const Index start = lines.start_of(part, done, Config::kRuns * round) + part.sharer * kSpan;
     Site sites[Config::kRuns];
     Real runs[Config::kRuns][kRun];
     typename Config::Steps::template Fetched<kRun> operands[Config::kRuns];
 #pragma unroll
     for (int r = 0; r < Config::kRuns; ++r) {
-      sites[r] = lines.site(part, start + done + r * round);
+      sites[r] = lines.site(part, start + r * round);
       Config::Input::load(args.x, sites[r], runs[r]);
       args.steps.fetch(sites[r], operands[r]);
     }

@@ -14,6 +14,7 @@ struct Args {
   // use a piece of a large weight while it is in L2.
   Divisor sections;
   ARG int section_blocks;
+  ARG int rounds;  // Across channels, a thread takes kRuns runs so many times.
 };
 
 // A piece is one run; or, when lines are long, all the runs of a block; or, across channels, all
@@ -45,15 +46,13 @@ DEVICE Site site_of_run(const Args<Config>& args, Index block, int r) {
 }
 
 template <class Config>
-DEVICE void run(const Args<Config>& args) {
+DEVICE void apply_round(const Args<Config>& args, Index block, int round) {
   using Output = typename Config::Output;
-  const auto [in_section, section] = args.sections.split(ptx::block_index());
-  const Index block = Index(section) * args.section_blocks + in_section;
   Site sites[Config::kRuns];
   Real values[Config::kRuns][Config::kRun];
 #pragma unroll
   for (int r = 0; r < Config::kRuns; ++r) {
-    sites[r] = site_of_run(args, block, r);
+    sites[r] = site_of_run(args, block, round * Config::kRuns + r);
     Config::Input::load(args.x, sites[r], values[r]);
   }
 #pragma unroll
@@ -64,4 +63,18 @@ DEVICE void run(const Args<Config>& args) {
   for (int r = 0; r < Config::kRuns; ++r) {
     Output::store_if(sites[r].wanted, args.out, Output::address(args.out, sites[r]), values[r]);
   }
+}
+
+// Blocks go from the end to the start. The kernel before went the other way, and has left its last
+// values in L2; and so will this one for the next.
+template <class Config>
+DEVICE void run(const Args<Config>& args) {
+  const auto [in_section, section] =
+      args.sections.split(ptx::block_count() - 1 - ptx::block_index());
+  const Index block = Index(section) * args.section_blocks + in_section;
+  int round = 0;
+#pragma unroll 1
+  do {
+    apply_round(args, block, round);
+  } while (Config::kAcrossChannels && ++round < args.rounds);
 }

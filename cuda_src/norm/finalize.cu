@@ -14,6 +14,7 @@ struct Args {
   ARG Index total_groups;
   ARG Index channels;
   ARG long long parts;
+  ARG long long all_parts;  // Of all sets. The last may have fewer than the others.
   Divisor groups;
   Divisor group_channels;
 };
@@ -29,9 +30,10 @@ DEVICE void run(const Args<Config>& args) {
   const Index first_channel = group * group_channels;
 
   const Moments* partials = args.partials + set * args.parts * args.channels + first_channel;
+  const long long parts = lesser(args.parts, args.all_parts - set * args.parts);
   Moments total = {};
 #pragma unroll 4
-  for (long long i = member; i < args.parts * group_channels; i += kTeam) {
+  for (long long i = member; i < parts * group_channels; i += kTeam) {
     const auto [part, channel] = args.group_channels.split(i);
     total = merge(total, partials[part * args.channels + channel]);
   }

@@ -31,6 +31,13 @@ struct Lines {
     return Config::kAcrossChannels ? rows : Config::kLanes;
   }
 
+  // Across channels the parts take turns along the line, a stretch at a time. So the whole grid
+  // moves through memory in its order, and leaves the end in L2.
+  DEVICE Index start_of(const Part& part, Index done, int stretch) const {
+    return Config::kAcrossChannels ? done * Index(parts.value) + part.index * stretch
+                                   : part.index * part_length + done;
+  }
+
   // Neighbouring threads take parts that are neighbours in memory.
   DEVICE Part own_part() const {
     if constexpr (Config::kAcrossChannels) {

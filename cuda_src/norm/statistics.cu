@@ -20,16 +20,16 @@ DEVICE void run(const Args<Config>& args) {
   const Lines<Config>& lines = args.lines;
 
   const Part part = lines.own_part();
-  const Index start = part.index * lines.part_length + part.sharer * kSpan;
   const int round = lines.sharers() * kSpan;
 
   Moments totals[kChannels] = {};
   for (Index done = 0; done < lines.part_length; done += Config::kRuns * round) {
+    const Index start = lines.start_of(part, done, Config::kRuns * round) + part.sharer * kSpan;
     Real values[kChannels][1][kCount];
     bool valid[kCount];
 #pragma unroll
     for (int r = 0; r < Config::kRuns; ++r) {
-      const Site site = lines.site(part, start + done + r * round);
+      const Site site = lines.site(part, start + r * round);
       Real run[Config::kRun];
       Config::Input::load(args.x, site, run);
       args.pre.apply(site, run);

@@ -29,6 +29,17 @@ DEVICE unsigned short float_to_bfloat(float value) {
 #endif
 }
 
+// Converting a pair is several times as quick as converting one value.
+DEVICE float round_to_bfloat(float value) {
+#if __CUDA_ARCH__ >= 800
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits);
+#else
+  return __uint_as_float(unsigned(float_to_bfloat(value)) << 16);
+#endif
+}
+
 // The rest feeds tensor cores, from sm_80. A pair has `first` in its low 16 bits.
 
 DEVICE unsigned half_pair(float first, float second) {

@@ -1,9 +1,9 @@
 """Turns the arguments of a public call into a checked Problem."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Number as AnyNumber
 from typing import Any
 
 from .._problem import complex_numbers, conv, functions, jumps, norm, precision, scalars, shapes
@@ -189,9 +189,9 @@ class Checker:
         strides = dense_strides(self.shape, axis_order(len(self.shape), channels_last))
         return Layout(self.shape[unbatched:], strides[unbatched:], self._settle_types())
 
-    def problem(self) -> Problem:
+    def problem(self, backward: bool = False) -> Problem:
         """For a caller that only looks at the graph."""
-        return self._problem(self._settle_types(), len(self.arguments.arrays))
+        return self._problem(self._settle_types(), len(self.arguments.arrays), backward)
 
     def finish(self, out: object) -> Prepared:
         arguments, layout = self.arguments, self.result_layout()
@@ -203,7 +203,7 @@ class Checker:
         tracked = arguments.tracked_slots()
         check_differentiable(problem, tracked)
         result = layout if out is None else None
-        return arguments.prepare(problem, self._numbers(), result, recorded=bool(tracked))
+        return arguments.prepare(problem, self.numbers(), result, recorded=bool(tracked))
 
     def finish_gradients(
         self,
@@ -226,7 +226,7 @@ class Checker:
         check_differentiable(problem, dict(targets))
         problem = with_kept(problem, [(each, slot_of("a saved tensor", a)) for each, a in kept])
         task = Gradients(problem, targets, tuple(slot_of("a gradient", each) for each in terms))
-        return arguments.prepare(task, self._numbers(), None)
+        return arguments.prepare(task, self.numbers(), None)
 
     def finish_weight_gradient(
         self, size: object, upstream: object, asked: object, settings: conv.Settings
@@ -249,7 +249,7 @@ class Checker:
         problem = self._problem(dtype, gradient.slot, backward=True)
         task = Gradients(problem, ((weight.slot, weight.slot),))
         result = Layout(shape, dense_strides(shape), dtype)
-        return arguments.prepare(task, self._numbers(), result)
+        return arguments.prepare(task, self.numbers(), result)
 
     def _problem(self, dtype: str, out: int, backward: bool = False) -> Problem:
         """Only the forward kernels can use a wide parameter in float32 arithmetic."""
@@ -259,7 +259,7 @@ class Checker:
             self._round_operands_to("float64")
         return Problem(self.input_shape, jumps.with_exact_quotients(self.nodes), dtype, out, wide)
 
-    def _numbers(self) -> list[float]:
+    def numbers(self) -> list[float]:
         return jumps.as_compared(self.scalars, self.nodes, self.x.dtype, self.wide)
 
     def _convolution(
@@ -408,7 +408,7 @@ class Checker:
             self.then(functions.add if adds else functions.multiply, operand)
 
     def _function(self, name: str, step: Traced, role: Role) -> None:
-        counted = sum(isinstance(each, numbers.Number) for each in step.operands)
+        counted = sum(isinstance(each, AnyNumber) for each in step.operands)
         step_rules.check_function_size(name, len(step.code), len(step.operands) - counted, counted)
         start = len(self.nodes)
         inputs: dict[int, Any] = {i: Value(start + i) for i in range(len(step.code))}
@@ -434,7 +434,7 @@ class Checker:
     def _operand(
         self, name: str, value: object, role: Role, axis: int | None = None
     ) -> Argument | Number:
-        if isinstance(value, numbers.Number):
+        if isinstance(value, AnyNumber):
             if axis is not None:
                 raise ValueError(f"{name} must be a 1-D array when axis is given, got {value}")
             return self._factor(scalars.real(name, value))

@@ -32,13 +32,20 @@ def spread(builder: Builder, op: Adjoint, x: View, weight: View, target: View) -
         two_pass.apply(builder, found, rescaling, target)
 
 
+def plain_adjoint(
+    builder: Builder, op: Convolution, filters: Shape, shape: Shape
+) -> Convolution | None:
+    """The one that gives the gradient of an input of this shape, unless that must be gathered."""
+    transposed = op.adjoint(shape)
+    is_plain = transposed.result_shape == shape and not _axes_apart(builder, op, filters)
+    return transposed if is_plain else None
+
+
 def input_gradient(
     builder: Builder, op: Convolution, gradient: View, weight: View, target: View, post: Chain = ()
 ) -> None:
     """`target` must fold. `post` comes on the way to it."""
-    transposed = op.adjoint(target.shape)
-    apart = _axes_apart(builder, op, weight.shape)
-    if not apart and transposed.result_shape == target.shape:
+    if transposed := plain_adjoint(builder, op, weight.shape, target.shape):
         Convolver(builder, transposed, gradient, weight, [], post, target, None).launch()
         return
     if post:
@@ -48,6 +55,7 @@ def input_gradient(
         two_pass.apply(builder, found, post, target)
         return
 
+    transposed, apart = op.adjoint(target.shape), _axes_apart(builder, op, weight.shape)
     taps = (*weight.shape[2 : 2 + apart], *[1] * (len(op.stride) - apart))
     sources = (*gradient.shape[2 : 2 + apart], *transposed.result_shape[2 + apart :])
     ones = (1,) * apart

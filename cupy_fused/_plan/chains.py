@@ -19,7 +19,7 @@ MOST_FUSED_STEPS = 16
 class Step:
     nodes: Nodes
     results: tuple[Any, ...]
-    """Only the step of grad/sums.cu has more than one."""
+    """Only a step whose results are summed has more than one."""
 
     @classmethod
     def of(cls, op: Operation, *operands: Any) -> "Step":
@@ -48,7 +48,8 @@ class Step:
     @property
     def waits_for_patch(self) -> bool:
         """In `post`: whether it needs positions, or is too long to unroll over a tile's sums."""
-        return self.varies_along(INNER) or self.branches > 0 or len(self.nodes) > MOST_FUSED_STEPS
+        is_long = self.branches > 0 or len(self.nodes) > MOST_FUSED_STEPS
+        return self.varies_along(INNER) or is_long or len(self.results) > 1
 
     def varies_along(self, axis: int) -> bool:
         return any(operand.strides[axis] for operand in self.operands)

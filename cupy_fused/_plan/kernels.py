@@ -363,7 +363,8 @@ class PlainEpilogue(Part):
 
 @dataclass(frozen=True, kw_only=True)
 class BufferedEpilogue(Part):
-    has_operand: bool
+    operands: int
+    sums: bool = False
     has_long_steps: bool = False
 
 

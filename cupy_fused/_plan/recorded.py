@@ -23,20 +23,20 @@ class _Keeper(_Planner):
         self, builder: Builder, slots: Slots, problem: Problem, x: View, out: View
     ) -> None:
         super().__init__(builder, slots, problem, x, out)
-        self.kept, self.tables = slots.kept(problem)
+        self.waiting, self.tables = slots.kept(problem)
 
     @property
     def place(self) -> int:
         return len(self.problem.nodes) - sum(map(len, self.sections))
 
     def has_room(self, chain: Chain) -> bool:
-        return self.place not in self.kept and super().has_room(chain)
+        return self.place not in self.waiting and super().has_room(chain)
 
     def destination(self, shape: Shape, cuts: tuple[int, int] | None = None) -> View:
-        return self.kept.pop(self.place, None) or super().destination(shape, cuts)
+        return self.waiting.pop(self.place, None) or super().destination(shape, cuts)
 
     def convolve(self, op: Convolution, inputs: tuple[object, Argument]) -> None:
-        if not self.kept:
+        if not self.waiting:
             super().convolve(op, inputs)
             return
         post = self.following_steps(op.result_shape)

@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from . import conv
-from .functions import relu, where
+from .functions import leaky_relu, relu, where
 from .kept import Kept
 from .layout import Shape
 from .operations import Convolution, Expression
@@ -12,11 +12,30 @@ from .problem import Problem
 from .terms import Function
 from .values import Argument, Node
 
-_known_relu = Function(
-    "relu",
-    expression=lambda x, result: relu(x),
-    derivatives=(lambda g, x, result: where(result <= 0, 0, g),),
+# These take their slopes from their result, which is their last input.
+_KNOWN = {
+    relu: Function(
+        "relu",
+        expression=lambda x, result: relu(x),
+        derivatives=(lambda g, x, result: where(result <= 0, 0, g),),
+    ),
+    leaky_relu: Function(
+        "leaky_relu",
+        expression=lambda x, slope, result: leaky_relu(x, slope),
+        derivatives=(lambda g, x, slope, result: where(result > 0, g, g * slope),),
+    ),
+}
+
+added_bias = Function("bias", expression=lambda x, bias: x, derivatives=(lambda g, x, bias: g,) * 2)
+"""Of a bias that the value already has."""
+
+receives = Function(
+    "other gradient",
+    expression=lambda x, term: x,
+    derivatives=(lambda g, x, term: g + term,),
+    mixes=True,
 )
+"""Marks a value that was also used elsewhere, and adds the gradient from there."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,14 +58,16 @@ class Gradients:
 
 def with_kept(problem: Problem, kept: Sequence[tuple[Kept, int]]) -> Problem:
     """For its gradients. Each comes with its slot."""
-    for slot in (slot for each, slot in kept if each.kind == "result"):
+    for slot in (slot for each, slot in kept if each.is_result):
         problem = with_known_result(problem, slot)
-    return replace(problem, kept=tuple(each for each in kept if each[0].kind != "result"))
+    return replace(problem, kept=tuple(each for each in kept if not each[0].is_result))
 
 
 def with_known_result(problem: Problem, slot: int) -> Problem:
-    """Its last operation, a ReLU, takes its slope from the result in this slot."""
-    last = Node(_known_relu, (*problem.nodes[-1].inputs, Argument(slot, None)))
+    """Its last operation, a plain or leaky ReLU, takes its slope from the result in this slot."""
+    op, inputs = problem.nodes[-1]
+    assert isinstance(op, Function)
+    last = Node(_KNOWN[op], (*inputs, Argument(slot, None)))
     return replace(problem, nodes=(*problem.nodes[:-1], last))
 
 

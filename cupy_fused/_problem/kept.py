@@ -15,6 +15,10 @@ class Kept(NamedTuple):
     dtype: str
 
     @property
+    def is_result(self) -> bool:
+        return self.kind == "result"
+
+    @property
     def is_table(self) -> bool:
         return self.kind in ("batch", "sample")
 

@@ -1,7 +1,7 @@
 """A graph of named values: a node applies one operation to earlier values, arrays and numbers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -135,9 +135,24 @@ def sections(nodes: Sequence[Node]) -> list[Nodes]:
 
 def part_of(nodes: Sequence[Node], start: int, end: int) -> Nodes:
     """Whole sections, as a graph of their own."""
-    return tuple(_shifted(node, start) for node in nodes[start:end])
+    return moved(nodes[start:end], -start)
 
 
-def _shifted(node: Node, by: int) -> Node:
-    inputs = (Value(each.index - by) if type(each) is Value else each for each in node.inputs)
-    return Node(node.op, tuple(inputs))
+def moved(nodes: Sequence[Node], by: int) -> Nodes:
+    """For a place in a graph where so many more nodes come before them."""
+    return _renamed(nodes, lambda each: Value(each.index + by) if type(each) is Value else each)
+
+
+def renumbered(
+    nodes: Sequence[Node], slot_of: Callable[[int], int], number_of: Callable[[int], int]
+) -> Nodes:
+    def name_of(each: Any) -> Any:
+        if type(each) is Argument:
+            return Argument(slot_of(each.slot), each.first_axis)
+        return Number(number_of(each.slot)) if type(each) is Number else each
+
+    return _renamed(nodes, name_of)
+
+
+def _renamed(nodes: Sequence[Node], name_of: Callable[[Any], Any]) -> Nodes:
+    return tuple(Node(op, tuple(map(name_of, inputs))) for op, inputs in nodes)

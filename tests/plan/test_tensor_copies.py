@@ -82,7 +82,7 @@ def test_each_width_of_one_kernel(hopper_path, among, mode, halved):
         among(lambda a, wanted=wanted: wanted.items() <= a.seating._asdict().items())
         kernels.add(checked_kernel(conv, x, weight, bias, post=post, precision=precision))
     (kernel,) = kernels
-    assert kernel.epilogue == BufferedEpilogue(has_operand=True)
+    assert kernel.epilogue == BufferedEpilogue(operands=1)
 
 
 @pytest.mark.parametrize("resident", [False, True])

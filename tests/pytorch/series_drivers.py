@@ -1,6 +1,7 @@
 """Mock drivers on which a fused model runs its series, with CPU tensors."""
 
 import ctypes
+from dataclasses import replace
 from types import SimpleNamespace
 
 import emulator
@@ -8,6 +9,9 @@ import torch
 from fake_card import FakeDriver, Started, _views, foreign
 
 from cupy_fused import _host
+from cupy_fused._problem.gradients import Gradients
+from cupy_fused._problem.terms import Function
+from cupy_fused._problem.values import Argument, Node, Value, moved
 from cupy_fused._runtime import driver_graphs, launches, series
 from cupy_fused.torch._graph import gathering, launcher, private, warming
 
@@ -127,4 +131,34 @@ class NumPyDriver(GraphDriver):
         layouts = prepared.layouts
         assert not any(a % each.alignment for a, each in zip(pointers, layouts, strict=False))
         dtypes = [each.dtype for each in layouts]
-        _host.compute(prepared.problem, _views(prepared, pointers), dtypes, prepared.scalars)
+        task, given = prepared.problem, (_views(prepared, pointers), dtypes, prepared.scalars)
+        if isinstance(task, Gradients):
+            _host.compute(replace(task, forward=_reading_kept(task.forward)), *given)
+            return
+        for value, slot in _kept_values(task):
+            nodes = tuple(map(_without_updates, task.nodes[:value]))
+            _host.compute(replace(task, nodes=nodes, out=slot, kept=()), *given)
+        _host.compute(task, *given)
+
+
+_REPLACED = Function("kept", expression=lambda x, kept: kept, derivatives=(lambda g, x, kept: g,))
+
+
+def _kept_values(problem):
+    """NumPy itself neither writes nor reads them."""
+    return sorted((each.value, slot) for each, slot in problem.kept if not each.is_table)
+
+
+def _without_updates(node):
+    updated = node.op.updated
+    return node._replace(
+        inputs=tuple(None if i in updated else a for i, a in enumerate(node.inputs))
+    )
+
+
+def _reading_kept(problem):
+    nodes = problem.nodes
+    for value, slot in reversed(_kept_values(problem)):
+        reading = Node(_REPLACED, (Value(value), Argument(slot, None)))
+        nodes = (*nodes[:value], reading, *moved(nodes[value:], 1))
+    return replace(problem, nodes=nodes)

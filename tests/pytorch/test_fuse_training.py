@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from twins import Net, assert_same, compare_training, data, twins
 
+from cupy_fused._plan.backward import keeping
 from cupy_fused.torch import backend
 from cupy_fused.torch._graph import launcher, private, training
 
@@ -58,6 +59,13 @@ def lengths(monkeypatch):
     return found
 
 
+def emulating(monkeypatch, core):
+    driver = GraphDriver(monkeypatch, core)
+    driver.given = []
+    monkeypatch.setattr(launcher, "_pointer_of", lambda a: driver.given.append(a) or a.data_ptr())
+    return driver
+
+
 def traced(graph, inputs, *_):
     from torch._dynamo.backends.debugging import aot_eager
 
@@ -82,14 +90,71 @@ def test_a_model_is_one_node_with_eagers_gradients(device, lengths, name, route,
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_kernels_read_what_the_forward_pass_has_kept(name, monkeypatch, own_plans):
-    driver = GraphDriver(monkeypatch)
-    driver.given = []
-    monkeypatch.setattr(launcher, "_pointer_of", lambda a: driver.given.append(a) or a.data_ptr())
+    driver = emulating(monkeypatch, "direct")
     ours, plain = twins(MODELS[name]())
     compare_training(ours, plain, data(2, 4, 5, 6))
     names = [each.kernel.name for each in driver.started]
     # The group norm follows a convolution that is cheap to compute again.
     assert names.count("norm_finalize") == {"residual": 5, "branches": 2}[name]
+
+
+class Wide(nn.Module):
+    """Its layers are wide enough for the copy engine, and have each kind of step between them."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.Conv2d(16, 16, 3 - i % 2 * 2, padding=1 - i % 2) for i in range(5)
+        )
+        self.norms = nn.ModuleList(norm(16) for _ in range(2))
+
+    def forward(self, x):
+        first, second, third, fourth, last = self.layers
+        y = F.silu(self.norms[0](first(x)))
+        y = (self.norms[1](second(y)) + x).tanh()
+        return last(y + fourth(F.leaky_relu(third(y), 0.9)))
+
+
+def grouped(channels):
+    return nn.GroupNorm(2, channels)
+
+
+def check_against_float64(model, x, device="cpu"):
+    """Under autocast, each gradient is about as close as eager PyTorch's."""
+    ours, plain = (
+        each.to(device, torch.float32, memory_format=torch.channels_last) for each in twins(model)
+    )
+    x, upstream = x.to(device, memory_format=torch.channels_last), None
+    outcomes = []
+    for each, dtype in (
+        (copy.deepcopy(plain).double(), torch.float64),
+        (ours, torch.bfloat16),
+        (plain, torch.bfloat16),
+    ):
+        given = x.bfloat16().to(dtype).requires_grad_()
+        with torch.autocast(device, torch.bfloat16):
+            y = each(given)
+        upstream = torch.randn_like(y) if upstream is None else upstream
+        outcomes.append(torch.autograd.grad(y, [given, *each.parameters()], upstream.to(y)))
+    for right, own, eager in zip(*outcomes, strict=True):
+        assert (own - right).norm() <= max(2 * (eager - right).norm(), 0.02 * right.norm())
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, grouped])
+def test_the_next_layers_kernel_takes_a_norms_sums(norm, monkeypatch, own_plans):
+    driver = emulating(monkeypatch, "wgmma")
+    monkeypatch.setattr(keeping, "_PASSES_BEFORE_NORM", 0)
+    check_against_float64(Wide(norm), data(2, 16, 9, 11))
+    epilogues = [getattr(each.kernel, "epilogue", None) for each in driver.started]
+    summing = [each.operands for each in epilogues if getattr(each, "sums", False)]
+    assert summing == [0, 1, 3, 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, grouped])
+@pytest.mark.parametrize("shape", [(2, 16, 9, 11), (37, 16, 61, 67)])
+def test_mixed_precision_on_a_card(norm, shape):
+    check_against_float64(Wide(norm), data(*shape), "cuda")
 
 
 def heads(self, x):
@@ -165,7 +230,7 @@ def test_a_frozen_part_gets_no_gradients_and_a_changed_weight_is_noticed(device)
 def test_200_steps_follow_eagers_losses(dtype):
     """The curves part by rounding alone, so eager's in float64 says how far is too far."""
     widen, narrow = nn.Conv2d(3, 4, 3, padding=1), nn.Conv2d(4, 3, 3, padding=1)
-    model = nn.Sequential(widen, Block(), Block(norm=lambda size: nn.GroupNorm(2, size)), narrow)
+    model = nn.Sequential(widen, Block(), Block(norm=grouped), narrow)
     ours, plain = (each.float().cuda() for each in twins(model))
     exact = copy.deepcopy(plain).double()
     clean = F.avg_pool2d(torch.randn(200 * 8, 3, 36, 36, device="cuda"), 5, 1) * 5

@@ -36,7 +36,7 @@ _TEXTS = [
     ("Tiled", "loader", "channels_last=True channels_last=False"),
     ("Tiled", "loader", "maps_weights=True maps_weights=False"),
     ("Tiled", "epilogue", "channels_last=True channels_last=False"),
-    ("Tiled", "epilogue", "has_operand=True has_operand=False has_long_steps=True"),
+    ("Tiled", "epilogue", "operands=0 operands=1 operands=2 sums=True has_long_steps=True"),
     ("Tiled", "epilogue", "PoolEpilogue PlainEpilogue"),
     ("Tiled", "shrink", "positions windows some softmax layer rms rows=2"),
     ("Sliding", "shrink", "positions windows"),

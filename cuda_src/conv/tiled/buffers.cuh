@@ -2,19 +2,24 @@
 //
 // A warpgroup finishes its sums where they are, a pass of positions at a time, and leaves them in
 // one of its buffers. The engine stores that while the next pass is finished, or the next tile is
-// multiplied. An operand of the result's size, such as a residual, arrives in the same buffer some
-// passes ahead.
+// multiplied. Operands of the result's size, such as a residual, arrive in the same buffer some
+// passes ahead, and the result takes the place of the first.
+//
+// With kSums, `post` has two further results: a term and its factor. The sums of the terms and of
+// the products go to the partials, as grad/sums.cu would give them.
 #pragma once
 
 #include "conv/tiled/copy.cuh"
 #include "conv/tiled/measure.cuh"
 
-// Stands for the `Tensor` of that operand. The site's inner index is a place in shared memory.
-template <class T>
+[[maybe_unused]] constexpr int kOperandBytes = 8192;
+
+// Stands for the `Tensor` of such an operand. The site's inner index is a place in shared memory.
+template <class T, int kOperand>
 struct Buffered {
   template <class Value>
   static DEVICE void load(const View&, Site site, Value (&run)[1]) {
-    run[0] = convert<Value>(shared_at<T>(site.inner + site.ahead));
+    run[0] = convert<Value>(shared_at<T>(site.inner + site.ahead + kOperand * kOperandBytes));
   }
 };
 
@@ -22,17 +27,25 @@ template <class Config>
 class BufferedEpilogue {
   using Output = typename Config::Output;
   using Element = typename Output::Element;
-  static constexpr bool kHasOperand = Config::EpilogueSettings::kHasOperand;
+  static constexpr int kOperands = Config::EpilogueSettings::kOperands;
+  static constexpr bool kHasOperand = kOperands > 0;
+  static constexpr bool kSums = Config::EpilogueSettings::kSums;
   static constexpr bool kHasLongSteps = Config::EpilogueSettings::kHasLongSteps;
 
-  // A buffer is [sheet][position][128 bytes of channels], swizzled.
-  static constexpr int kBufferBytes = 8192;
+  // A buffer is [operand][sheet][position][128 bytes of channels], swizzled.
+  static constexpr int kBufferBytes = greater(kOperands, 1) * kOperandBytes;
   static constexpr int kRowBytes = 128;
   static constexpr int kRowChannels = kRowBytes / sizeof(Element);
   static constexpr int kSheets = kBlockChannels / kRowChannels;
-  static constexpr int kSheetBytes = kBufferBytes / kSheets;
+  static constexpr int kSheetBytes = kOperandBytes / kSheets;
   static constexpr int kPositions = kSheetBytes / kRowBytes;
   static constexpr int kValues = kPositions / 2;
+
+  // Of a thread's two channels.
+  struct Totals {
+    Real sums[2];
+    Real products[2];
+  };
 
  public:
   static DEVICE void set_up(const Args<Config>& args) {
@@ -59,20 +72,21 @@ class BufferedEpilogue {
       const WarpShare share = share_of(args, tile, seat);
       if (is_requester() && !skips(share)) {
         for (int pass = 0; pass < lesser(passes(), args.shared.buffers - 1); ++pass) {
-          request_operand(tile, share, pass);
+          request_operands(tile, share, pass);
         }
       }
     }
   }
 
   DEVICE void store(const Tile& tile, const WarpShare& share, const Sums<Config>& sums) {
+    Totals totals = {};
 #pragma unroll 1
     for (int pass = 0; pass < passes(); ++pass) {
       const int buffer = offset_of(present);
       if constexpr (kHasOperand) {
         ptx::barrier_wait(barrier_of(present), lap);
       }
-      finish_pass(tile, share, sums, pass, buffer);
+      finish_pass(tile, share, sums, pass, buffer, totals);
       ptx::fence_async_proxy();
       if (is_storer()) {
         ptx::wait_for_own_stores();
@@ -81,10 +95,13 @@ class BufferedEpilogue {
       send(tile, share, pass, buffer);
       const int later = pass + args.shared.buffers - 1;
       if (kHasOperand && is_requester() && later < passes()) {
-        request_operand(tile, share, later);
+        request_operands(tile, share, later);
       }
       present = after(present);
       lap ^= present == 0;
+    }
+    if constexpr (kSums) {
+      post_totals(tile, share, totals);
     }
   }
 
@@ -97,7 +114,7 @@ class BufferedEpilogue {
  private:
   // Registers cannot be indexed. Long steps work on a copy, so that their code stands only once.
   DEVICE void finish_pass(const Tile& tile, const WarpShare& share, const Sums<Config>& sums,
-                          int pass, int buffer) const {
+                          int pass, int buffer, Totals& totals) const {
     float values[kValues][1];
 #pragma unroll
     for (int known_pass = 0; known_pass < Config::kWidth / kPositions; ++known_pass) {
@@ -107,17 +124,17 @@ class BufferedEpilogue {
           values[i][0] = sums[known_pass * kValues + i];
         }
         if constexpr (!kHasLongSteps) {
-          finish(tile, share, values, buffer);
+          finish(tile, share, values, pass, buffer, totals);
         }
       }
     }
     if constexpr (kHasLongSteps) {
-      finish(tile, share, values, buffer);
+      finish(tile, share, values, pass, buffer, totals);
     }
   }
 
   DEVICE void finish(const Tile& tile, const WarpShare& share, float (&values)[kValues][1],
-                     int buffer) const {
+                     int pass, int buffer, Totals& totals) const {
     // Sum i is at row 8 (i / 4) + 2 (lane % 4) + i % 2, and the swizzle repeats after 8 rows.
     const auto site = [&](int i) {
       const int half = i / 2 % 2;
@@ -128,13 +145,41 @@ class BufferedEpilogue {
       return Site{tile.panel, share.existing_channel(half), buffer + swizzled(place, kRowBytes),
                   true, i / 4 * 8 * kRowBytes};
     };
+    if constexpr (kSums) {
+      const OutputBits<Config, kPositions> outputs(args, tile, share, pass * kPositions);
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) {
-      args.sink.post.apply(site(i), values[i]);
+      for (int i = 0; i < kValues; ++i) {
+        typename Config::Post::template Fetched<1> fetched;
+        args.sink.post.fetch(site(i), fetched);
+        const auto results = args.sink.post.results(values[i][0], fetched, 0);
+        values[i][0] = results.value[0];
+        if (outputs.is_output(i)) {
+          totals.sums[i / 2 % 2] += results.value[1];
+          totals.products[i / 2 % 2] += results.value[1] * results.value[2];
+        }
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        args.sink.post.apply(site(i), values[i]);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       shared_at<Element>(site(i).inner + site(i).ahead) = convert<Element>(values[i][0]);
+    }
+  }
+
+  DEVICE void post_totals(const Tile& tile, const WarpShare& share, Totals& totals) const {
+    const Partials& partials = args.sink.partials;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      sum_pair<4>(totals.sums[half], totals.products[half]);
+      if (ptx::lane_index() % 4 == 0 && share.channel(half) < share.channel_end) {
+        Real* sum = &partials.total(tile.panel, share.part, share.channel(half));
+        sum[0] = totals.sums[half];
+        sum[partials.channels / 2] = totals.products[half];
+      }
     }
   }
 
@@ -177,15 +222,19 @@ class BufferedEpilogue {
     }
   }
 
-  DEVICE void request_operand(const Tile& tile, const WarpShare& share, int pass) {
+  DEVICE void request_operands(const Tile& tile, const WarpShare& share, int pass) {
     const unsigned barrier = barrier_of(requested);
     Pixel pixel = first_pixel(tile, share, pass);
     if (ptx::is_elected()) {
       ptx::barrier_expect(barrier, kBufferBytes);
 #pragma unroll
       for (int sheet = 0; sheet < kSheets; ++sheet, pixel.channel += kRowChannels) {
-        const unsigned target = ptx::shared_address(offset_of(requested) + sheet * kSheetBytes);
-        ptx::load_pixels<Config::kRank>(target, args.maps.operand, pixel, {0, 0, 0}, barrier);
+#pragma unroll
+        for (int operand = 0; operand < kOperands; ++operand) {
+          const int place = offset_of(requested) + operand * kOperandBytes + sheet * kSheetBytes;
+          ptx::load_pixels<Config::kRank>(ptx::shared_address(place), args.maps.operands[operand],
+                                          pixel, {0, 0, 0}, barrier);
+        }
       }
       ptx::barrier_arrive(barrier);
     }

@@ -56,30 +56,32 @@ class EarlySteps {
   typename Config::Early::template Fetched<1> of_half[2];
 };
 
-// Which of a thread's sums are not junk.
-template <class Config>
+// Which of a thread's sums are not junk, at kPositions from the warp's `first`.
+template <class Config, int kPositions = Config::kWidth>
 class OutputBits {
  public:
-  static constexpr int kWords = Config::kWidth / 32;
+  static constexpr int kWords = kPositions / 32;
 
-  DEVICE OutputBits(const Args<Config>& args, const Tile& tile, const WarpShare& share) {
+  DEVICE OutputBits(const Args<Config>& args, const Tile& tile, const WarpShare& share,
+                    int first = 0) {
     const Geometry& geometry = args.geometry;
     const Index columns =
         lesser(Index(args.tiling.strip_width.value), geometry.width.output_size - tile.column);
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
+      const int start = first + 32 * word;
       const Coordinates at =
-          coordinates_of(args, tile, share.first_position + 32 * word + ptx::lane_index());
+          coordinates_of(args, tile, share.first_position + start + ptx::lane_index());
       outputs[word] =
-          ptx::lanes_where(32 * word < width_of(args) && at.in_panel && at.point.x < columns &&
+          ptx::lanes_where(start < width_of(args) && at.in_panel && at.point.x < columns &&
                            at.point.y < geometry.height.output_size);
       if constexpr (Config::kBundle > 1) {
         const Index column = tile.column + at.point.x;
         const int phase = share.channel(0) % Config::kBundle;
-        const unsigned first = ptx::lanes_where(column == 0);
-        const unsigned last = ptx::lanes_where(column == geometry.width.output_size - 1);
-        outputs[word] &= ~(phase < args.bundle.first_phase ? first : 0);
-        outputs[word] &= ~(phase < args.bundle.phase_end ? 0 : last);
+        const unsigned starts = ptx::lanes_where(column == 0);
+        const unsigned ends = ptx::lanes_where(column == geometry.width.output_size - 1);
+        outputs[word] &= ~(phase < args.bundle.first_phase ? starts : 0);
+        outputs[word] &= ~(phase < args.bundle.phase_end ? 0 : ends);
       }
     }
   }

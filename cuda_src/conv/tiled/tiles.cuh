@@ -69,7 +69,7 @@ struct TensorMaps {
   TensorMap input;
   TensorMap weights;
   TensorMap result;
-  TensorMap operand;
+  TensorMap operands[3];
 };
 
 struct NoMaps {

@@ -7,13 +7,13 @@ from collections.abc import Container, Sequence
 from itertools import accumulate
 from math import prod
 
-from ..._problem.functions import add, bias, relu
+from ..._problem.functions import add, bias, leaky_relu, relu
 from ..._problem.gradients import with_known_result
 from ..._problem.kept import Kept
 from ..._problem.layout import COMPLEX_TYPES, ITEM_SIZES, WIDE_TYPES, Layout, Shape
 from ..._problem.operations import ChannelNorm, Convolution, NormInputs, StoredNorm
 from ..._problem.problem import Problem
-from ..._problem.values import Argument, Nodes, Value, leaves, sections
+from ..._problem.values import Argument, Nodes, Number, Value, leaves, sections
 from ..chains import Step
 from .derivation import Derivation
 
@@ -28,18 +28,23 @@ _UNKNOWN = Argument(-1, None)
 
 
 def kept_of(
-    problem: Problem, layouts: Sequence[Layout], wanted: Container[int], as_pytorch: bool = False
+    problem: Problem,
+    layouts: Sequence[Layout],
+    wanted: Container[int],
+    as_pytorch: bool = False,
+    numbers: Sequence[float] = (),
 ) -> tuple[Kept, ...]:
     """`as_pytorch` also allows what PyTorch's layers keep: a ReLU's result, and float16 sums.
 
-    A function's caller may overwrite the first, and the second may overflow.
+    A function's caller may overwrite the first, and the second may overflow. With the call's
+    `numbers`, nobody overwrites a leaky ReLU's result either.
     """
     widens = not problem.wide and any(each.dtype in WIDE_TYPES for each in layouts)
     alone = any(node.op.stands_alone for node in problem.nodes)
     if widens or alone or problem.dtype in COMPLEX_TYPES or any(0 in a for a in problem.shapes):
         return ()
     kept = []
-    if as_pytorch and _result_tells_slope(problem):
+    if as_pytorch and _result_tells_slope(problem, numbers):
         kept.append(Kept(len(problem.nodes), "result", True, problem.dtype))
         problem = with_known_result(problem, _UNKNOWN.slot)
     parts, reached = sections(problem.nodes), problem.dependents(wanted)
@@ -74,7 +79,7 @@ def kept_of(
 
 def unread_slots(problem: Problem, wanted: Container[int], kept: Sequence[Kept]) -> set[int]:
     """Of terms that are added so late that no gradient depends on their values."""
-    parts = sections(problem.nodes[: -1 if any(a.kind == "result" for a in kept) else None])
+    parts = sections(problem.nodes[: -1 if any(a.is_result for a in kept) else None])
     while parts and (
         only_adds(parts[-1]) or not (leaves(parts[-1], Argument) or needs_value(parts[-1], wanted))
     ):
@@ -111,10 +116,15 @@ def needs_value(section: Nodes, wanted: Container[int]) -> bool:
     return derivation.step(derivation.gradient(0), *map(derivation.gradient_of, arrays)).uses_entry
 
 
-def _result_tells_slope(problem: Problem) -> bool:
-    """Whether it ends with a ReLU, but for one after a norm, whose input is read anyway."""
-    ops = [node.op for node in problem.nodes[-2:]]
-    return ops[-1:] == [relu] and (ops[0].pointwise or isinstance(ops[0], Convolution))
+def _result_tells_slope(problem: Problem, numbers: Sequence[float]) -> bool:
+    """Whether its sign is that of the last step's input, unless a norm needs that input anyway."""
+    if not problem.nodes:
+        return False
+    op, (_, *settings) = problem.nodes[-1]
+    slopes = [numbers[each.slot] for each in settings if type(each) is Number and numbers]
+    before = problem.nodes[-2:][0].op
+    keeps_sign = op is relu or (op is leaky_relu and min(slopes, default=0) > 0)
+    return keeps_sign and (before.pointwise or isinstance(before, Convolution))
 
 
 def _passes_again(op: Convolution, filters: Shape, dtype: str) -> float:

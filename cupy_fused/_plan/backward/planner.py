@@ -4,7 +4,7 @@ Only the values around the convolution wait in memory. Every other is computed a
 from `x`, by the kernel that needs it.
 """
 
-from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise, takewhile
 from math import prod
 
@@ -13,7 +13,16 @@ from ..._problem.gradients import Gradients
 from ..._problem.layout import COMPLEX_TYPES, Shape, axis_order, is_channels_last
 from ..._problem.operations import Convolution
 from ..._problem.problem import Problem
-from ..._problem.values import ENTRY, Argument, Node, Nodes, Value, leaves, part_of, sections
+from ..._problem.values import (
+    ENTRY,
+    Argument,
+    Nodes,
+    Value,
+    leaves,
+    part_of,
+    renumbered,
+    sections,
+)
 from ..adjoint import input_gradient
 from ..builder import Builder
 from ..chains import MOST_FUSED_STEPS, Chain, Step, length_of, operands_of, size_of
@@ -23,6 +32,7 @@ from ..norm import two_pass
 from ..planner import computed, is_step
 from ..slots import Slots
 from ..views import CHANNELS_SECOND, View
+from .carrying import summed_input_gradient
 from .complex_values import ComplexBackward
 from .keeping import is_bias, needs_value, only_adds, summed_type
 from .shapes import go_back, is_linear
@@ -99,7 +109,7 @@ class _Backward:
             self.through_pre(op, head, gradient)
 
     def through_pre(self, op: Convolution, head: list[Tape], gradient: View) -> None:
-        """Slopes and further terms join the convolution's kernel, unless a sum needs its result."""
+        """The convolution's kernel goes back through as many of the steps as it can."""
         target = self.x_target()
         target = target if target and target.fold(CHANNELS_SECOND) else None
         if target and len(head) == 1 and not head[0].has_duties:
@@ -109,8 +119,10 @@ class _Backward:
                 return
         dtype = summed_type(self.problem, op)
         inner = target if target and target.dtype == dtype else self.temporary(self.x, dtype)
-        input_gradient(self.builder, op, gradient, self.weight, inner)
-        self.finish(head, inner)
+        produce = partial(summed_input_gradient, self.builder, op, gradient, self.weight)
+        if (found := head[-1].start_in(produce, inner)) is None:
+            input_gradient(self.builder, op, gradient, self.weight, inner)
+        self.finish(head, found or inner)
 
     def through_complex(self, upstream: View) -> None:
         """What comes before anything is complex is a call of its own."""
@@ -167,7 +179,9 @@ class _Backward:
     def as_call(self, start: int, end: int, x: View) -> tuple[Slots, Problem]:
         """Of some sections. Its `out` is the slot after the last."""
         views = [x, *self.slots.views[1:], self.slots.views[0]]
-        nodes = _with_slot(part_of(self.problem.nodes, start, end), 0, len(views) - 1)
+        nodes = renumbered(
+            part_of(self.problem.nodes, start, end), lambda a: a or len(views) - 1, int
+        )
         dtype, wide = self.problem.temporary_type, self.problem.wide
         return Slots(views), Problem(x.shape, nodes, dtype, len(views), wide)
 
@@ -284,8 +298,3 @@ def _edges(nodes: Nodes) -> list[int]:
         if isinstance(node.op, Convolution):
             edges.add(at + (nodes[at].op is bias))
     return sorted(edges)
-
-
-def _with_slot(nodes: Nodes, old: int, new: int) -> Nodes:
-    names = {a: replace(a, slot=new) for a in leaves(nodes, Argument) if a.slot == old}
-    return tuple(Node(op, tuple(names.get(each, each) for each in inputs)) for op, inputs in nodes)

@@ -13,7 +13,7 @@ from ..launch import ceil_div, divisor
 from ..norm import two_pass
 from ..norm.lines import lines_of
 from ..norm.two_pass import Partials
-from ..views import CHANNEL, INNER, Cuts, View, optional_arguments, optional_tensor
+from ..views import CHANNEL, CHANNELS_SECOND, INNER, Cuts, View, optional_arguments, optional_tensor
 
 # Of the value, for each thread. The gradient takes as many registers again.
 _THREAD_BYTES = 64
@@ -42,6 +42,16 @@ class Rows(NamedTuple):
     groups: int
     centred: bool
     eps: int
+
+
+class Norm(NamedTuple):
+    rows: Rows
+    tables: list[View]
+    """Its own, and that of its `through_moments` step."""
+    elements: int
+    weight: View | None = None
+    affine: Pair = (None, None)
+    """For the gradients of a channel norm's bias and weight."""
 
 
 def reduce_into(
@@ -94,6 +104,23 @@ def add_up(builder: Builder, terms: View, target: View) -> None:
     reduce_into(builder, reading, (target.broadcast(terms.shape, 0), None))
 
 
+def add_up_channels(builder: Builder, targets: Pair, parts: Pair) -> None:
+    """The targets vary along the channels, and at most along the samples too."""
+    for part, target in zip(parts, targets, strict=True):
+        if part and target:
+            sets, _, channels = part.shape
+            strides = target.strides[0], 0, target.strides[1]
+            add_up(builder, part, target._replace(shape=(sets, 1, channels), strides=strides))
+
+
+def over_channels(builder: Builder, x: View, per_sample: bool) -> View:
+    """The sums of an array's channels, as [set][part][channel]."""
+    reading = Reading(x, Step((), (ENTRY, 0.0, 0.0)))
+    (sums, _), _ = _in_parts(builder, reading, CHANNELS_SECOND, not per_sample)
+    assert sums
+    return sums
+
+
 def _in_parts(
     builder: Builder,
     reading: Reading,
@@ -107,11 +134,7 @@ def _in_parts(
     x, steps = builder.fold(reading.x, cuts), builder.fold_chain([reading.step], cuts)
     # Storing takes more registers than three blocks leave. Without it, four fill whole waves.
     resident = 2 if out else 4 if measured and x.fast_axis() == INNER else 3
-    import os
-
-    size, a, b = map(int, os.environ.get("SU", "423"))
-    resident = resident if x.fast_axis() == INNER else a if out else b
-    lines = lines_of(builder, x, pooled, 16 * size, reading.of_partials, resident)
+    lines = lines_of(builder, x, pooled, _THREAD_BYTES, reading.of_partials, resident)
     shape = lines.sets, lines.parts, x.shape[CHANNEL]
     partials = builder.allocate(prod(shape) * builder.moments_bytes if measured else 0)
 
@@ -148,27 +171,27 @@ def _in_parts(
 
 
 def correct(
-    builder: Builder,
-    reading: Reading,
-    rows: Rows,
-    tables: list[View],
-    late: bool,
-    weight: View | None = None,
-    affine: Pair = (None, None),
-    store: View | None = None,
+    builder: Builder, reading: Reading, norm: Norm, late: bool, store: View | None = None
 ) -> bool:
     """Fills the table of a `through_moments` step, and if `late` that of the norm before it.
 
-    `affine` takes the gradients of a channel norm's bias and weight. Returns whether the same pass
-    could `store` the reading's third result.
+    Returns whether the same pass could `store` the reading's third result.
     """
-    measured, out = rows if late else None, store and store.fold(rows.cuts)
-    (sums, products), partials = _in_parts(builder, reading, *rows[:2], None, out, measured)
-    assert sums and products
-    norm, table = tables
-    groups = rows.groups
+    rows, out = norm.rows, store and store.fold(norm.rows.cuts)
+    parts, moments = _in_parts(builder, reading, *rows[:2], None, out, rows if late else None)
     if late:
-        two_pass.finalize(builder, partials, groups, norm, rows.eps)
+        two_pass.finalize(builder, moments, rows.groups, norm.tables[0], rows.eps)
+    correct_from(builder, norm, parts, moments if late else None)
+    return out is not None
+
+
+def correct_from(
+    builder: Builder, norm: Norm, parts: Pair, moments: Partials | None = None
+) -> None:
+    """With `moments`, the products are those with the distance from each part's own mean."""
+    rows, (own_table, table), elements, weight, affine = norm
+    (sums, products), groups, late = parts, rows.groups, moments is not None
+    assert sums and products
     sets, count, channels = sums.shape
     bias_gradient, weight_gradient = affine if rows.pooled else (None, None)
     kernel = kernels.Correction(
@@ -184,15 +207,16 @@ def correct(
     arguments = {
         "sums": sums.address,
         "products": products.address,
-        "partials": partials.address,
-        "norm": norm.address,
+        "partials": moments and moments.address,
+        "norm": own_table.address,
         "table": table.address,
         "bias_gradient": bias_gradient and bias_gradient.address,
         "weight_gradient": weight_gradient and weight_gradient.address,
         "weight": optional_arguments(weight),
-        "count": prod(reading.x.shape) // (sets * groups),
+        "count": elements // (sets * groups),
         "total_groups": sets * groups,
         "channels": channels,
+        "pitch": sums.strides[1],
         "parts": count,
         "groups": divisor(groups),
         "group_channels": divisor(channels // groups),
@@ -200,7 +224,5 @@ def correct(
     builder.launch(
         kernel, ceil_div(sets * groups * kernel.group_threads, kernel.threads), arguments
     )
-    for part, target in zip((sums, products), affine, strict=True):
-        if target and not rows.pooled:
-            add_up(builder, part, target.as_dense((1, 1, channels)))
-    return out is not None
+    if not rows.pooled:
+        add_up_channels(builder, affine, parts)

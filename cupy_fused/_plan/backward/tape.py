@@ -34,6 +34,25 @@ _Duty = Callable[[View, _Store | None], bool]
 """A pass over the value and the given gradient. Returns whether it could store on its way."""
 
 
+Produce = Callable[[Step, View, bool], Pair | None]
+"""Makes the gradient at a tape's end, and passes it through a step as grad/sums.cu would. It takes
+that, the place for what is stored, and whether samples are summed apart. It gives the sums in
+parts, or None if it has done nothing."""
+
+_PRODUCED = Argument(-1, None)
+
+
+class _Portable(NamedTuple):
+    """A duty that sums over each channel, and that another kernel could thus do."""
+
+    duty: _Duty
+    terms: Terms
+    point: int
+    """The steps from here on concern no other duty."""
+    per_sample: bool
+    finish: Callable[[Pair], None]
+
+
 class Tape:
     def __init__(self, builder: Builder, slots: Slots, targets: dict[int, int], x: View) -> None:
         self.x = x
@@ -47,6 +66,8 @@ class Tape:
         self._reductions: list[_Duty] = []
         self._last_term: _Store | None = None
         """A term of the value's size, as long as the last reduction is the one for it."""
+        self._latest: _Portable | None = None
+        """The last duty, that term's aside."""
         self._lone_norm: tuple[RowNorm, NormInputs] | None = None
 
     @property
@@ -65,7 +86,8 @@ class Tape:
         if op.pointwise:
             self._pointwise(section)
             return
-        self._last_term, given, late = None, NormInputs(*inputs), passes and ends
+        given, late = NormInputs(*inputs), passes and ends
+        self._last_term = self._latest = None
         if isinstance(op, ChannelNorm):
             self._channel_norm(op, given, passes, late and not table, table)
         elif isinstance(op, RowNorm):
@@ -82,11 +104,29 @@ class Tape:
                 self._reductions[-2:], self._last_term = self._reductions[:-3:-1], last_term
             self._lone_norm = None  # Its one pass has no room for this sum.
 
+    def start_in(self, produce: Produce, spare: View) -> View | None:
+        """Leaves the last duty to the kernel that makes the gradient, if that can do it. Returns
+        the gradient at the tape's end, which is then without the later steps."""
+        latest, term = self._latest, self._last_term
+        if latest is None or (term and term.target.item_size < spare.item_size):
+            return None
+        store, derivation = term or _Store(latest.point, spare), Derivation(self.steps, _PRODUCED)
+        step = derivation.step(derivation.gradient(store.point), *latest.terms(derivation))
+        parts = produce(self._from_gradient(step), store.target, latest.per_sample)
+        if parts is None:
+            return None
+        latest.finish(parts)
+        if term:
+            self._reductions.pop()
+        for duties in (self._corrections, self._reductions):
+            duties[:] = (each for each in duties if each is not latest.duty)
+        return self._cut_at(store)
+
     def hand_over(self, upstream: View) -> View:
         """A residual's gradient is the value's too. The first pass stores it, and the others start
         from there, without the later steps. Returns the gradient at the tape's end."""
         store = self._last_term
-        if store is None or store.target.dtype != upstream.dtype:
+        if store is None or store.target.item_size < upstream.item_size:
             return upstream
         self._reductions.pop()
         duties = self._corrections or self._reductions
@@ -94,9 +134,7 @@ class Tape:
             derivation = Derivation(self.steps, upstream)
             step = derivation.step(derivation.gradient(store.point))
             two_pass.apply(self._builder, self.x, [step], store.target)
-        del self.steps[store.point :]
-        self._last_term = None
-        return store.target
+        return self._cut_at(store)
 
     def go_back(self, upstream: View, target: View | None = None, last: Chain = ()) -> None:
         """Writes the gradients of the steps' arrays, and to `target` that of `x`, after `last`."""
@@ -116,14 +154,21 @@ class Tape:
 
     def slopes(self) -> Chain:
         """From the gradient at its end to that at its start, with the value as an operand."""
-        upstream = Argument(-1, None)
-        return [step.renamed({ENTRY: self.x, upstream: ENTRY}) for step in self.backward(upstream)]
+        return [self._from_gradient(step) for step in self.backward(_PRODUCED)]
 
     def backward(self, upstream: View | Argument) -> Chain:
         """From the value to its gradient. Empty if that is `upstream` itself."""
         derivation = Derivation(self.steps, upstream)
         step = derivation.step(derivation.gradient(0))
         return [] if step.results == (upstream,) else [step]
+
+    def _from_gradient(self, step: Step) -> Step:
+        return step.renamed({ENTRY: self.x, _PRODUCED: ENTRY})
+
+    def _cut_at(self, store: _Store) -> View:
+        del self.steps[store.point :]
+        self._last_term = self._latest = None
+        return store.target
 
     def _in_one_pass(self, upstream: View, target: View) -> bool:
         if self._lone_norm is None:
@@ -136,11 +181,15 @@ class Tape:
     def _pointwise(self, section: Nodes) -> None:
         point = len(self.steps)
         self._add(self._slots.step(section, self.x.shape))
-        for array in leaves(section, Argument):
+        wanted = [each for each in leaves(section, Argument) if self._target(each)]
+        for array in wanted:
             operand, target = self._slots.operand(array, self.x.shape), self._target(array)
-            self._reduce(partial(_share_of, operand), (target, None))
-            if target and only_adds(section) and target.distinct == prod(target.shape):
-                self._last_term = _Store(point, target)
+            assert target
+            # The duty of a term that is no longer the last may still need its step.
+            latest = None if self._last_term else self._latest
+            self._reduce(partial(_share_of, operand), (target, None), point + (len(wanted) > 1))
+            if only_adds(section) and target.distinct == prod(target.shape):
+                self._last_term, self._latest = _Store(point, target), latest
 
     def _stored_norm(self, given: NormInputs) -> None:
         table = self._builder.table(self.x.shape[1:2])
@@ -162,16 +211,18 @@ class Tape:
         if not passes:
             self._reduce(terms, targets)
             return
+        norm = sums.Norm(rows, tables, prod(shape), self._slots.per_channel(given.weight), targets)
 
         def correct(upstream: View, store: _Store | None) -> bool:
             if late:
                 reading = self._reading(before, upstream, partial(_at, len(before), len(before)))
             else:
                 reading = self._reading(self.steps, upstream, terms, store)
-            weight, out = self._slots.per_channel(given.weight), store and store.target
-            return sums.correct(self._builder, reading, rows, tables, late, weight, targets, out)
+            return sums.correct(self._builder, reading, norm, late, store and store.target)
 
         self._corrections.append(correct)
+        finish = partial(sums.correct_from, self._builder, norm)
+        self._latest = _Portable(correct, terms, len(self.steps), not op.pooled, finish)
 
     def _row_norm(self, op: RowNorm, given: NormInputs, passes: bool, late: bool) -> None:
         shape = self.x.shape
@@ -189,10 +240,11 @@ class Tape:
             steps = [*before, *self.steps[normalized:]] if late else self.steps
             point = len(before) if late else normalized
             reading = self._reading(steps, upstream, partial(_at, point, point))
-            return sums.correct(self._builder, reading, rows, tables, late)
+            return sums.correct(self._builder, reading, sums.Norm(rows, tables, prod(shape)), late)
 
         if passes:
             self._corrections.append(correct)
+        self._latest = None
 
     def _normalize(
         self, rows: sums.Rows, shape: Shape, passes: bool, late: bool, kept: View | None = None
@@ -230,14 +282,19 @@ class Tape:
             return None
         return self._slots.view(self._targets[array.slot], self.x.shape, array.first_axis)
 
-    def _reduce(self, terms: Terms, targets: Pair) -> None:
+    def _reduce(self, terms: Terms, targets: Pair, point: int | None = None) -> None:
         def reduce(upstream: View, store: _Store | None) -> bool:
             reading = self._reading(self.steps, upstream, terms, store)
             return sums.reduce_into(self._builder, reading, targets, store and store.target)
 
-        if any(targets):
-            self._reductions.append(reduce)
-            self._last_term = None
+        if not (first := targets[0] or targets[1]):
+            return
+        self._reductions.append(reduce)
+        self._last_term = self._latest = None
+        if len(first.shape) > 2 and first.strides[1] and not any(first.strides[2:]):
+            finish = partial(sums.add_up_channels, self._builder, targets)
+            point = len(self.steps) if point is None else point
+            self._latest = _Portable(reduce, terms, point, first.strides[0] != 0, finish)
 
     def _reading(
         self, steps: Chain, upstream: View, terms: Terms, store: _Store | None = None

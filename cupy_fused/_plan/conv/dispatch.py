@@ -10,7 +10,7 @@ from ..._problem.layout import axis_order
 from ..._problem.operations import ChannelNorm, Convolution
 from ..arguments import Address, Arguments
 from ..builder import Builder
-from ..chains import Chain
+from ..chains import Chain, Step, operands_of
 from ..norm import two_pass
 from ..norm.two_pass import Partials
 from ..views import CHANNEL, CHANNELS_SECOND, SAMPLE, View
@@ -38,11 +38,12 @@ class Convolver:
         norm: ChannelNorm | None,
         updates: bool = False,
         shrinking: Shrinking = WHOLE,
+        sums_samples: bool = False,
     ) -> None:
         """`updates` is whether the norm that follows has running statistics."""
         post, out = builder.fold_chain(post, CHANNELS_SECOND), builder.fold(result, CHANNELS_SECOND)
         shrinks = shrinking != WHOLE
-        per_sample = not norm.pooled if norm else shrinking.scope == POSITIONS
+        per_sample = not norm.pooled if norm else sums_samples or shrinking.scope == POSITIONS
         may_normalize = (
             norm is not None
             and per_sample
@@ -99,6 +100,14 @@ class Convolver:
         return not any(isinstance(choice, direct.Blocking) for choice in self._choices)
 
     @property
+    def buffers(self) -> bool:
+        """Whether all passes have the epilogue that can sum the further results of `post`."""
+        pairs = zip(self._passes, self._choices, strict=True)
+        return all(
+            isinstance(choice, Tiling) and tiled.buffers(one, choice) for one, choice in pairs
+        )
+
+    @property
     def bundle(self) -> int:
         return self._passes[0].bundle
 
@@ -144,17 +153,29 @@ class Convolver:
         self._launch(totals.address)
         return totals
 
+    def launch_summing(self) -> View:
+        """Returns [set][part][the sums of all channels, and then their products]."""
+        first = self._passes[0]
+        sets, width = first.samples if first.per_sample else 1, 2 * first.out.shape[CHANNEL]
+        parts = self._builder.dense((sets, sum(self.parts), width), "float32")
+        self._launch(parts.address, width=width)
+        return parts
+
     def launch_shrinking(self, shrunk: Shrunk) -> None:
         after = self._builder.fold_chain(shrunk.after, CHANNELS_SECOND)
         self._launch(None, shrunk._replace(after=after))
 
-    def _launch(self, address: Address | None, shrunk: Shrunk | None = None) -> None:
-        builder, counts = self._builder, self.parts
+    def _launch(
+        self, address: Address | None, shrunk: Shrunk | None = None, width: int = 0
+    ) -> None:
+        builder, counts, filled = self._builder, self.parts, self._fill_untouched()
         starts = accumulate(counts, initial=0)
         for chosen_for, choice, start in zip(self._passes, self._choices, starts, strict=False):
+            if filled and not chosen_for.taps:
+                continue
             one = replace(chosen_for, shrunk=shrunk)
             panel_parts = sum(counts) if one.per_sample else one.bundle * choice.panel_parts
-            partials = _partials(address, one.out.shape[CHANNEL], start, panel_parts)
+            partials = _partials(address, width or one.out.shape[CHANNEL], start, panel_parts)
             with self._costing(chosen_for, choice), builder.temporaries():
                 if isinstance(choice, Tiling):
                     tiled.launch(builder, one, choice, partials)
@@ -164,6 +185,18 @@ class Convolver:
                     rolling.launch(builder, one, choice, partials)
                 else:
                     direct.launch(builder, one, choice, partials)
+
+    def _fill_untouched(self) -> bool:
+        """With the channels last, one pass over the whole result is quicker than strided ones over
+        the phases that no tap reaches. The others then overwrite theirs."""
+        first = self._passes[0]
+        if all(one.taps for one in self._passes) or first.measures or first.shrinks:
+            return False
+        is_read = any(each.address == first.out.address for each in operands_of(first.post))
+        if is_read or first.out.strides[CHANNEL] != 1:
+            return False
+        two_pass.apply(self._builder, first.out, [Step((), (0.0,)), *first.post], first.out)
+        return True
 
     def _costing(self, one: Pass, choice: Choice) -> AbstractContextManager[None]:
         return self._builder.costing(partial(menu.cost_of, self._target, one, choice))

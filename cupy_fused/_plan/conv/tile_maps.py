@@ -15,6 +15,9 @@ LEAST_CONVERTED_CHANNELS = 16
 
 MOST_PIXELS = 1024
 
+# Each takes 48 KB of shared memory, which a ring of staged slabs cannot spare more than once.
+MOST_OPERANDS = 3
+
 _MOST_STEP = 8
 
 _COPIED_TYPES = {"tf32": "float32", "float16": "float16", "bfloat16": "bfloat16"}
@@ -53,7 +56,7 @@ def suits_buffers(one: Pass) -> bool:
         and one.bundle == 1
         and one.out_channels * out.item_size % 16 == 0
         and (one.op.groups == 1 or one.out_channels % BLOCK_CHANNELS == 0)
-        and len(whole) <= 1
+        and len(whole) <= (MOST_OPERANDS if copies_input(one) and not one.may_normalize else 1)
         and all(each.dtype == out.dtype and has_rows(each) for each in whole)
         and not (one.measures and any(step.waits_for_patch for step in one.post))
     )

@@ -199,10 +199,12 @@ def _epilogue(
     one: Pass, cutting: Cutting, seating: Seating, slabs: Column
 ) -> tuple[Column, Column]:
     """The buffers of each warpgroup, and all bytes. A tile of few slabs waits for its operand."""
-    ahead = 1 + (slabs <= 2) if tile_maps.whole_operands(one) else 0
+    operands = len(tile_maps.whole_operands(one))
+    ahead = 1 + (slabs <= 2) * (operands == 1) if operands else 0
     # The steps after a held norm are not known yet. They may have an operand, or need patches.
     buffers = (3 if one.may_normalize else 2 + ahead) * (cutting.buffered & (seating.splits == 1))
-    return buffers, np.where(buffers, 2 * buffers * BUFFER_BYTES, 8 * transpose_bytes(one, seating))
+    buffer_bytes = 2 * buffers * max(1, operands) * BUFFER_BYTES
+    return buffers, np.where(buffers, buffer_bytes, 8 * transpose_bytes(one, seating))
 
 
 def _fitted(

@@ -107,6 +107,11 @@ def launch(
     builder.launch(kernel, tiling.blocks, arguments, tiling.shared_bytes, cluster=cluster)
 
 
+def buffers(one: Pass, tiling: Tiling) -> bool:
+    """Whether its epilogue is that of conv/tiled/buffers.cuh."""
+    return tiling.buffers > 0 and tile_maps.can_buffer(one, tiling.cutting)
+
+
 def _tiling(one: Pass, tiling: Tiling) -> Arguments:
     cutting, seating, staging = tiling.cutting, tiling.seating, tiling.staging
     depth, height, width = one.axes
@@ -157,7 +162,8 @@ def _maps(one: Pass, tiling: Tiling, kernel: kernels.Tiled) -> Arguments:
     if kernel.maps == "NoMaps":
         return {"none": 0}
     cutting, seating, staging = tiling.cutting, tiling.seating, tiling.staging
-    maps = dict.fromkeys(("input", "weights", "result", "operand"), TensorMap())
+    maps: dict[str, Any] = dict.fromkeys(("input", "weights", "result"), TensorMap())
+    maps["operands"] = [TensorMap()] * tile_maps.MOST_OPERANDS
     if isinstance(staging, Copying):
         pixels = staging.chunk_pitch // seating.sharers
         maps["input"] = tile_maps.input_map(one, cutting, staging.slab_chunks, pixels)
@@ -165,8 +171,8 @@ def _maps(one: Pass, tiling: Tiling, kernel: kernels.Tiled) -> Arguments:
             maps["weights"] = tile_maps.weight_map(one, staging.slab_chunks, seating.channel_blocks)
     if isinstance(kernel.epilogue, kernels.BufferedEpilogue):
         maps["result"] = tile_maps.output_map(one, one.out)
-        for operand in tile_maps.whole_operands(one):
-            maps["operand"] = tile_maps.output_map(one, operand, cutting)
+        for place, operand in enumerate(tile_maps.whole_operands(one)):
+            maps["operands"][place] = tile_maps.output_map(one, operand, cutting)
     return maps
 
 
@@ -183,7 +189,7 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
     full = width * (2 if tiling.slabs_per_flush else 1) == 256
     loader_registers = 56 if copies else 104 if full else 152
     converts = one.op.precision == "tf32" and one.in_channels >= tile_maps.LEAST_CONVERTED_CHANNELS
-    buffered = tiling.buffers and tile_maps.can_buffer(one, cutting)
+    buffered = buffers(one, tiling)
     patches = kernels.PatchEpilogue(
         channels_last=writes_channels_last(one),
         transpose_bytes=transpose_bytes(one, seating),
@@ -227,7 +233,8 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
     if not buffered:
         return kernel
     epilogue = kernels.BufferedEpilogue(
-        has_operand=bool(tile_maps.whole_operands(one)),
+        operands=len(tile_maps.whole_operands(one)),
+        sums=any(len(step.results) > 1 for step in one.post),
         has_long_steps=instructions_of(one.post) > _MOST_UNROLLED_INSTRUCTIONS,
     )
     return replace(kernel, epilogue=epilogue, post=_buffered_code(one))
@@ -260,7 +267,9 @@ def _loader(one: Pass, staging: Staging | Copying) -> kernels.Stager | kernels.C
 def _buffered_code(one: Pass) -> Code:
     code, whole = chain_code(one.post), tile_maps.whole_operands(one)
     loads = (
-        load._replace(tensor=f"Buffered<{view.element}>") if view in whole else load
+        load._replace(tensor=f"Buffered<{view.element}, {whole.index(view)}>")
+        if view in whole
+        else load
         for load, view in zip(code.loads, in_primitives(tuple(one.post)).operands, strict=True)
     )
     return replace(code, loads=tuple(loads))

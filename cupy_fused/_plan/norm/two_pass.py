@@ -10,13 +10,22 @@ from ..builder import Builder, cheapest_cuts
 from ..chains import Chain, chain_arguments, chain_code, operands_of
 from ..launch import ceil_div, divisor
 from ..views import CHANNEL, INNER, SAMPLE, Cuts, View, optional_arguments, optional_tensor
-from .lines import lines_of
+from .lines import THREADS_TO_FILL, lines_of
 
 # An operand above this size that every sample shares would not stay in L2 from one to the next.
 _LARGE_OPERAND_BYTES = 1 << 20
 
 # One block takes longer to merge more than this than a second launch does to merge each channel.
 _MOST_BLOCK_TERMS = 4096
+
+# Of the stretches into which more parts than that are cut. A warp merges one.
+_STRETCH_PARTS = 256
+
+# Across channels. A thread holds its channels' operands, and loading those takes longer than a
+# round of its values does.
+_RUN_BESIDE_OPERANDS = 4
+_CHANNEL_RUNS = 4
+_MOST_ROUNDS = 8
 
 
 class Partials(NamedTuple):
@@ -60,15 +69,19 @@ def finalize(
     weight: View | None = None,
     bias: View | None = None,
     totals: Address | None = None,
+    all_parts: int = 0,
 ) -> None:
+    """`all_parts` is for a last set that is short."""
     group_channels = partials.channels // groups
+    all_parts = all_parts or partials.sets * partials.parts
+    if partials.sets == 1 and partials.parts > _MOST_BLOCK_TERMS:
+        stretches = ceil_div(partials.parts, _STRETCH_PARTS)
+        cut = partials._replace(sets=stretches, parts=_STRETCH_PARTS)
+        partials = _merged(builder, cut, eps, all_parts)._replace(sets=1, parts=stretches)
     terms = partials.parts * group_channels
     few_groups = partials.sets * groups < builder.card.multiprocessors
     if few_groups and terms > _MOST_BLOCK_TERMS and min(partials.parts, group_channels) >= 8:
-        merged = builder.allocate(partials.sets * partials.channels * builder.moments_bytes)
-        unused = builder.table((partials.sets, partials.channels))
-        finalize(builder, partials, partials.channels, unused, eps, totals=merged)
-        partials, terms = partials._replace(address=merged, parts=1), group_channels
+        partials, terms = _merged(builder, partials, eps), group_channels
     group_threads = 1 if terms <= 4 else 32 if terms <= 256 else 256
     kernel = kernels.Finalize(
         weight=optional_tensor(weight, 1),
@@ -85,11 +98,23 @@ def finalize(
         "total_groups": partials.sets * groups,
         "channels": partials.channels,
         "parts": partials.parts,
+        "all_parts": min(all_parts, partials.sets * partials.parts),
         "groups": divisor(groups),
         "group_channels": divisor(group_channels),
     }
     blocks = ceil_div(partials.sets * groups * group_threads, kernel.threads)
     builder.launch(kernel, blocks, arguments, builder.merge_bytes)
+
+
+def _merged(builder: Builder, partials: Partials, eps: int, all_parts: int = 0) -> Partials:
+    """With one part for each channel of each set."""
+    sets, channels = partials.sets, partials.channels
+    merged, unused = (
+        builder.allocate(sets * channels * builder.moments_bytes),
+        builder.table((sets, channels)),
+    )
+    finalize(builder, partials, channels, unused, eps, totals=merged, all_parts=all_parts)
+    return partials._replace(address=merged, parts=1)
 
 
 def recall(
@@ -150,20 +175,24 @@ def apply(builder: Builder, source: View, chain: Chain, target: View) -> None:
     axis = out.fast_axis()
     run = (out.longest_run if axis == CHANNEL else out.common_run)(axis, out.shape[axis])
     runs = 8 if run < 4 else 4
-    middle, resident = out.shape[CHANNEL], 1
+    middle, rounds = out.shape[CHANNEL], 1
     if axis == CHANNEL:
+        run = min(run, _RUN_BESIDE_OPERANDS) if operands_of(chain) else run
+        runs = _CHANNEL_RUNS if out.shape[INNER] >= 32 else 1
+        waves = prod(out.shape) // (run * runs * builder.card.multiprocessors * THREADS_TO_FILL)
         import os
 
-        most, many, resident = map(int, os.environ.get("AP", "442"))
-        run = min(run, most) if operands_of(chain) else run
-        runs = many if out.shape[INNER] >= 32 else 1
-        middle = ceil_div(out.shape[INNER], runs)
+        waves *= int(os.environ.get("WV", 2))
+        middle = ceil_div(
+            out.shape[INNER], runs * min(max(waves, 1), int(os.environ.get("RD", _MOST_ROUNDS)))
+        )
+        rounds = ceil_div(out.shape[INNER], runs * middle)
     block_length = kernels.Apply.threads * runs * run
     # The last piece of a line is partly empty, which matters less from a few pieces on.
     long_lines = axis == INNER and out.shape[INNER] >= 3 * block_length
     long_lines &= run * out.item_size != 8 or run == 1  # Too rare to be worth compiling.
     kernel = kernels.Apply(
-        resident_blocks=resident,
+        resident_blocks=3 if axis == CHANNEL and len(operands_of(chain)) <= 6 else 1,
         input=x.tensor(axis, run),
         output=out.tensor(axis, run),
         steps=chain_code(chain, axis, run),
@@ -189,6 +218,7 @@ def apply(builder: Builder, source: View, chain: Chain, target: View) -> None:
         "middle": divisor(middle),
         "sections": divisor(sections),
         "section_blocks": section_blocks,
+        "rounds": rounds,
     }
     builder.launch(kernel, sections * section_blocks, arguments)
 

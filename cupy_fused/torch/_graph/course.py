@@ -25,13 +25,14 @@ class Needs(NamedTuple):
     """The array whose gradient is that of the result."""
 
     @classmethod
-    def of(cls, form: Form, inputs: Sequence[Tensor], result: Tensor) -> "Needs":
-        """The tensors are fake."""
+    def of(cls, form: Form, inputs: Sequence[Tensor], result: Tensor, may_change: bool) -> "Needs":
+        """The tensors are fake. The result `may_change` before the backward pass."""
         arrays = [inputs[place] for place in form.arrays]
         checker, _ = checked(form.call, arrays, hint)
         problem, slots = checker.problem(), checker.arguments.arrays
         wanted = {slot for slot, each in enumerate(slots) if each.source.requires_grad}
-        kept = kept_of(problem, [each.layout() for each in slots], wanted, as_pytorch=True)
+        numbers = () if may_change else checker.numbers()
+        kept = kept_of(problem, [each.layout() for each in slots], wanted, True, numbers)
         unread = unread_slots(problem, wanted, kept)
         read = {id(each.source) for slot, each in enumerate(slots) if slot not in unread}
         alike = [i for i, each in enumerate(arrays) if _hinted(each) == _hinted(result)]
@@ -42,7 +43,7 @@ class Needs(NamedTuple):
     @property
     def made(self) -> list[Kept]:
         """What the call writes beside its result."""
-        return [each for each in self.kept if each.kind != "result"]
+        return [each for each in self.kept if not each.is_result]
 
 
 def _hinted(value: Tensor) -> object:
@@ -79,13 +80,18 @@ class Course(NamedTuple):
         for at, needs in enumerate(self.needs):
             indices = enumerate(self.arrays_of(at))
             found |= {a for i, a in indices if a < self.first or i not in needs.unread}
-            found |= {self.first + at for each in needs.kept if each.kind == "result"}
+            found |= {self.first + at for each in needs.kept if each.is_result}
         return sorted(found)
 
     @property
     def inner(self) -> list[int]:
         """The values between members that are read, and so outlast the forward pass."""
         return [index for index in self.read if self.first <= index < self.last]
+
+    def made_by(self, at: int) -> range:
+        """The places of a member's `made` among what is saved."""
+        start = len(self.read) + sum(len(each.made) for each in self.needs[:at])
+        return range(start, start + len(self.needs[at].made))
 
     def saver(self) -> Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]:
         """From the given tensors and those that leave the forward pass to what is saved."""

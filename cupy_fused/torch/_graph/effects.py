@@ -77,7 +77,7 @@ class Effects:
     def may_change_after(self, node: fx.Node, place: fx.Node) -> bool:
         """Whether the node's value can be overwritten once `place` has run."""
         storages, start = storages_in(value_of(node)), self.places[place]
-        later = (each for writer, each in self.writes.items() if self.places[writer] > start)
+        later = (each for node, each in self.writes.items() if self.places.get(node, 0) > start)
         return any(not storages.isdisjoint(each) for each in (self.exposed, *later))
 
     def _meet(self, some: Collection[Storage], others: set[Storage]) -> bool:

@@ -44,7 +44,8 @@ def add_pending(recipe: Recipe, region: Region, effects: Effects) -> fx.Node:
     staged = sum(bytes_of(value_of(each)) for each in region.staged)
     node.meta |= {"form": Form.of(recipe), "staged_bytes": staged, "parts": [None] * len(inputs)}
     if value_of(last).requires_grad:
-        node.meta["needs"] = Needs.of(node.meta["form"], [*map(value_of, inputs)], value_of(last))
+        values, may_change = [*map(value_of, inputs)], effects.may_change_after(last, last)
+        node.meta["needs"] = Needs.of(node.meta["form"], values, value_of(last), may_change)
     effects.writes[node] = storages_in([value_of(each.node) for each in recipe.statistics])
     return node
 

@@ -36,7 +36,33 @@ def partition(
     regions = cutter.grown([cutter.around(a) for a in reversed(found) if _stands_alone(a)])
     for node in found:
         regions += [] if node in cutter.taken else cutter.grown([cutter.around(node)])
-    return regions + list(cutter.without_layers(applies))
+    return _rounding_early(regions) + list(cutter.without_layers(applies))
+
+
+def _rounding_early(regions: list[Region]) -> list[Region]:
+    """Under autocast, a norm's float32 result is stored in the half type that is read."""
+    makers = {region.result: region for region in regions}
+    for region in regions:
+        maker, cast = makers.get(region.x), region.members[0]
+        if (
+            maker is None
+            or len(region.x.users) > 1
+            or cast not in region.lead
+            or not is_rounding(cast)
+        ):
+            continue
+        if value_of(cast).itemsize < value_of(region.x).itemsize and _may_round(maker, cast):
+            maker.trail, region.x, region.lead = [cast], cast, region.lead[1:]
+    return regions
+
+
+def _may_round(region: Region, cast: fx.Node) -> bool:
+    """Values that wait within it take its result's type, which must cost them no digits."""
+    assert region.layer is not None
+    if layers.is_convolution(region.layer):
+        return value_of(region.layer).dtype == value_of(cast).dtype and not region.shapings
+    steps = *region.pre, *region.post
+    return not region.shapings and not any(name_of(each) in layers.NAMES for each in steps)
 
 
 class _Cutter:
@@ -151,7 +177,7 @@ class _Cutter:
     def _may_be(self, region: Region) -> bool:
         fits = is_ordinary(value_of(region.x)) and _has_all_gradients(region.members)
         # Its backward pass would compute the value before such a step again.
-        fits = fits and not (region.shapings and value_of(region.result).requires_grad)
+        fits = fits and not (region.staged and value_of(region.result).requires_grad)
         return fits and self.effects.may_gather(region.members)
 
 

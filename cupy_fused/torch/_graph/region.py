@@ -22,7 +22,10 @@ from .values import inputs_values, layout_of, name_of, value_of
 
 @dataclass
 class Region:
-    """In the graph's order: `pre`, `lead`, `layer` and `post`. One value enters, and one leaves."""
+    """In the graph's order: `pre`, `lead`, `layer`, `post` and `trail`.
+
+    One value enters, and one leaves.
+    """
 
     x: fx.Node
     layer: fx.Node | None
@@ -31,10 +34,18 @@ class Region:
     lead: list[fx.Node] = field(default_factory=list)
     """The padding and the casts of a convolution's input."""
     post: list[fx.Node] = field(default_factory=list)
+    trail: list[fx.Node] = field(default_factory=list)
+    """The cast that rounds its result for the next convolution."""
 
     @property
     def members(self) -> list[fx.Node]:
-        return [*self.pre, *self.lead, *([self.layer] if self.layer else []), *self.post]
+        return [
+            *self.pre,
+            *self.lead,
+            *([self.layer] if self.layer else []),
+            *self.post,
+            *self.trail,
+        ]
 
     @property
     def result(self) -> fx.Node:

@@ -1,7 +1,7 @@
 """Decides which pools, reductions and the like are ours, and makes each a single node.
 
-They are ours next to our layers, where they save a pass or keep a series whole. None is ours while
-it records gradients: ATen's backward pass reads what it saved, and ours would compute that again.
+They are ours next to our layers, where they save a pass or keep a series whole. One that records
+gradients is ours only where series are gathered.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -32,7 +32,11 @@ def spot_shapings(
     If the caller `gathers` series, a `cat` on a card may be in one.
     """
     ours = {node for node in effects.order if name_of(node) in layers.NAMES and takes(node)}
-    matches = list(_matches(effects, ours, is_ours))
+    matches = [
+        a
+        for a in _matches(effects, ours, is_ours)
+        if not value_of(a.result).requires_grad or gathers
+    ]
     passing = {*effects.permutations, *(node for each in matches for node in each.members)}
 
     def carries(source: fx.Node, user: fx.Node) -> bool:
@@ -75,7 +79,7 @@ def _matches(effects: Effects, taken: set[fx.Node], is_ours: Takes) -> Iterator[
 def _fits(match: Match) -> bool:
     x, result = value_of(match.inputs[0]), value_of(match.result)
     widened = torch.float32 if x.dtype in HALF_TYPES else x.dtype
-    if not x.is_floating_point() or result.dtype not in (x.dtype, widened) or result.requires_grad:
+    if not x.is_floating_point() or result.dtype not in (x.dtype, widened):
         return False
     # Layouts are chosen by the fake tensors, whose strides for some operators are not ATen's.
     shape, strides = _hinted(result)

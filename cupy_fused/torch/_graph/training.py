@@ -39,7 +39,7 @@ class Trainer:
             partial(forward_of, course), outline.varying, outline.device, self.updated
         )
         # Hooks on saved tensors may give them back in any layout.
-        tensors = len(course.read) + sum(len(each.made) for each in course.needs) + 1
+        tensors = course.made_by(len(course.needs) - 1).stop + 1
         self.backward = runner_of(partial(backward_of, course), range(tensors), outline.device, ())
 
     def gradients(

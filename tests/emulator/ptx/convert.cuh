@@ -22,6 +22,10 @@ DEVICE unsigned short float_to_bfloat(float value) {
   return round_away_bits(value, 16) >> 16;
 }
 
+DEVICE float round_to_bfloat(float value) {
+  return bit_cast<float>(unsigned(float_to_bfloat(value)) << 16);
+}
+
 DEVICE unsigned half_pair(float first, float second) {
   return float_to_half(first) | unsigned(float_to_half(second)) << 16;
 }
