@@ -13,6 +13,9 @@ struct Site {
   Index inner;
   bool wanted = true;
   int ahead = 0;  // Added to `inner`. Kept apart, a constant becomes the instruction's own offset.
+  // Whether the same registers were last loaded at this sample and channel. An array that ignores
+  // the position is then left as it is. The compiler would not move its loads out of a loop.
+  bool again = false;
 };
 
 // The part of an array's description that is passed at run time. Strides count elements.
@@ -45,6 +48,9 @@ struct Tensor {
 
   template <class Value, int kCount>
   static DEVICE void load(const View& view, Site site, Value (&run)[kCount]) {
+    if (kInner == kZero && site.again) {
+      return;
+    }
     const T* first = address(view, site);
     if constexpr (kRun == kPacked) {
       unpack<T>(ptx::load_operand<sizeof(T) * kCount>(first, needs(site)), run);

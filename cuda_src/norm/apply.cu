@@ -46,7 +46,10 @@ DEVICE Site site_of_run(const Args<Config>& args, Index block, int r) {
 }
 
 template <class Config>
-DEVICE void apply_round(const Args<Config>& args, Index block, int round) {
+using Operands = typename Config::Steps::template Fetched<Config::kRun>;
+
+template <class Config>
+DEVICE void apply_round(const Args<Config>& args, Index block, int round, Operands<Config>& held) {
   using Output = typename Config::Output;
   Site sites[Config::kRuns];
   Real values[Config::kRuns][Config::kRun];
@@ -57,7 +60,9 @@ DEVICE void apply_round(const Args<Config>& args, Index block, int round) {
   }
 #pragma unroll
   for (int r = 0; r < Config::kRuns; ++r) {
-    args.steps.apply(sites[r], values[r]);
+    sites[r].again = Config::kAcrossChannels;
+    args.steps.fetch(sites[r], held);
+    args.steps.finish(held, values[r]);
   }
 #pragma unroll
   for (int r = 0; r < Config::kRuns; ++r) {
@@ -69,12 +74,16 @@ DEVICE void apply_round(const Args<Config>& args, Index block, int round) {
 // values in L2; and so will this one for the next.
 template <class Config>
 DEVICE void run(const Args<Config>& args) {
-  const auto [in_section, section] =
-      args.sections.split(ptx::block_count() - 1 - ptx::block_index());
+  const int from_end = ptx::block_count() - 1 - ptx::block_index();
+  const auto [in_section, section] = args.sections.split(from_end);
   const Index block = Index(section) * args.section_blocks + in_section;
+  Operands<Config> held;
+  if constexpr (Config::kAcrossChannels) {
+    args.steps.fetch(site_of_run(args, block, 0), held);
+  }
   int round = 0;
 #pragma unroll 1
   do {
-    apply_round(args, block, round);
+    apply_round(args, block, round, held);
   } while (Config::kAcrossChannels && ++round < args.rounds);
 }
