@@ -107,13 +107,16 @@ DEVICE void store_to_keep_if(bool wanted, void* address, const Bits<kBytes>& bit
   }
 }
 
-// `count` times `stride` elements further on. Left to itself, the compiler takes up to seven
-// instructions for each of many such addresses. The count's bytes must fit an int.
+// `count` times `stride` elements further on, in one instruction. From plain arithmetic, or from
+// `mad.wide`, the compiler makes three to seven. The count's bytes must fit an int.
 template <class T, class Stride>
 DEVICE T* stepped(T* address, int count, Stride stride) {
   if constexpr (sizeof(Stride) == 4) {
-    asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(stride), "r"(count * int(sizeof(T))));
-    return address;
+    auto halves = bit_cast<Bits<8>>(address);
+    asm("mad.lo.cc.u32 %0, %2, %3, %0; madc.hi.s32 %1, %2, %3, %1;"
+        : "+r"(halves.word[0]), "+r"(halves.word[1])
+        : "r"(stride), "r"(count * int(sizeof(T))));
+    return bit_cast<T*>(halves);
   } else {
     return address + count * stride;
   }
