@@ -130,7 +130,10 @@ FAULTS = {
         "weight_gradient",
     ),
     "columns past the row's end": Fault(
-        "cuda_src/grad/weight_depthwise.cu", "if (!dense.has(p))", "if (false)", "weight_gradient"
+        "cuda_src/grad/weight_depthwise.cu",
+        "columns >> p & 1",
+        "true",
+        "weight_gradient",
     ),
     "a merge without its barrier": Fault(
         "cuda_src/grad/weight_merge.cu", "ptx::sync_block();", "", "weight_gradient"

@@ -18,16 +18,6 @@ struct LoadShape {
   static constexpr Rounding kRounding = kHow;
 };
 
-// Among 32 dense channels, the first of each chunk come first, then the second. Lanes that hold
-// neighbouring chunks then write to different banks.
-DEVICE constexpr int column_of(int chunk, int in_chunk) {
-  return chunk / 8 * 32 + in_chunk * 8 + chunk % 8;
-}
-
-DEVICE constexpr int channel_of(int column) {
-  return column / 32 * 32 + column % 8 * 4 + column % 32 / 8;
-}
-
 // Each lane locates one position of a round, and the warp loads those in kAcross passes. Positions
 // that do not exist are loaded from anywhere and overwritten, which is cheaper than masking all.
 template <class Factor, class Shape, bool kDense>
@@ -85,18 +75,17 @@ class Load {
     store_zeros(store);
   }
 
-  // As [position / 4][column][position % 4].
-  template <int kPitch>
-  DEVICE void store_quads(int start) const {
+  // As [position / 32][channel][position % 32], swizzled.
+  template <int kWidth>
+  DEVICE void store_rows(int start) const {
     const auto store = [&](int chunk, int position, const Chunk& values) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        shared_at<unsigned>(start + quad_offset<kPitch>(chunk, i, position) + position % 4u * 4) =
-            values.word[i];
+        shared_at<unsigned>(start + row_offset<kWidth>(chunk, i, position)) = values.word[i];
       }
     };
     if constexpr (kHoldsQuads) {
-      store_whole_quads<kPitch>(start);
+      store_quads<kWidth>(start);
     } else {
       store_each(store);
     }
@@ -113,11 +102,14 @@ class Load {
     return first_chunk + index * kAcross + (kAcross > 1 ? ptx::lane_index() / kAlong : 0);
   }
 
-  // A batch that is a multiple of 8 starts a group of columns, which saves arithmetic.
-  template <int kPitch>
-  DEVICE int quad_offset(int chunk, int in_chunk, int position) const {
-    const int skipped = Shape::kBatch % 8 == 0 ? first_chunk : 0;
-    return 16 * (position / 4u * kPitch + 4 * skipped + column_of(chunk - skipped, in_chunk));
+  // With an even batch, the swizzle does not depend on `first_chunk`, which saves arithmetic.
+  template <int kWidth>
+  DEVICE int row_offset(int chunk, int in_chunk, int position) const {
+    const int skipped = Shape::kBatch % 2 == 0 ? first_chunk : 0;
+    const int row = 4 * (chunk - skipped) + in_chunk;
+    const int in_piece = position - first_position;
+    return 4 * first_position * kWidth + 512 * skipped + 128 * (in_piece / 32u * kWidth + row) +
+           (in_piece % 32u * 4 ^ row % 8u * 16);
   }
 
   DEVICE Chunk rounded(int round, int pass, int index) const {
@@ -147,8 +139,8 @@ class Load {
     }
   }
 
-  template <int kPitch>
-  DEVICE void store_whole_quads(int start) const {
+  template <int kWidth>
+  DEVICE void store_quads(int start) const {
 #pragma unroll
     for (int i = 0; i < kRounds * Shape::kBatch / 4; ++i) {
       const int round = i / (Shape::kBatch / 4);
@@ -159,7 +151,7 @@ class Load {
       const int position = first_position + 32 * round + in_round(pass);
 #pragma unroll
       for (int c = 0; c < 4; ++c) {
-        shared_at<Chunk>(start + quad_offset<kPitch>(own_chunk(index), c, position)) = {
+        shared_at<Chunk>(start + row_offset<kWidth>(own_chunk(index), c, position)) = {
             {quad[0].word[c], quad[1].word[c], quad[2].word[c], quad[3].word[c]}};
       }
     }

@@ -1,11 +1,13 @@
 // A depthwise weight's gradient on the plain arithmetic units, with the channels last.
 //
-// A thread sums a window of kTaps taps along a row, for a run of channels. It takes kColumns
-// columns at a time, which share their loads, and walks down the rows. The threads beside it have
-// the next channels, and then the filter's other windows, which find their rows in L1.
+// A thread keeps the sums of a window of kRowTaps x kColumnTaps taps for a run of channels, and
+// walks down strips of kColumns columns. It reads each row of both factors once, straight from
+// memory, and remembers the dense rows that later shifted rows still meet.
 //
-// A strip's columns are as far apart as it takes for them to read the same inputs.
+// A strip's rows and columns are as far apart as it takes for them to read the same inputs. A
+// signal is folded into rows.
 #include "grad/factors.cuh"
+#include "ptx/wgmma.cuh"
 
 template <class Config>
 struct Args {
@@ -13,91 +15,195 @@ struct Args {
   typename Config::Shifted shifted;
   ARG float* partials;  // As [part][tap][channel].
   // From a thread's index.
-  Divisor lanes;
+  Divisor runs;
   Numbering windows;
-  Divisor channel_tiles;
-  ARG Index channels;
   ARG int parts;
-  // From a stretch's index. It is one row of a strip.
-  Divisor rows;
-  Divisor strips;
+  // From a strip's index.
+  Divisor row_strips;  // Side by side in one plane.
+  Divisor row_tiles;
   Divisor planes;
-  Divisor spacing;
-  ARG Index part_length;
-  ARG Index stretches;
+  Divisor row_spacing;
+  Divisor column_spacing;
+  ARG Index rows;
+  ARG int strip_rows;
+  ARG Index strips;
 };
 
 // Evenly spaced columns of one row. Those outside are zero.
 template <class Factor, int kCount>
-class Columns {
+class Row {
  public:
-  DEVICE Columns(const Factor& factor, Index sample, Index channel, Point first, Index step)
-      : factor(factor), first(first.x), step(step) {
-    const Axis& width = factor.geometry.width;
-    const InputPlace row = factor.locate({first.z, first.y, 0});
-    end = row.inside ? width.input_size : 0;
-    const Index stride = row.inside ? step * width.input_stride : 0;
-    const auto* start = factor.address(sample, channel, row.offset + first.x * width.input_stride);
+  // A bit for each column that is inside.
+  static DEVICE unsigned columns(const Factor& factor, Index first, Index step) {
+    unsigned inside = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      raw[i] = ptx::load_stream<sizeof(raw[i])>(ptx::stepped(start, i, stride), has(i));
+      Index x = first + i * step;
+      inside |= unsigned(fold<kZeros>(x, factor.geometry.width.input_size)) << i;
+    }
+    return inside;
+  }
+
+  DEVICE void request(const Factor& factor, Index sample, Index channel, Point first, Index step,
+                      unsigned wanted) {
+    const Index column_stride = factor.geometry.width.input_stride;
+    const InputPlace row = factor.locate({first.z, first.y, 0});
+    const auto* start = factor.address(sample, channel, row.offset + first.x * column_stride);
+    inside = row.inside ? wanted : 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto* address = i ? ptx::stepped(start, i, step * column_stride) : start;
+      raw[i] = ptx::load_stream<sizeof(raw[i])>(address, ptx::has_bit(inside, i));
     }
   }
 
-  DEVICE bool has(int column) const {
-    const Index x = first + column * step;
-    if constexpr (sizeof(Index) == 4) {
-      return unsigned(x) < unsigned(end);
+  DEVICE void take(const Factor& factor, float (&values)[kCount][Factor::kRun]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const bool kept = decltype(factor.pre)::kEmpty || inside >> i & 1;
+      factor.finish(raw[i], 0, 0, {kept, 0, 0}, values[i]);
+      // Or else each use would convert them again.
+      ptx::pin_registers(values[i]);
     }
-    return x >= 0 && x < end;
-  }
-
-  DEVICE void get(int column, float (&run)[Factor::kRun]) const {
-    factor.finish(raw[column], 0, 0, {decltype(factor.pre)::kEmpty || has(column), 0, 0}, run);
   }
 
  private:
-  const Factor& factor;
-  Index first;
-  Index step;
-  Index end;
+  unsigned inside;
   typename Factor::Raw raw[kCount];
 };
 
-template <class Config, int kRun>
-DEVICE void add_stretch(const Args<Config>& args, Index stretch, Index channel, Point tap,
-                        Pack<float, kRun> (&sums)[Config::kTaps]) {
-  constexpr int kSpan = (Config::kColumns - 1) * Config::kStride + Config::kTaps;
-  const auto [strips, y] = args.rows.split(stretch);
-  const auto [planes, strip] = args.strips.split(strips);
-  const auto [sample, z] = args.planes.split(planes);
-  const auto [bunch, member] = args.spacing.split(strip);
-  const Index spacing = args.spacing.value;
-  const Point first = {z, y, bunch * spacing * Config::kColumns + member};
-  const Geometry& geometry = args.shifted.geometry;
-  const Columns<typename Config::Dense, Config::kColumns> dense(args.dense, sample, channel, first,
-                                                                spacing);
-  const Columns<typename Config::Shifted, kSpan> shifted(
-      args.shifted, sample, channel, reach(geometry, first, tap), geometry.width.dilation);
+template <class Config>
+struct Window {
+  static constexpr int kRun = Config::Dense::kRun;
+  static constexpr int kSpan = (Config::kColumns - 1) * Config::kColumnStride + Config::kColumnTaps;
+  // A step reads one dense row and kLines shifted ones. A dense row lasts for kAges steps.
+  static constexpr int kLines = lesser(Config::kRowStride, Config::kRowTaps);
+  static constexpr int kAges = (Config::kRowTaps + Config::kRowStride - 1) / Config::kRowStride;
 
-  float inputs[kSpan][kRun];
+  using Sums = Pack<float, kRun>[Config::kRowTaps][Config::kColumnTaps];
+  using Dense = float[Config::kColumns][kRun];
+  using Shifted = float[kLines][kSpan][kRun];
+};
+
+// The rows of a strip for one step, which are on their way while the step before is computed.
+template <class Config>
+class Reader {
+  using Shape = Window<Config>;
+  using DenseRow = Row<typename Config::Dense, Config::kColumns>;
+  using ShiftedRow = Row<typename Config::Shifted, Shape::kSpan>;
+  static constexpr bool kFolded = Config::Dense::kRank == 1;
+
+ public:
+  int rows;
+
+  DEVICE Reader(const Args<Config>& args, Index strip, Index channel, Point tap)
+      : args(args), channel(channel), tap(tap) {
+    const auto start = [](Index number, const Divisor& spacing, int length) {
+      const auto [bunch, member] = spacing.split(number);
+      return bunch * Index(spacing.value) * length + member;
+    };
+    const auto [tiles, across] = args.row_strips.split(strip);
+    const auto [planes, row_tile] = args.row_tiles.split(tiles);
+    const auto [own_sample, plane] = args.planes.split(planes);
+    sample = own_sample;
+    first = {plane, start(row_tile, args.row_spacing, args.strip_rows),
+             start(across, args.column_spacing, Config::kColumns)};
+    const Index left = args.rows - first.y + Index(args.row_spacing.value) - 1;
+    rows = lesser(args.row_spacing.split(left).quotient, Index(args.strip_rows));
+    find_columns(first);
+    request(0);
+  }
+
+  // Returns a bit for each dense column that exists, and requests the next step's rows.
+  DEVICE unsigned take(int step, typename Shape::Dense& dense, typename Shape::Shifted& shifted) {
+    const unsigned existing = dense_columns;
+    dense_row.take(args.dense, dense);
+#pragma unroll
+    for (int line = 0; line < Shape::kLines; ++line) {
+      shifted_rows[line].take(args.shifted, shifted[line]);
+    }
+    request(step + 1);
+    return existing;
+  }
+
+ private:
+  DEVICE void find_columns(Point at) {
+    const Axis& width = args.shifted.geometry.width;
+    dense_columns = DenseRow::columns(args.dense, at.x, args.column_spacing.value);
+    shifted_columns = ShiftedRow::columns(args.shifted, reach(width, at.x, tap.x), width.dilation);
+  }
+
+  DEVICE void request(int step) {
+    const Geometry& geometry = args.shifted.geometry;
+    const Index spacing = args.column_spacing.value;
+    Point at = {first.z, first.y + step * Index(args.row_spacing.value), first.x};
+    if constexpr (kFolded) {
+      at = {0, 0, at.x + at.y * spacing * Config::kColumns};
+      find_columns(at);
+    }
+    dense_row.request(args.dense, sample, channel, at, spacing, step < rows ? dense_columns : 0);
+#pragma unroll
+    for (int line = 0; line < Shape::kLines; ++line) {
+      shifted_rows[line].request(
+          args.shifted, sample, channel, reach(geometry, at, {tap.z, tap.y + line, tap.x}),
+          geometry.width.dilation, step < rows + Shape::kAges - 1 ? shifted_columns : 0);
+    }
+  }
+
+  const Args<Config>& args;
+  Index channel;
+  Point tap;
+  Index sample;
+  Point first;
+  unsigned dense_columns;
+  unsigned shifted_columns;
+  DenseRow dense_row;
+  ShiftedRow shifted_rows[Shape::kLines];
+};
+
+// Of a dense row that was read `age` steps ago. Past the row's end it is zero, but that would not
+// mask a NaN.
+template <class Config>
+DEVICE void add_row(const typename Window<Config>::Dense& dense, int age, unsigned columns,
+                    const typename Window<Config>::Shifted& shifted,
+                    typename Window<Config>::Sums& sums) {
 #pragma unroll
   for (int p = 0; p < Config::kColumns; ++p) {
-    // Past the row's end the dense factor is zero, but that would not mask a NaN.
-    if (!dense.has(p)) {
-      return;
-    }
-    float factors[kRun];
-    dense.get(p, factors);
 #pragma unroll
-    for (int t = 0; t < Config::kTaps; ++t) {
-      const int column = p * Config::kStride + t;
-      if (p == 0 || t >= Config::kTaps - Config::kStride) {
-        shifted.get(column, inputs[column]);
+    for (int t = 0; t < Window<Config>::kLines * Config::kColumnTaps; ++t) {
+      const int line = t / Config::kColumnTaps;
+      const int row = age * Config::kRowStride + line;
+      const int column = t % Config::kColumnTaps;
+#pragma unroll
+      for (int c = 0; c < Window<Config>::kRun; ++c) {
+        if (row < Config::kRowTaps) {
+          ptx::add_product_if(columns >> p & 1, dense[p][c],
+                              shifted[line][p * Config::kColumnStride + column][c],
+                              sums[row][column].element[c]);
+        }
       }
+    }
+  }
+}
+
+template <class Config>
+DEVICE void add_strip(Reader<Config> reader, typename Window<Config>::Sums& sums) {
+  using Shape = Window<Config>;
+  struct {
+    typename Shape::Dense values;
+  } dense[Shape::kAges] = {};
+#pragma unroll 1
+  for (int step = 0; step < reader.rows + Shape::kAges - 1; ++step) {
 #pragma unroll
-      for (int c = 0; c < kRun; ++c) {
-        sums[t].element[c] += factors[c] * inputs[column][c];
+    for (int age = Shape::kAges - 1; age > 0; --age) {
+      dense[age] = dense[age - 1];
+    }
+    typename Shape::Shifted shifted;
+    const unsigned columns = reader.take(step, dense[0].values, shifted);
+#pragma unroll
+    for (int age = 0; age < Shape::kAges; ++age) {
+      if (unsigned(step - age) < unsigned(reader.rows)) {
+        add_row<Config>(dense[age].values, age, columns, shifted, sums);
       }
     }
   }
@@ -105,34 +211,33 @@ DEVICE void add_stretch(const Args<Config>& args, Index stretch, Index channel, 
 
 template <class Config>
 DEVICE void run(const Args<Config>& args) {
-  constexpr int kRun = Config::Dense::kRun;
-  auto [rest, lane] =
-      args.lanes.split(Index(ptx::block_index()) * Config::kThreads + ptx::thread_index());
-  Point tap = args.windows.template take<Config::Dense::kRank>(rest);
-  tap.x *= Config::kTaps;
-  const auto [part, channel_tile] = args.channel_tiles.split(rest);
-  const Index channel = (channel_tile * Index(args.lanes.value) + lane) * kRun;
-  if ((Config::kStartsEarly && !ptx::take_turn()) || part >= args.parts ||
-      channel >= args.channels) {
+  constexpr int kRun = Window<Config>::kRun;
+  auto [part, own_run] =
+      args.runs.split(Index(ptx::block_index()) * Config::kThreads + ptx::thread_index());
+  const Point window = args.windows.template take<Config::Dense::kRank>(part);
+  const Point tap = {window.z, window.y * Config::kRowTaps, window.x * Config::kColumnTaps};
+  if ((Config::kStartsEarly && !ptx::take_turn()) || part >= args.parts) {
     return;
   }
-
-  Pack<float, kRun> sums[Config::kTaps] = {};
-  const Index start = part * args.part_length;
-  const Index end = start + lesser(args.part_length, args.stretches - start);
+  typename Window<Config>::Sums sums = {};
 #pragma unroll 1
-  for (Index stretch = start; stretch < end; ++stretch) {
-    add_stretch(args, stretch, channel, tap, sums);
+  for (Index strip = part; strip < args.strips; strip += args.parts) {
+    add_strip(Reader<Config>(args, strip, own_run * kRun, tap), sums);
   }
 
   const Geometry& geometry = args.shifted.geometry;
+  const Index runs = args.runs.value;
   const long long row = (1ll * part * geometry.depth.taps + tap.z) * geometry.height.taps + tap.y;
-  float* target = args.partials + (row * geometry.width.taps + tap.x) * args.channels + channel;
+  using Run = Bits<kRun * sizeof(float)>;
+  Run* first = reinterpret_cast<Run*>(args.partials) + (row * geometry.width.taps + tap.x) * runs;
 #pragma unroll
-  for (int t = 0; t < Config::kTaps; ++t) {
-    if (tap.x + t < geometry.width.taps) {
-      using Run = Bits<sizeof(sums[t])>;
-      *reinterpret_cast<Run*>(target + 1ll * t * args.channels) = bit_cast<Run>(sums[t]);
+  for (int y = 0; y < Config::kRowTaps; ++y) {
+    Run* target = ptx::stepped(first + own_run, y, geometry.width.taps * runs);
+#pragma unroll
+    for (int x = 0; x < Config::kColumnTaps; ++x) {
+      if (tap.y + y < geometry.height.taps && tap.x + x < geometry.width.taps) {
+        *ptx::stepped(target, x, runs) = bit_cast<Run>(sums[y][x]);
+      }
     }
   }
 }

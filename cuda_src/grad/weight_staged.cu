@@ -1,11 +1,11 @@
 // A weight's gradient on Hopper, in TF32, which holds the half types too. It takes any layout and
 // padding, and applies `pre`. Tiles, boxes and lines are those of boxes.cuh.
 //
-// wgmma cannot transpose TF32. So the producers write the dense factor as [4 positions][channel],
+// wgmma cannot transpose TF32. So the producers write the dense factor in rows of 32 positions,
 // and the consumers fetch the shifted one into registers, where a tap may start anywhere. Each
 // consumer multiplies kBlocks times 16 lines by kWidth dense channels.
 //
-// A slot has the places of its dense positions, then the two boxes.
+// A slot has the two boxes, and then the places of the dense positions.
 #include "grad/loads.cuh"
 #include "grad/slots.cuh"
 #include "ptx/wgmma.cuh"
@@ -15,11 +15,8 @@ struct Args {
   Boxing<Config> boxing;
   Partials partials;
   Slots slots;
+  ARG int places;
 };
-
-// In units of 16 bytes, from four dense positions to the next. It spreads them over the banks.
-template <class Config>
-constexpr int kQuadPitch = Config::kWidth + (Config::DenseLoad::kAcross == 8 ? 2 : 1);
 
 // The loads are dealt to the warps in turn, from box to box.
 template <class Config>
@@ -38,7 +35,7 @@ DEVICE void produce(const Args<Config>& args, const WeightTile& tile, int warp) 
     for (; item < dense_items; item += kWarps) {
       const DenseLoad load(boxing.dense, boxing.dense_box, corners.dense, item);
       cursor.wait_until_empty();
-      load.template store_quads<kQuadPitch<Config>>(slot + boxing.dense_box.start);
+      load.template store_rows<Config::kWidth>(slot);
     }
     for (; item < items; item += kWarps) {
       const ShiftedLoad load(boxing.shifted, boxing.shifted_box, corners.shifted,
@@ -48,7 +45,7 @@ DEVICE void produce(const Args<Config>& args, const WeightTile& tile, int warp) 
     }
     cursor.wait_until_empty();
     for (int k = 32 * warp + ptx::lane_index(); k < boxing.dense_box.positions; k += 32 * kWarps) {
-      shared_at<int>(slot + 4 * (k / 16 * 16 + k % 4 * 4 + k / 4 % 4)) =
+      shared_at<int>(slot + args.places + 4 * (k / 16 * 16 + k % 4 * 4 + k / 4 % 4)) =
           slot + boxing.place_of(corners.dense, k, 1);
     }
     ptx::fence_async_proxy();
@@ -68,17 +65,17 @@ class LineSums {
     }
   }
 
-  DEVICE void multiply_box(int slot) {
-    const unsigned dense = ptx::shared_address(slot + boxing.dense_box.start) / 16;
+  DEVICE void multiply_box(int slot, int list) {
+    const unsigned dense = ptx::shared_address(slot) / 16;
     pin();
     // A loop that could be skipped would make the products synchronous.
     int k = 0;
     do {
-      const Bits<16> places = shared_at<Bits<16>>(slot + 4 * k + ptx::lane_index() % 4 * 16);
+      const Bits<16> places = shared_at<Bits<16>>(slot + list + 4 * k + ptx::lane_index() % 4 * 16);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         multiply(places.word[2 * half], places.word[2 * half + 1],
-                 dense + (k / 4 + 2 * half) * kQuadPitch<Config>);
+                 dense + k / 32u * 8 * Config::kWidth + k % 32u / 4 + 2 * half);
       }
       k += 16;
     } while (k < boxing.dense_box.positions);
@@ -88,7 +85,7 @@ class LineSums {
 
   DEVICE void store(const WeightTile& tile, const Partials& partials) const {
     const Index end = lesser(tile.dense_channel + 4 * boxing.dense_box.chunks, partials.channels);
-    const Index first = tile.dense_channel + channel_of(ptx::lane_index() % 4 * 2);
+    const Index first = tile.dense_channel + ptx::lane_index() % 4 * 2;
     float* filters = partials.filters(tile.part, tile.group) + 1ll * first * partials.filter;
 #pragma unroll
     for (int b = 0; b < Config::kBlocks; ++b) {
@@ -97,7 +94,7 @@ class LineSums {
       float* target = filters + (in_filter + first_channel());
 #pragma unroll
       for (int i = 0; i < Config::kWidth / 4; ++i) {
-        const int channel = channel_of(i / 2 * 8 + i % 2);
+        const int channel = i / 2 * 8 + i % 2;
         const float* own = &sums[b][i / 2 * 4 + i % 2];
         ptx::store_to_keep_if(channel < room, ptx::stepped(target, channel, partials.filter),
                               bit_cast<Bits<8>>(Pack<float, 2>{{own[0], own[2]}}));
@@ -133,8 +130,7 @@ class LineSums {
       ptx::wgmma_fence();
 #pragma unroll
       for (int b = 0; b < kAtOnce; ++b) {
-        ptx::wgmma_held(sums[start + b], rows[b],
-                        ptx::matrix_descriptor(dense, kQuadPitch<Config>));
+        ptx::wgmma_held(sums[start + b], rows[b], ptx::swizzled_descriptor<128>(dense));
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<greater(Config::kBlocks / kAtOnce - 1, 1)>();
@@ -153,7 +149,7 @@ DEVICE void consume(const Args<Config>& args, const WeightTile& tile, int warp) 
   SlotCursor cursor(args.slots);
   for (Index box = tile.part; box < args.boxing.box_count; box += args.boxing.parts) {
     cursor.wait_until_filled();
-    sums.multiply_box(cursor.offset());
+    sums.multiply_box(cursor.offset(), args.places);
     cursor.pass_on(cursor.emptied());
   }
   sums.store(tile, args.partials);

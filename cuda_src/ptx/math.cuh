@@ -70,6 +70,19 @@ DEVICE void add_with_square_if(bool wanted, float term, float& sum, float& squar
       : "r"(int(wanted)), "f"(term));
 }
 
+// Without a branch.
+DEVICE void add_product_if(bool wanted, float a, float b, float& sum) {
+  asm("{ .reg .pred wanted; setp.ne.b32 wanted, %3, 0; @wanted fma.rn.ftz.f32 %0, %1, %2, %0; }"
+      : "+f"(sum)
+      : "f"(a), "f"(b), "r"(int(wanted)));
+}
+
+// In one instruction. From a shift, the compiler makes three for the condition of a load.
+DEVICE bool has_bit(unsigned bits, int place) {
+  asm("and.b32 %0, %0, %1;" : "+r"(bits) : "r"(1u << place));
+  return bits != 0;
+}
+
 DEVICE int lowest_bit(unsigned bits) {
   return __ffs(bits) - 1;
 }

@@ -7,147 +7,196 @@ from typing import NamedTuple
 
 from ..builder import Builder
 from ..card import Card
+from ..conv.passes import Axis
 from ..conv.rates import LAUNCH, instructions_of, overlapped
-from ..launch import ceil_div, divisor
+from ..launch import ceil_div, divisor, round_up
 from ..views import CHANNEL
 from .factors import Factors, numbering
-from .partials import Partials, Way, starts_early
+from .partials import Partials, Way, merge_cycles, starts_early
 from .weight_kernels import WeightDepthwise
 
-_MOST_TAPS = 8
+_MOST_TAPS = 7
 _MOST_STRIDE = 4
-_MOST_LANES = 16
 
 # Rounding errors grow with the length of a sum.
 _MOST_TERMS = 4096
 
-# Fewer stretches would not repay a thread's partials.
-_LEAST_STRETCHES = 4
-
-# Beside a thread's sums, loads and inputs.
+# Beside a thread's sums, rows and loads.
 _OTHER_REGISTERS = 36
 
-# Of a warp, for each cycle of a multiprocessor.
-_INSTRUCTION_RATE = 2.8
+# Of a warp, in each cycle of a multiprocessor.
+_INSTRUCTION_RATE = 2.6
+
+# What it costs to start a strip, in steps.
+_STRIP_STEPS = 2
 
 
-class Strips(NamedTuple):
+class Along(NamedTuple):
+    """One axis of a thread's window and strip."""
+
+    taps: int = 1
+    stride: int = 1
+    spacing: int = 1
+
+    @classmethod
+    def of(cls, axis: Axis) -> "Along":
+        common = gcd(axis.stride, axis.dilation)
+        taps = ceil_div(axis.taps, ceil_div(axis.taps, _MOST_TAPS))
+        return cls(taps, axis.stride // common, axis.dilation // common)
+
+    def strips(self, size: int, length: int) -> int:
+        return ceil_div(size, length * self.spacing) * self.spacing
+
+
+class Window(NamedTuple):
     run: int
     columns: int
-    taps: int
-    stride: int
-    spacing: int
+    down: Along
+    across: Along
 
     @property
-    def span(self) -> int:
-        return (self.columns - 1) * self.stride + self.taps
+    def ages(self) -> int:
+        return ceil_div(self.down.taps, self.down.stride)
+
+    @property
+    def shifted_loads(self) -> int:
+        span = (self.columns - 1) * self.across.stride + self.across.taps
+        return span * min(self.down.stride, self.down.taps)
+
+    @property
+    def sums(self) -> int:
+        return self.run * self.down.taps * self.across.taps
+
+
+class Striping(NamedTuple):
+    window: Window
+    resident_blocks: int
+    windows: tuple[int, ...]
+    rows: int
+    strip_rows: int
+    row_strips: int
+    strips: int
+    parts: int
 
 
 def ways(factors: Factors, card: Card) -> Iterator[Way]:
-    dense, shifted, width = factors.dense, factors.shifted, factors.shifted.axes[2]
-    common = gcd(width.stride, width.dilation)
-    if not (
+    dense, shifted = factors.dense, factors.shifted
+    down, across = map(Along.of, shifted.axes[1:])
+    if (
         "sliding" in card.cores
         and factors.precision != "float64"
         and dense.channels == shifted.channels == 1
         and dense.channels_last
         and shifted.channels_last
         and shifted.padding_mode == "zeros"
-        and width.stride // common <= _MOST_STRIDE
-        and width.dilation <= width.input_size
+        and max(down.stride, across.stride) <= _MOST_STRIDE
+        and all(axis.dilation <= axis.input_size for axis in shifted.axes[1:])
+        and (window := best_window(factors, down, across))
     ):
-        return
-    taps = ceil_div(width.taps, ceil_div(width.taps, _MOST_TAPS))
-    for run, columns in shapes(factors):
-        strips = Strips(run, columns, taps, width.stride // common, width.dilation // common)
-        yield Way(_cycles(factors, card, strips), partial(_launch, factors, strips))
+        striping = _striping(factors, card, window)
+        yield Way(_cycles(factors, card, striping), partial(_launch, factors, striping))
 
 
-def shapes(factors: Factors) -> list[tuple[int, int]]:
-    sides = factors.dense.x, factors.shifted.x
-    run = min(x.longest_run(CHANNEL, factors.groups, max(1, 8 // x.item_size)) for x in sides)
-    return [(min(run, 4), 8)]
-
-
-def _strip_count(factors: Factors, strips: Strips) -> int:
-    return ceil_div(factors.sizes[2], strips.columns * strips.spacing) * strips.spacing
-
-
-def _stretches(factors: Factors, strips: Strips) -> int:
-    return factors.samples * prod(factors.sizes[:2]) * _strip_count(factors, strips)
-
-
-def _windows(factors: Factors, strips: Strips) -> tuple[int, ...]:
-    return *factors.taps[:2], ceil_div(factors.taps[2], strips.taps)
-
-
-def _cycles(factors: Factors, card: Card, strips: Strips) -> float:
-    sides = (factors.dense, strips.columns), (factors.shifted, strips.span)
-    loading = sum(
-        count * (5 + strips.run * ((side.x.item_size != 4) + instructions_of(side.pre)))
-        for side, count in sides
+def best_window(factors: Factors, down: Along, across: Along) -> Window | None:
+    """The first that leaves registers for three blocks, or else for two."""
+    longest = min(
+        a.x.longest_run(CHANNEL, factors.groups, 4) for a in (factors.dense, factors.shifted)
     )
-    instructions = 60 + loading + strips.columns * strips.taps * strips.run
-    threads = factors.groups // strips.run * prod(_windows(factors, strips))
-    warps = threads * _stretches(factors, strips) / 32 / card.multiprocessors
+    shapes = ((4, 4), (2, 4), (2, 2), (1, 4), (1, 2))
+    options = [Window(min(run, longest), columns, down, across) for run, columns in shapes]
+    choices = ((options[0], 3), *((each, 2) for each in options[1:]))
+    return next((each for each, least in choices if _resident_blocks(factors, each) >= least), None)
+
+
+def _resident_blocks(factors: Factors, window: Window) -> int:
+    sides = (factors.dense, window.columns), (factors.shifted, window.shifted_loads)
+    loads = sum(count * ceil_div(window.run * side.x.item_size, 4) for side, count in sides)
+    rows = window.run * (window.ages * window.columns + window.shifted_loads)
+    registers = round_up(window.sums + rows + loads + _OTHER_REGISTERS, 8)
+    return min(6, 65536 // WeightDepthwise.threads // registers)
+
+
+def _striping(factors: Factors, card: Card, window: Window) -> Striping:
+    down, across, (planes, rows, width) = window.down, window.across, factors.sizes
+    row_strips = across.strips(width, window.columns)
+    if factors.rank == 1:
+        rows, row_strips = row_strips // across.spacing, across.spacing
+    windows = factors.taps[0], *map(ceil_div, factors.taps[1:], (down.taps, across.taps))
+    resident = _resident_blocks(factors, window)
+    threads = card.multiprocessors * resident * WeightDepthwise.threads
+    filling = max(1, threads // (factors.groups // window.run * prod(windows)))
+
+    def cut(length: int) -> Striping:
+        strips = factors.samples * planes * down.strips(rows, length) * row_strips
+        each = ceil_div(strips, filling)
+        each = ceil_div(each, ceil_div(each, _MOST_TERMS // (length * window.columns)))
+        parts = ceil_div(strips, each)
+        return Striping(window, resident, windows, rows, length, row_strips, strips, parts)
+
+    def steps(one: Striping) -> float:
+        return ceil_div(one.parts, filling) * ceil_div(one.strips, one.parts) * _steps(one)
+
+    spaced = ceil_div(rows, down.spacing)
+    lengths = {ceil_div(spaced, ceil_div(spaced, int(4 * 1.25**i))) for i in range(19)}
+    return min(map(cut, sorted(lengths, reverse=True)), key=steps)
+
+
+def _steps(striping: Striping) -> float:
+    return striping.strip_rows + (striping.window.ages - 1) / 2 + _STRIP_STEPS
+
+
+def _part_threads(factors: Factors, striping: Striping) -> int:
+    return factors.groups // striping.window.run * prod(striping.windows)
+
+
+def _cycles(factors: Factors, card: Card, striping: Striping) -> float:
+    window = striping.window
+    sides = (factors.dense, window.columns), (factors.shifted, window.shifted_loads)
+    loading = sum(count * (4 + window.run * (1 + instructions_of(a.pre))) for a, count in sides)
+    instructions = 50 + loading + window.columns * (window.sums + window.ages * window.run)
     # L1 serves one line in a cycle.
-    lines = (strips.columns + strips.span) * 32 / _lanes(factors, strips)
-    busy = warps * overlapped(instructions / _INSTRUCTION_RATE, lines)
-    return 2 * LAUNCH + overlapped(busy, factors.memory_cycles(card))
+    lines = (window.columns + window.shifted_loads) * max(1, 32 * window.run / factors.groups)
+    warps = _part_threads(factors, striping) * striping.strips / 32 / card.multiprocessors
+    busy = warps * _steps(striping) * overlapped(instructions / _INSTRUCTION_RATE, lines)
+    merging = merge_cycles(factors, card, striping.parts) / 2
+    return LAUNCH + overlapped(busy, factors.memory_cycles(card)) + merging
 
 
-def _lanes(factors: Factors, strips: Strips) -> int:
-    """The threads that differ only in their channels."""
-    runs = factors.groups // strips.run
-    return min(runs, max(range(_MOST_LANES, 3, -4), key=lambda n: runs / ceil_div(runs, n) / n))
-
-
-def _resident_blocks(factors: Factors, strips: Strips) -> int:
-    words = (ceil_div(strips.run * a.x.item_size, 4) for a in (factors.dense, factors.shifted))
-    loads = sum(n * each for n, each in zip((strips.columns, strips.span), words, strict=True))
-    registers = loads + 2 * strips.taps * strips.run + _OTHER_REGISTERS
-    return max(1, min(4, 65536 // WeightDepthwise.threads // registers))
-
-
-def _launch(factors: Factors, strips: Strips, builder: Builder) -> Partials:
-    dense, shifted, channels = factors.dense, factors.shifted, factors.groups
+def _launch(factors: Factors, striping: Striping, builder: Builder) -> Partials:
+    dense, shifted, window, parts = factors.dense, factors.shifted, striping.window, striping.parts
     kernel = WeightDepthwise(
-        resident_blocks=_resident_blocks(factors, strips),
+        resident_blocks=striping.resident_blocks,
         starts_early=starts_early(builder.card),
-        **dense.configuration("dense", strips.run),
-        **shifted.configuration("shifted", strips.run),
-        taps=strips.taps,
-        columns=strips.columns,
-        stride=strips.stride,
+        **dense.configuration("dense", window.run),
+        **shifted.configuration("shifted", window.run),
+        row_taps=window.down.taps,
+        column_taps=window.across.taps,
+        row_stride=window.down.stride,
+        column_stride=window.across.stride,
+        columns=window.columns,
     )
-    runs, windows = channels // strips.run, _windows(factors, strips)
-    lanes = _lanes(factors, strips)
-    part_threads = lanes * ceil_div(runs, lanes) * prod(windows)
-    resident = builder.card.multiprocessors * kernel.resident_blocks * kernel.threads
-    stretches = _stretches(factors, strips)
-    part_length = ceil_div(stretches, max(1, resident // part_threads))
-    part_length = ceil_div(part_length, ceil_div(part_length * strips.columns, _MOST_TERMS))
-    part_length = max(part_length, _LEAST_STRETCHES)
-    parts = ceil_div(stretches, part_length)
-    width = shifted.axes[2]
-    reach = (strips.span + width.taps) * width.dilation + 2 * (width.input_size + width.padding)
-    builder.widen_index(max(reach, stretches + part_length, parts * part_threads + kernel.threads))
-    sums = builder.dense((parts, channels, 1, prod(factors.taps), 1), "float32", (0, 3, 1, 2, 4))
+    threads = parts * _part_threads(factors, striping)
+    builder.widen_index(max(striping.strips + parts, threads + kernel.threads))
+    for axis in shifted.axes:
+        # Strips look ahead of the array's end.
+        builder.widen_index(2 * (axis.input_size + axis.padding) + 64 * axis.stride * axis.dilation)
+    shape = parts, factors.groups, 1, prod(factors.taps), 1
+    sums = builder.dense(shape, "float32", (0, 3, 1, 2, 4))
     arguments = {
         "dense": dense.arguments(),
         "shifted": shifted.arguments(),
         "partials": sums.address,
-        "lanes": divisor(lanes),
-        "windows": numbering(windows),
-        "channel_tiles": divisor(ceil_div(runs, lanes)),
-        "channels": channels,
+        "runs": divisor(factors.groups // window.run),
+        "windows": numbering(striping.windows),
         "parts": parts,
-        "rows": divisor(factors.sizes[1]),
-        "strips": divisor(_strip_count(factors, strips)),
+        "row_strips": divisor(striping.row_strips),
+        "row_tiles": divisor(window.down.strips(striping.rows, striping.strip_rows)),
         "planes": divisor(factors.sizes[0]),
-        "spacing": divisor(strips.spacing),
-        "part_length": part_length,
-        "stretches": stretches,
+        "row_spacing": divisor(window.down.spacing),
+        "column_spacing": divisor(window.across.spacing),
+        "rows": striping.rows,
+        "strip_rows": striping.strip_rows,
+        "strips": striping.strips,
     }
-    builder.launch(kernel, ceil_div(parts * part_threads, kernel.threads), arguments)
+    builder.launch(kernel, ceil_div(threads, kernel.threads), arguments)
     return Partials(sums)

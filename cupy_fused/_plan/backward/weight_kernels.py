@@ -80,9 +80,12 @@ class WeightStaged(Factoring, Dependent):
 @dataclass(frozen=True, kw_only=True)
 class WeightDepthwise(Factoring, Dependent):
     file = "grad/weight_depthwise.cu"
-    taps: int = 3
-    columns: int = 8
-    stride: int = 1
+    threads: int = 128
+    row_taps: int = 3
+    column_taps: int = 3
+    row_stride: int = 1
+    column_stride: int = 1
+    columns: int = 4
 
 
 @dataclass(frozen=True, kw_only=True)

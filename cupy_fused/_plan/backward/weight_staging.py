@@ -15,7 +15,7 @@ from ..conv import tables
 from ..conv.rates import L2_RATE, SHARED_RATE, instructions_of, overlapped
 from ..conv.tables import Column
 from ..conv.tile_maps import LEAST_CONVERTED_CHANNELS
-from ..conv.tile_shapes import CACHE_STEP_BYTES
+from ..conv.tile_shapes import CACHE_STEP_BYTES, SWIZZLE_BYTES
 from ..launch import ceil_div, round_up
 from .factors import Factor, Factors
 from .partials import STORE_RATE, Partials, Way, Work, slots, starts_early
@@ -36,7 +36,6 @@ _BUNDLED_CHANNELS = 32
 
 _MOST_BLOCKS = 5
 _MOST_SLOTS = 4
-_BARRIER_BYTES = 128
 
 # Beside sums and terms. With fewer, the assembler makes the products synchronous.
 _OTHER_CONSUMER_REGISTERS = 26
@@ -167,7 +166,7 @@ def _table(factors: Factors, card: Card, options: list[Layout], roughly: bool) -
 
 def _room(card: Card) -> int:
     """Loads that are on their way take up L1."""
-    return card.shared_bytes - CACHE_STEP_BYTES - _BARRIER_BYTES - 16
+    return card.shared_bytes - CACHE_STEP_BYTES - SWIZZLE_BYTES - 16
 
 
 def _pitch(layout: Layout, box: Box) -> int:
@@ -175,11 +174,10 @@ def _pitch(layout: Layout, box: Box) -> int:
 
 
 def _places(layout: Layout, box: Box) -> tuple[int, int, int]:
-    """In a slot: the starts of the two boxes, and its end."""
-    dense_start = 4 * box.positions
-    dense_bytes = 4 * (layout.width + 2) * round_up(box.positions, 32 * layout.dense_load.rounds)
-    shifted_bytes = 16 * layout.shifted_chunks * _pitch(layout, box)
-    return dense_start, dense_start + dense_bytes, dense_start + dense_bytes + shifted_bytes
+    """In a slot: the starts of the shifted box and of the places, and its end."""
+    shifted = 4 * layout.width * round_up(box.positions, 32 * layout.dense_load.rounds)
+    places = shifted + 16 * layout.shifted_chunks * _pitch(layout, box)
+    return shifted, places, round_up(places + 4 * box.positions, SWIZZLE_BYTES)
 
 
 def _work(factors: Factors, tiling: WeightTiling) -> Work:
@@ -245,17 +243,18 @@ def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partial
         dense_load=layout.dense_load.shape(factors, dense, layout.dense_chunks),
         shifted_load=layout.shifted_load.shape(factors, shifted, layout.shifted_chunks),
     )
-    dense_start, shifted_start, slot_bytes = _places(layout, box)
+    shifted_start, places, slot_bytes = _places(layout, box)
     count = min(_MOST_SLOTS, _room(builder.card) // slot_bytes)
-    zeros = _BARRIER_BYTES + count * slot_bytes
+    zeros = SWIZZLE_BYTES + count * slot_bytes
     placings = (
-        Placing(dense_start, at_once=32 * layout.dense_load.rounds),
+        Placing(0, at_once=32 * layout.dense_load.rounds),
         Placing(shifted_start, 16 * _pitch(layout, box), at_once=32 * layout.shifted_load.rounds),
     )
     arguments = {
         "boxing": boxing(factors, tiling, placings, zeros),
         "partials": partials.arguments(),
-        "slots": slots(_BARRIER_BYTES, slot_bytes, count),
+        "slots": slots(SWIZZLE_BYTES, slot_bytes, count),
+        "places": places,
     }
     builder.launch(kernel, prod(tiling.tiles) * tiling.parts, arguments, zeros + 16)
     return partials

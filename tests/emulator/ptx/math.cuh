@@ -41,6 +41,14 @@ DEVICE void add_with_square_if(bool wanted, float term, float& sum, float& squar
   }
 }
 
+DEVICE void add_product_if(bool wanted, float a, float b, float& sum) {
+  sum = wanted ? fmaf(a, b, sum) : sum;
+}
+
+DEVICE bool has_bit(unsigned bits, int place) {
+  return bits >> place & 1;
+}
+
 DEVICE int lowest_bit(unsigned bits) {
   return __builtin_ctz(bits);
 }
