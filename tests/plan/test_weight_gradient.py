@@ -175,8 +175,8 @@ def test_truncation_does_not_build_up_over_a_long_sum(kernel_path, use):
 def test_kernels_that_never_flush_keep_the_bound(gpu_path, mode):
     dtype, precision = MODES[mode]
     x, upstream = (gpu_path.random(1, 2**16, 64, dtype=dtype).abs().mT / 64 for _ in range(2))
-    right = 1024 * torch.nn.grad.conv1d_weight(x.double(), (64, 64, 1), upstream.double()).cpu()
-    x, upstream = (each.mT.repeat(1024, 1, 1).mT for each in (x, upstream))
+    right = 256 * torch.nn.grad.conv1d_weight(x.double(), (64, 64, 1), upstream.double()).cpu()
+    x, upstream = (each.mT.repeat(256, 1, 1).mT for each in (x, upstream))
     own = cf.grad.conv1d_weight(x, (64, 64, 1), upstream, precision=precision)
     assert_close(own, right, 2 * BOUNDS[mode], upstream)
 

@@ -11,10 +11,12 @@ from ..arguments import Arguments, Struct
 from ..card import Card
 from ..chains import Chain, chain_arguments, chain_code
 from ..conv.passes import Axis, geometry_arguments, source_arguments
-from ..conv.rates import MEMORY_RATE
 from ..kernels import Enumerator
 from ..launch import divisor
 from ..views import CHANNEL, SAMPLE, View
+
+# Bytes per cycle for each multiprocessor, from memory, while nothing is written.
+_READ_RATE = 13.3
 
 
 @dataclass(frozen=True)
@@ -125,14 +127,10 @@ class Factors:
         )
 
     def memory_cycles(self, card: Card) -> float:
-        moved = self.dense.bytes + min(
-            self.shifted.bytes,
-            self.positions
-            * prod(self.taps)
-            * self.shifted.x.shape[CHANNEL]
-            * self.shifted.x.item_size,
-        )
-        return moved / (MEMORY_RATE * card.multiprocessors)
+        x = self.shifted.x
+        reached = self.positions * prod(self.taps) * x.shape[CHANNEL] * x.item_size
+        moved = self.dense.bytes + min(self.shifted.bytes, reached)
+        return moved / (_READ_RATE * card.multiprocessors)
 
     def typical(self) -> "Factors":
         """The layer at a fixed size. Kernels are chosen there, so that all sizes share them."""

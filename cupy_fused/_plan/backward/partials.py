@@ -9,7 +9,7 @@ import numpy as np
 from ..arguments import Arguments, Struct
 from ..builder import Builder, copy_axis
 from ..card import Card
-from ..conv.rates import LAUNCH
+from ..conv.rates import LAUNCH, overlapped
 from ..conv.tables import Column
 from ..conv.tile_shapes import OPERANDS
 from ..launch import ceil_div, divisor, power_of_two_from, round_up
@@ -122,7 +122,7 @@ def starts_early(card: Card) -> bool:
 
 def merge_cycles(factors: Factors, card: Card, parts: Column) -> Column:
     read = parts * _part_bytes(factors) / min(factors.bundle, 8)
-    return LAUNCH + read / (_MERGE_RATE * card.multiprocessors)
+    return LAUNCH / 2 + read / (_MERGE_RATE * card.multiprocessors)
 
 
 def has_room(factors: Factors, parts: Column) -> Column:
@@ -159,8 +159,7 @@ class Work(NamedTuple):
         waves = ceil_div(parts * self.tiles, card.multiprocessors)
         stepping = waves * ceil_div(self.steps, parts) * self.step_cycles
         cycles = (
-            np.maximum(stepping, factors.memory_cycles(card))
-            + stepping / 16
+            overlapped(stepping, factors.memory_cycles(card))
             + waves * self.block_cycles
             + merge_cycles(factors, card, parts)
         )

@@ -10,7 +10,7 @@ from ..arguments import TensorMap, Walk
 from ..builder import Builder
 from ..card import Card
 from ..conv import tables
-from ..conv.rates import L2_RATE, LAUNCH, MEMORY_RATE, overlapped
+from ..conv.rates import LAUNCH, MEMORY_RATE, overlapped
 from ..conv.tile_maps import has_rows
 from ..conv.tile_shapes import OPERANDS, SWIZZLE_BYTES
 from ..launch import ceil_div, divisor
@@ -27,12 +27,17 @@ _MOST_SLOTS = 12
 _MOST_STEP = 8
 _COORDINATE_BITS = {1: 16, 2: 8, 3: 5}
 
-# Cycles of a multiprocessor: for two panels at one position, and until a block's first product.
-_PRODUCT = 2.1
-_START = 3000
+# Cycles of a multiprocessor: for two panels at one position, at least for a slab, and until a
+# block's first product.
+_PRODUCT = 1.9
+_SLAB = 330
+_START = 2000
+
+# To load a panel's position: if it is one whole line of L2, and if not.
+_ROW = (2.4, 5)
 
 # A pass that turns the channels from first to last takes so many times as long as a copy.
-_TURNING = 3
+_TURNING = 3.3
 
 
 class Tile(NamedTuple):
@@ -65,12 +70,14 @@ def ways(factors: Factors, card: Card) -> Iterator[Way]:
     passes = sum(_pass_cycles(side, card) for side in sides if _needs_pass(side, factors))
     tile = tables.stacked(TILES)
     products = tile.dense_warpgroups * tile.shifted_warpgroups * tile.panels
-    row_bytes = 2 * min(_PANEL_CHANNELS, max(side.channels for side in sides))
+    dense_row, shifted_row = (_ROW[side.channels % _PANEL_CHANNELS != 0] for side in sides)
+    shifted_panels = tile.shifted_warpgroups * tile.panels
+    loading = tile.dense_warpgroups * dense_row + shifted_panels * shifted_row
     work = Work(
         prod(_tiles(factors, tile)),
         ceil_div(factors.positions, tile.depth),
         tile.depth,
-        tile.depth * overlapped(products * _PRODUCT, tile.loaded_panels * row_bytes / L2_RATE),
+        overlapped(tile.depth * products * _PRODUCT, tile.depth * loading, _SLAB),
         _START + products * 4 * _PANEL_CHANNELS**2 / STORE_RATE,
         factors.precision,
     )

@@ -35,6 +35,7 @@ _WIDTHS = (32, 64, 96, 128, 192)
 _BUNDLED_CHANNELS = 32
 
 _MOST_BLOCKS = 5
+_LEAST_SLOTS = 2
 _MOST_SLOTS = 4
 
 # Beside sums and terms. With fewer, the assembler makes the products synchronous.
@@ -45,8 +46,8 @@ _OTHER_PRODUCER_REGISTERS = 40
 _PRODUCT = 0.55
 _STEP_LATENCY = 50
 _LOAD_LATENCY = 900
-_BOX = 200
-_START = 2000
+_BOX = 400
+_START = 4000
 
 
 class Load(NamedTuple):
@@ -159,9 +160,9 @@ def _load(chunks: int, most: int, run: int) -> Load:
 
 def _table(factors: Factors, card: Card, options: list[Layout], roughly: bool) -> WeightTiling:
     layout = stacked_layouts(options)
-    limits = _room(card) // 2 // (4 * layout.width + 16 * layout.shifted_chunks + 4)
+    limits = _room(card) // _LEAST_SLOTS // (4 * layout.width + 16 * layout.shifted_chunks + 4)
     table = with_boxes(factors, layout, limits // 16 * 16, 1, roughly, multiple=16)
-    return tables.taken(table, 2 * _places(table.layout, table.box)[2] <= _room(card))
+    return tables.taken(table, _LEAST_SLOTS * _places(table.layout, table.box)[2] <= _room(card))
 
 
 def _room(card: Card) -> int:
