@@ -279,8 +279,8 @@ class StripTotals {
 #pragma unroll
     for (int w = 0; w < kCount; ++w) {
       const Point window = {first.z, first.y / Pool::kRows, first.x / kColumns + w};
-      args.shrink.store(args.sink.out, totals[w], strip.sample, strip.channel,
-                        strip.channel + Config::kChannels, window, true);
+      const Site site = args.shrink.site_of(strip.sample, strip.channel, window);
+      args.shrink.store(args.sink.out, totals[w], site, strip.channel + Config::kChannels);
     }
   }
 

@@ -24,19 +24,25 @@ struct Shrinker {
   ARG Real share;  // Turns a sum into a mean.
   ARG Real eps;
 
-  // For the channels from `channel`, less those from `channel_end`.
+  // It is not wanted if the pool has no such window.
+  DEVICE Site site_of(Index sample, Index channel, Point window) const {
+    const Index inner = first_window + window.z * depth.step + window.y * height.step + window.x;
+    const bool exists =
+        window.z < depth.windows && window.y < height.windows && window.x < width.windows;
+    return {sample, channel, inner, exists};
+  }
+
+  // For the channels from that of `first`, less those from `channel_end`.
   template <int kChannels>
-  DEVICE void store(const View& out, const Real (&totals)[kChannels], Index sample, Index channel,
-                    Index channel_end, Point window, bool wanted) const {
+  DEVICE void store(const View& out, const Real (&totals)[kChannels], Site first,
+                    Index channel_end) const {
     using Output = typename Config::Output;
     constexpr int kRun = Config::kOutputRun;
-    const Index inner = first_window + window.z * depth.step + window.y * height.step + window.x;
-    wanted &= window.z < depth.windows && window.y < height.windows && window.x < width.windows;
 #pragma unroll
     for (int c = 0; c < kChannels; c += kRun) {
-      const bool exists = Config::kWholePatches || channel + c < channel_end;
-      const Site site = {sample, exists ? channel + c : channel_end - kRun, inner,
-                         wanted && exists};
+      const bool exists = Config::kWholePatches || first.channel + c < channel_end;
+      const Site site = {first.sample, exists ? first.channel + c : channel_end - kRun, first.inner,
+                         first.wanted && exists};
       Real run[kRun];
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {

@@ -201,7 +201,8 @@ DEVICE void pool_box(const Args<Config>& args, const Region& results) {
     const Point window = {results.origin.z / Pool::kPlanes + plane,
                           results.origin.y / Pool::kRows + row,
                           results.origin.x / Pool::kColumns + column};
-    args.shrink.store(args.sink.out, total, results.sample, channel, channel + 1, window, true);
+    args.shrink.store(args.sink.out, total, args.shrink.site_of(results.sample, channel, window),
+                      channel + 1);
   }
 }
 

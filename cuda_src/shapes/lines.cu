@@ -2,7 +2,8 @@
 //
 // kSharers threads share a line, or a part of a long one. They are neighbours and load runs along
 // it. If kAcrossChannels, neighbours have neighbouring lines instead, and a run holds one element
-// of each of kRun lines. Softmax and norms keep their lines in registers, which must fit one batch.
+// of each of kRun lines, unless kTurns: then x lies along the lines, and the result across them.
+// Softmax and norms keep their lines in registers, which must fit one batch.
 #include "shapes/held_lines.cuh"
 #include "steps/steps.cuh"
 
@@ -27,7 +28,7 @@ struct Sharers {
   static constexpr int kCount = Config::kSharers;
   static constexpr int kUnits = Config::kThreads / kCount;
   static constexpr int kSpacing = Config::kAcrossChannels ? kUnits : 1;
-  static constexpr int kLines = Config::kAcrossChannels ? Config::kRun : 1;
+  static constexpr int kLines = Config::kAcrossChannels && !Config::kTurns ? Config::kRun : 1;
   static constexpr int kWidth = Config::kRun / kLines;
   static constexpr int kBatch = kCount * kWidth * Config::kRuns;
 

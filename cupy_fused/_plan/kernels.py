@@ -320,6 +320,7 @@ class Pack(Kernel):
     phase_spacing: int = 1
     last_phase: int = 0
     phases_outermost: bool = False
+    staggers: bool = False
     operands: str = "Tf32Operands"
     slab_chunks: int = 2
     channel_blocks: int = 1
@@ -352,6 +353,7 @@ class PatchEpilogue(Part):
 
 @dataclass(frozen=True, kw_only=True)
 class PoolEpilogue(Part):
+    channels_last: bool
     transpose_bytes: int
     lane_channels: int
 
@@ -381,6 +383,7 @@ class Tiled(Shrinkable):
     phase_spacing: int = 1
     last_phase: int = 0
     phases_outermost: bool = False
+    staggers: bool = False
     pack_rounds: int = 0
     operands: str = "Tf32Operands"
     early: Code = NO_STEPS

@@ -31,8 +31,9 @@ from . import adjoint, complex_conv, shapes
 from .arguments import Scalar
 from .builder import Builder
 from .chains import MOST_FUSED_STEPS, Chain, Step, length_of, operands_of, size_of
-from .conv.layer import CACHED_BYTES, Layer, finishes
+from .conv.layer import Layer, finishes
 from .conv.narrowing import narrowed
+from .conv.rates import CACHED_BYTES
 from .conv.shrinking import MEASURING, POSITIONS, WINDOWS, Shrunk, over_positions, rest_of
 from .conv.tiled import HeldNorm
 from .keeping import Keeping
@@ -103,7 +104,7 @@ class _Planner:
             elif is_step(section):
                 self.pending.append(self.step(section, shape))
             elif op.stands_alone:
-                self.own_pass(op, inputs)
+                self.own_pass(op, inputs, shape)
             else:
                 kernels[type(op)](op, inputs)
         if self.pending or self.value != self.out:
@@ -171,7 +172,11 @@ class _Planner:
         may_shrink = step and self.builder.real == "float" and 0 not in step.shape(shape)
         way = layer.best_way(self.builder, step) if may_shrink else None
         if not way or not way.shrinking:
-            self.value, self.pending = self.destination(shape, CHANNELS_SECOND), []
+            if way and way.turns:
+                self.value = self.builder.dense(shape, layer.dtype, axis_order(len(shape), True))
+            else:
+                self.value = self.destination(shape, CHANNELS_SECOND)
+            self.pending = []
             layer.convolver(self.builder, self.value).launch()
             return
         shrinking, inputs = way.shrinking, self.sections.popleft()[0].inputs
@@ -193,7 +198,7 @@ class _Planner:
         self.value = self.builder.dense(left_shape, layer.left_type(shrinking), order)
         convolver.launch_shrinking(Shrunk(self.value, share=share))
         if isinstance(step, Pool) and (rest := rest_of(step, shrinking)):
-            self.own_pass(rest, inputs)
+            self.own_pass(rest, inputs, step.shape(shape))
         else:
             self.finish_reduction(step, self.value, shape)
 
@@ -232,8 +237,7 @@ class _Planner:
         adjoint.spread(self.builder, op, self.value, self.slots.views[inputs[1].slot], result)
         self.value = result
 
-    def own_pass(self, op: Operation, inputs: tuple[Any, ...]) -> None:
-        shape = op.shape(self.value.shape)
+    def own_pass(self, op: Operation, inputs: tuple[Any, ...], shape: Shape) -> None:
         post = self.following_steps(shape)
         work = shapes.Pass(self.value, self.destination(shape), self.pending, post)
         overwrites = any(view.address == work.out.address for view in work.sources())

@@ -166,6 +166,14 @@ def test_a_norm_over_channels_at_any_magnitude(kernel_path, step):
     check(cf.apply, x, post)
 
 
+def test_a_softmax_turns_channels_that_wait_last(kernel_path):
+    x, weight = torch.empty(64, 64, 64, 64), torch.empty(64, 128, 3, 3)
+    settings = {"stride": 2, "post": cf.Softmax(1), "precision": "tf32"}
+    assert kernels_of(plan_of(partial(cf.conv_transpose2d, x, weight, **settings)))[-1].turns
+    post = [cf.Softmax(1), cf.Add(kernel_path.random(44, 1, 1))]
+    check(cf.apply, channels_last(kernel_path.random(2, 44, 9, 11)), post)
+
+
 def test_a_small_input_is_copied_for_the_copy_engine(hopper_path):
     conv, x, *arrays = layer(hopper_path, (1, 64, 5, 9), 128, (3, 3), transposed=True)
     settings = {"stride": 2, "post": cf.Reduce("mean", (2, 3)), "precision": "tf32"}

@@ -14,7 +14,7 @@ FAMILIES += Rolling, *weight_kernels.FAMILIES, *shapes.FAMILIES
 # A switch is two kinds, on and off. Any other field is followed by the texts that it may contain.
 _SWITCHES = {
     "Tiled": "measures measures_sums normalizes spans_samples resident_weights flushes splits "
-    "pack_rounds unbroken_output phases_outermost",
+    "pack_rounds unbroken_output phases_outermost staggers",
     "Sliding": "measures flushes skew",
     "Rolling": "measures",
     "Direct": "measures",
@@ -28,7 +28,7 @@ _SWITCHES = {
     "WeightMerge": "packed",
     "Pool": "across_channels slides",
     "Spread": "across_channels aligns_corners",
-    "Lines": "across_channels",
+    "Lines": "across_channels turns",
 }
 _TEXTS = [
     ("Tiled", "core", "Wgmma Mma"),

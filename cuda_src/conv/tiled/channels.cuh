@@ -20,7 +20,7 @@ DEVICE void shrink_channels(const View& out, const Real (&patch)[kChannels][kPos
 }
 
 // The threads that hold all channels of some positions: kLanes neighbours in each of the crew's
-// first warps. A warp posts its totals after its buffer, as [turn][lanes][position].
+// warps. A warp posts its totals after its buffer, as [turn][lanes][position].
 template <class Config, int kLanes>
 struct ChannelSharers {
   using Settings = typename Config::EpilogueSettings;
@@ -37,6 +37,7 @@ struct ChannelSharers {
     if constexpr (kWarps > 1) {
       const int warp = ptx::warp_index() - kWarpgroup / 32;
       const int crew = Config::kChannelBlocks == 2 ? 0 : warp / 4;
+      const int first_warp = crew * (Config::kStaggers ? 6 : 4);
       const auto posted = [&](int of_warp) -> Real(&)[kPositions] {
         struct alignas(lesser(16, 4 * kPositions)) Post {
           Real totals[kPositions];
@@ -54,8 +55,8 @@ struct ChannelSharers {
       ptx::sync_warps(crew, kWarps);
 #pragma unroll
       for (int p = 0; p < kPositions; ++p) {
-        totals[p] = total_of<kKind, kWarps>([&](int other) { return posted(4 * crew + other)[p]; },
-                                            [](int) { return true; });
+        totals[p] = total_of<kKind, kWarps>(
+            [&](int other) { return posted(first_warp + other)[p]; }, [](int) { return true; });
       }
     }
   }

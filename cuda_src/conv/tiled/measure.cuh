@@ -24,10 +24,19 @@ struct WarpShare {
   }
 };
 
+// Which 16 channels of a block a warp has. With at most 32 in all, the first two warps of both
+// warpgroups would finish them, on two of the four schedulers. So the weights are packed twice, and
+// the second warpgroup starts from its third warp.
+template <class Config>
+DEVICE int channel_warp(int warp) {
+  return (Config::kStaggers ? warp + warp / 8 * 2 : warp) % 4;
+}
+
 template <class Config>
 DEVICE WarpShare share_of(const Args<Config>& args, const Tile& tile, const Seat& seat) {
   const Index group_start = tile.group * args.geometry.out_channels;
-  const int in_tile = seat.channel_block * kBlockChannels + ptx::warp_index() % 4 * 16;
+  const int in_tile =
+      seat.channel_block * kBlockChannels + channel_warp<Config>(ptx::warp_index()) * 16;
   return {group_start + tile.channel + in_tile, group_start + args.geometry.out_channels,
           seat.position_block * step_of(args),
           Index(tile.part) * Config::kPositionBlocks + seat.position_block};

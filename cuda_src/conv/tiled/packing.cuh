@@ -36,7 +36,7 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const W
 
   const int tap = Steps::kPairsTaps ? half_step : step / Steps::kPerTap;
   const int chunk = Steps::kPairsTaps ? 0 : step % Steps::kPerTap * 2 + half;
-  const Index out = tile * 2 * kPairs + row;
+  const Index out = Config::kStaggers ? row % (kBlockChannels / 2) : tile * 2 * kPairs + row;
   const Index first_in = (slab * Config::kSlabChunks + chunk) * Operands::kChannels;
   const Point point = windows.tap_of(window, tap / window.columns, tap % window.columns);
   const Filter& filter = packing.filter;

@@ -149,6 +149,8 @@ def takes_shrinking(one: Pass) -> bool:
     if one.shrinking.scope != WINDOWS:
         return one.shrinking.scope in (NOTHING, POSITIONS)
     windows = one.shrinking.windows
+    if one.shrinking.row_unit > 1:
+        return False
     splits_windows = any(one.is_phased(i) and each.taps > 1 for i, each in enumerate(windows))
     return all(each.is_plain for each in windows) and not (splits_windows or one.is_phased(2))
 

@@ -5,21 +5,23 @@ tilings on an H100; tools/sweep.py checks the choices that they lead to. A choic
 of many; see tables.py.
 """
 
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 
 from ..card import CYCLES_PER_SECOND, Card
 from ..chains import Chain
 from ..launch import ceil_div
-from ..views import INNER
+from ..views import CHANNEL, INNER
 from .boxes import Box, Boxing
 from .direct import Blocking
 from .passes import Pass
 from .rates import (
+    CACHED_BYTES,
     L2_RATE,
     LAUNCH,
     MEMORY_RATE,
+    SECTOR_BYTES,
     instructions_of,
     memory_cycles,
     overlapped,
@@ -33,8 +35,10 @@ from .tile_shapes import Tiling
 
 _DIRECT_INSTRUCTION = 2.7
 
-# The loads of a copy to channels last are scattered.
-_TURNING = 1.5
+# A launch that fills only a part of each sector takes so many times as long as for all of it. One
+# such sector among whole ones costs as much as so many bytes.
+_PARTLY_FILLED = 2.8
+_LONE_SECTOR_BYTES = 300
 
 # How long a step of the rolling kernel waits for its rows, at least.
 _ROW_LATENCY = 700
@@ -47,7 +51,7 @@ def cycles(one: Pass, card: Card, choice: Choice) -> Column:
         return tiled_cycles(one, choice, card)
     if one.bundle > 1:
         # The others take a pass for each phase, and each of those touches all the result's sectors.
-        touched = min(one.bundle, 8) if one.out.strides[INNER] == 1 else 1
+        touched = _PARTLY_FILLED * min(one.bundle, 8) if one.out.strides[INNER] == 1 else 1
         strided = memory_cycles(one, card, one.stored * touched)
         return overlapped(_plain_cycles(one, card, choice), strided) + (one.bundle - 1) * LAUNCH
     return _plain_cycles(one, card, choice)
@@ -62,7 +66,7 @@ def _plain_cycles(one: Pass, card: Card, choice: Boxing | Striping | Blocking) -
 
 
 def own_seconds(one: Pass, card: Card, choice: Choice) -> float:
-    return own_cycles(one, card, choice) / CYCLES_PER_SECOND
+    return (own_cycles(one, card, choice) + row_end_cycles(one, card)) / CYCLES_PER_SECOND
 
 
 def own_cycles(one: Pass, card: Card, choice: Choice) -> float:
@@ -156,8 +160,15 @@ def pre_pass_cycles(one: Pass, card: Card) -> Column:
     return overlapped(memory, values * (8 + instructions_of(one.pre)) / 128) + LAUNCH
 
 
-def turning_cycles(one: Pass, card: Card) -> float:
-    return moving_cycles(card, _TURNING * 2 * prod(one.x.shape) * one.x.item_size)
+def row_end_cycles(one: Pass, card: Card) -> float:
+    """For the sectors that a pass's rows share with those of other passes, whichever the kernel."""
+    if not (one.shrinking.keeps and one.has_phased_rows and one.out.strides[INNER] == 1):
+        return 0
+    columns = one.op.result_shape[-1]
+    ends = 2 * one.samples * one.out.shape[CHANNEL] * one.positions // one.axes[2].output_size
+    shared = ends * (1 - gcd(columns * one.out.item_size, SECTOR_BYTES) / SECTOR_BYTES)
+    is_cached = prod(one.out.shape) * one.out.item_size < CACHED_BYTES
+    return 0 if is_cached else moving_cycles(card, shared * _LONE_SECTOR_BYTES) - LAUNCH
 
 
 def moving_cycles(card: Card, size: float) -> float:

@@ -10,6 +10,7 @@ from ..._problem.layout import axis_order
 from ..._problem.operations import ChannelNorm, Convolution
 from ..arguments import Address, Arguments
 from ..builder import Builder
+from ..card import CYCLES_PER_SECOND
 from ..chains import Chain
 from ..norm import two_pass
 from ..norm.two_pass import Partials
@@ -62,7 +63,7 @@ class Convolver:
         ) -> tuple[list[Pass], Iterable[Choice]]:
             common = x, weight, builder.fold_chain(pre, CHANNELS_SECOND), post, out, *roles
             each = axes_of_passes(op, x, weight, bundles)
-            passes = [Pass(op, for_shrinking(axes, shrinking), *common) for axes in each]
+            passes = [Pass(op, for_shrinking(op, axes, shrinking), *common) for axes in each]
             # Not yet chosen, since it takes time that is lost if `pre` gets a pass of its own.
             choices = (_choose(target, one, builder.rank) for one in passes)
             if all(one.bundle == 1 for one in passes):
@@ -77,8 +78,7 @@ class Convolver:
         passes, choices = passes_for(x, pre, bundles)
         turns = menu.turns_input(target, passes[0], len(passes))
         if turns or menu.separates_pre(target, passes[0]):
-            preparing = cost.turning_cycles if turns else cost.pre_pass_cycles
-            self._preparing = preparing(passes[0], builder.card)
+            self._preparing = cost.pre_pass_cycles(passes[0], builder.card)
             order = axis_order(len(x.shape), turns or reads_channels_last(passes[0]))
             applied = builder.dense(x.shape, x.dtype if turns else result.dtype, order)
             two_pass.apply(builder, x, pre, applied)
@@ -106,7 +106,8 @@ class Convolver:
     def cycles(self) -> float:
         """Without any later pass of a norm."""
         pairs = zip(self._passes, self._choices, strict=True)
-        return self._preparing + sum(cost.own_cycles(a, self._builder.card, b) for a, b in pairs)
+        seconds = sum(cost.own_seconds(one, self._builder.card, choice) for one, choice in pairs)
+        return self._preparing + seconds * CYCLES_PER_SECOND
 
     @property
     def parts(self) -> list[int]:

@@ -4,7 +4,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ..._problem.layout import ITEM_SIZES, Shape, axis_order, dense_strides, is_channels_last
-from ..._problem.operations import ChannelNorm, Convolution, Pool
+from ..._problem.operations import ChannelNorm, Convolution, Pool, SoftmaxAlong
 from ..._problem.values import Operation
 from ..arguments import Address
 from ..builder import Builder
@@ -14,6 +14,8 @@ from ..views import CHANNEL, View
 from .cost import moving_cycles
 from .dispatch import Convolver
 from .menu import is_worth_a_pass
+from .passes import has_phased_rows
+from .rates import CACHED_BYTES, SECTOR_BYTES
 from .shrinking import (
     ALL_CHANNELS,
     MEASURING,
@@ -27,14 +29,13 @@ from .shrinking import (
     shrinkings_of,
 )
 
-CACHED_BYTES = 25 << 20
-"""A smaller value stays in L2, so storing it and reading it back takes little time."""
-
 
 class Way(NamedTuple):
     cycles: float
     """With those of the pass that finishes the step."""
     shrinking: Shrinking | None = None
+    turns: bool = False
+    """Whether the result waits with its channels last, although the step's has them first."""
 
 
 class Layer(NamedTuple):
@@ -74,7 +75,7 @@ class Layer(NamedTuple):
         """None if no kernel could take over any of the step."""
         shape, ways = self.op.result_shape, []
         final = prod(step.shape(shape)) * ITEM_SIZES[self.dtype]
-        for shrinking in shrinkings_of(step, shape):
+        for shrinking in (self._in_sectors(step, each) for each in shrinkings_of(step, shape)):
             # The kernels count the positions of `pre` in the order of a pass's axes.
             if shrinking.swaps and any(any(each.strides[2:]) for each in operands_of(self.pre)):
                 continue
@@ -85,9 +86,14 @@ class Layer(NamedTuple):
                 ways.append(
                     Way(convolver.cycles + rest * (not finishes(step, shrinking)), shrinking)
                 )
-        if not ways:
+        if not ways and not self._may_turn(step):
             return None
-        apart = self._storing(builder).cycles + moving_cycles(builder.card, self._bytes + final)
+        last_pass = moving_cycles(builder.card, self._bytes + final)
+        apart = self._storing(builder).cycles + last_pass
+        if self._may_turn(step):
+            turned = self._replace(channels_last=True)._storing(builder).cycles
+            if is_worth_a_pass(turned + last_pass, apart):
+                ways.append(Way(turned + last_pass, turns=True))
         return min([*ways, Way(apart)], key=lambda way: way.cycles)
 
     def pays_twice(
@@ -121,6 +127,18 @@ class Layer(NamedTuple):
         together = both.cycles + moving_cycles(builder.card, parts)
         apart = self.convolver(builder.trial(), result).cycles
         return both.shrinks and together < apart + moving_cycles(builder.card, self._bytes)
+
+    def _in_sectors(self, step: Operation, shrinking: Shrinking) -> Shrinking:
+        """What is left of a pool gets rows of whole sectors, if other passes store between them."""
+        is_left = isinstance(step, Pool) and not finishes(step, shrinking)
+        if not is_left or self.channels_last or not has_phased_rows(self.op):
+            return shrinking
+        return shrinking._replace(row_unit=SECTOR_BYTES // ITEM_SIZES[self.left_type(shrinking)])
+
+    def _may_turn(self, step: Operation) -> bool:
+        """Phased rows may share sectors, unlike channels. A softmax turns them back as it goes."""
+        is_softmax = isinstance(step, SoftmaxAlong) and step.axes == (CHANNEL,)
+        return is_softmax and has_phased_rows(self.op) and not self.channels_last
 
     @property
     def _bytes(self) -> int:

@@ -136,12 +136,14 @@ def turns_input(target: Target, one: Pass, passes: int) -> bool:
     card = target.card
     if one.pre or card.cores[0] != "wgmma" or reads_channels_last(one):
         return False
+    if passes == 1 and one.shrinking.keeps:  # Then its stores take as long as the staging.
+        return False
     given = resized(one, _references(card, one)[0])
     turned = resized(replace(one, x=with_channels_last(one.x)), _references(card, one)[0])
     if 2 * prod(given.x.shape) > prod(given.out.shape) or not copies_input(turned):
         return False
     before, after = (cost.own_cycles(way, card, _best(target, way)) for way in (given, turned))
-    return is_worth_a_pass(cost.turning_cycles(given, card) + passes * after, passes * before)
+    return is_worth_a_pass(cost.pre_pass_cycles(given, card) + passes * after, passes * before)
 
 
 def is_worth_a_pass(with_it: float, without: float) -> bool:

@@ -99,6 +99,10 @@ class Pass:
         assert target
         return target
 
+    @property
+    def has_phased_rows(self) -> bool:
+        return has_phased_rows(self.op)
+
     def is_phased(self, axis: int) -> bool:
         """Whether the pass has only some of the outputs along one of its axes."""
         return self.op.transposed and self._by_axis(self.op.stride, 1)[axis] > 1
@@ -142,7 +146,7 @@ class Pass:
 
     def shrinking_configuration(self, output_run: int) -> dict[str, Any]:
         """The further fields of `kernels.Shrinkable`."""
-        scope, kind, keeps, (depth, height, width), ragged, _ = self.shrinking
+        scope, kind, keeps, (depth, height, width), ragged, *_ = self.shrinking
         shrinker = Shrinker(
             scope=Enumerator(scope),
             kind=Enumerator(kind),
@@ -312,13 +316,25 @@ def axes_of_passes(
             yield depth, height, width
 
 
-def for_shrinking(axes: tuple[Axis, ...], shrinking: Shrinking) -> tuple[Axis, ...]:
-    """Where a pool's first window starts in its padding, a row gets junk outputs there."""
+def has_phased_rows(op: Convolution) -> bool:
+    """Whether neighbouring rows of its result come from different passes."""
+    return op.transposed and op.stride[-2:-1] > (1,)
+
+
+def for_shrinking(
+    op: Convolution, axes: tuple[Axis, ...], shrinking: Shrinking
+) -> tuple[Axis, ...]:
+    """Where a pool's first window starts in its padding, a row gets junk outputs there.
+
+    So does its end, for the windows that only fill a sector.
+    """
     depth, height, width = swapped(axes) if shrinking.swaps else axes
     padding = shrinking.windows[2].padding
     more = max(0, ceil_div(padding + width.first_output_offset, width.bundle)) if padding else 0
+    last_start = (shrinking.row_windows(op.result_shape[-1]) - 1) * shrinking.windows[2].stride
+    least = last_start // width.bundle + 1 if shrinking.row_unit > 1 else 0
     width = width._replace(
-        output_size=width.output_size + more,
+        output_size=max(width.output_size + more, least),
         padding=width.padding + more * width.stride,
         first_output_offset=width.first_output_offset - more * width.output_step,
     )

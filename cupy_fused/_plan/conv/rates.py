@@ -14,6 +14,11 @@ MEMORY_RATE = 12
 L2_RATE = 41
 SHARED_RATE = 130
 
+SECTOR_BYTES = 32
+
+CACHED_BYTES = 25 << 20
+"""A smaller value stays in L2, so storing it and reading it back takes little time."""
+
 # The higher, the less a resource is slowed by another that is nearly as busy.
 _OVERLAP = 3.9
 

@@ -19,7 +19,7 @@ from .rates import (
     overlapped,
     second_pass_cycles,
 )
-from .shrinking import ALL_CHANNELS, NOTHING, WINDOWS
+from .shrinking import ALL_CHANNELS, NOTHING
 from .tables import Column
 from .tile_shapes import (
     OPERANDS,
@@ -27,7 +27,6 @@ from .tile_shapes import (
     Staging,
     Tiling,
     reads_channels_last,
-    writes_channels_last,
 )
 
 # Cycles of a staging warp, which has its scheduler's latencies to itself.
@@ -210,8 +209,6 @@ def _store(one: Pass, tiling: Tiling) -> Column:
     width, instructions = tiling.seating.width, instructions_of(one.post) + 6 * one.measures
     instructions += _shrinking_instructions(one)
     per_value = np.where(tiling.cutting.unbroken, _UNBROKEN_STORE, _SCATTERED_STORE)
-    if one.shrinking.scope == WINDOWS and writes_channels_last(one):
-        per_value = 2 * per_value  # It fills half a sector at a time.
     per_value = per_value * one.stored + _TURNED_VALUE * (0 < one.stored < 1)
     per_value = per_value + instructions * _STORE_INSTRUCTION
     patches = _TILE + (width + tiling.seating.spare) / 2 * per_value

@@ -197,6 +197,8 @@ def transpose_bytes(one: Pass, seating: Seating) -> int:
         return 20 * width + 3 * one.bundle * (width + (width == 64) * 64)
     if not one.stored:
         return 0
+    if scope == WINDOWS and writes_channels_last(one):  # With room for the totals of 32 windows.
+        return 16 * (width + 8) + (width < 160) * (32 * 80 - 16 * (width + 8))
     return 20 * width if turns_quarters(one) else 16 * (width + 8)
 
 

@@ -30,6 +30,7 @@ def takes(one: Pass) -> bool:
     if shrinking.scope == WINDOWS:
         has_rows = height.taps == 1 or (height.is_plain and not one.is_phased(1))
         divides = width.stride % one.bundle == _PASS_CHANNELS % one.bundle == 0
+        divides &= one.bundle == 1 or not writes_channels_last(one)
         is_small = depth.taps == 1 and shrinking.taps <= _MOST_TAPS
         return is_small and has_rows and has_whole_rows and divides
     if shrinking.scope == SOME_CHANNELS:

@@ -18,6 +18,7 @@ from .passes import Pass
 from .rates import instructions_of
 from .shrinking import ALL_CHANNELS, SOME_CHANNELS, WINDOWS
 from .tile_shapes import (
+    BLOCK_CHANNELS,
     OPERANDS,
     SWIZZLE_BYTES,
     Copying,
@@ -208,6 +209,7 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         normalizes=tiling.normalizes,
         weight=one.weight.element,
         **_bundling(one),
+        staggers=_staggers(one, tiling),
         pack_rounds=tiling.pack_rounds,
         operands="ConvertedTf32Operands" if converts else OPERANDS[one.op.precision].name,
         window_sizes="SizeList<>" if copies else f"SizeList<{', '.join(sizes)}>",
@@ -215,12 +217,17 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         resident_weights=tiling.resident_bytes > 0,
         flushes=tiling.slabs_per_flush > 0,
         slab_chunks=staging.slab_chunks,
-        whole_patches=one.out_channels % (16 if turns_quarters(one) else 4) == 0,
+        whole_patches=one.out_channels % (16 if turns_quarters(one) or patches.channels_last else 4)
+        == 0,
         unbroken_output=cutting.unbroken and not copies,
     )
     assert buffered or 8 * patches.transpose_bytes <= tiling.epilogue_bytes
     if one.shrinking.scope == WINDOWS:
-        pool = kernels.PoolEpilogue(transpose_bytes=patches.transpose_bytes, lane_channels=channels)
+        pool = kernels.PoolEpilogue(
+            channels_last=patches.channels_last,
+            transpose_bytes=patches.transpose_bytes,
+            lane_channels=channels,
+        )
         return replace(kernel, epilogue=pool)
     if not one.stored:
         return replace(kernel, epilogue=kernels.PlainEpilogue())
@@ -278,12 +285,19 @@ def _bundling(one: Pass) -> dict[str, Any]:
     }
 
 
+def _staggers(one: Pass, tiling: Tiling) -> bool:
+    """See `channel_warp` of conv/tiled/measure.cuh."""
+    maps_weights = isinstance(tiling.staging, Copying) and tiling.staging.maps_weights
+    return 2 * one.out_channels <= BLOCK_CHANNELS and not (maps_weights or tiling.buffers)
+
+
 def _pack(builder: Builder, one: Pass, tiling: Tiling) -> Address:
     channel_tiles = one.op.groups * tiling.group_tiles
     packed = builder.allocate(channel_tiles * _tile_bytes(one, tiling))
     kernel = kernels.Pack(
         weight=one.weight.element,
         **_bundling(one),
+        staggers=_staggers(one, tiling),
         operands=OPERANDS[one.op.precision].name,
         slab_chunks=tiling.staging.slab_chunks,
         channel_blocks=tiling.seating.channel_blocks,

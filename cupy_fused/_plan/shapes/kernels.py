@@ -66,6 +66,7 @@ class Spread(Windowed):
 class Lines(Shaping):
     file = "shapes/lines.cu"
     kind: Enumerator = _SUM
+    turns: bool = False
     sharers: int = 32
     run: int = 4
     runs: int = 8

@@ -50,6 +50,8 @@ class _Sharing(NamedTuple):
     runs: int
     """The most that a thread should load at a time."""
     most_sharers: int
+    turns: bool = False
+    """Whether neighbouring threads have neighbouring lines, although runs lie along them."""
 
     @classmethod
     def of(cls, x: View, longest_run: int = 8) -> "_Sharing":
@@ -64,7 +66,7 @@ class _Sharing(NamedTuple):
     def sharers(self, builder: Builder, least: int = 1) -> int:
         """More than it takes to read along memory only if the card has idle threads."""
         along = min(32, power_of_two_from(ceil_div(2 * self.loads, self.runs)))
-        count = max(least, along if self.axis == INNER else 1)
+        count = max(least, along if self.axis == INNER and not self.turns else 1)
         wanted = builder.card.multiprocessors * _THREADS_TO_FILL
         while self.units * count < wanted and count < self.most_sharers and self.loads > 8 * count:
             count *= 2
@@ -121,6 +123,12 @@ def _rescales_in_registers(
     """Launches a softmax or a norm, if the lines fit."""
     sharing = _Sharing.of(work.x, longest_run=4)
     most_runs = min(2 * _MOST_RUNS, _MOST_HELD_BYTES // (sharing.run * builder.real_bytes))
+    turns = sharing.axis == INNER and work.out.fast_axis() == CHANNEL
+    if turns and sharing.loads <= _THREADS // 32 * most_runs:
+        sharing = sharing._replace(turns=True, most_sharers=_THREADS // 32)
+    elif sharing.axis == CHANNEL and sharing.run == 1:
+        # Its rows may start anywhere in a sector, and longer stretches of them share fewer.
+        sharing = sharing._replace(runs=2 * sharing.runs)
     if sharing.loads > sharing.most_sharers * most_runs:
         return False
     least = power_of_two_from(ceil_div(sharing.loads, min(sharing.runs, most_runs)))
@@ -218,7 +226,8 @@ def _launch(
     kernel = kernels.Lines(
         **work.configuration(axis, run, run if kind in _KEEPING_SHAPE else lines),
         kind=Enumerator(kind),
-        across_channels=axis == CHANNEL,
+        across_channels=axis == CHANNEL or sharing.turns,
+        turns=sharing.turns,
         sharers=sharers,
         run=run,
         runs=runs,
