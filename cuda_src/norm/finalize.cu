@@ -1,6 +1,8 @@
 // Merges the partial moments of each group of channels, in a fixed order, into the table of
-// coefficients that a `normalize` step reads.
+// coefficients that a `normalize` step reads. With kUpdates, it moves a batch norm's running
+// statistics too.
 #include "norm/block_moments.cuh"
+#include "norm/running.cuh"
 #include "steps/steps.cuh"
 
 template <class Config>
@@ -10,6 +12,7 @@ struct Args {
   ARG Moments* totals;          // [set][group], or null
   View weight;
   View bias;
+  Running<Config> running;
   ARG Real eps;
   ARG Index total_groups;
   ARG Index channels;
@@ -47,6 +50,9 @@ DEVICE void run(const Args<Config>& args) {
   }
   if (args.totals != nullptr && member == 0) {
     args.totals[own] = total;
+  }
+  if (Config::kUpdates && member == 0) {
+    args.running.update(own, &total, 1, 0);
   }
   for (Index i = member; i < group_channels; i += kTeam) {
     const Site site = {0, first_channel + i, 0};

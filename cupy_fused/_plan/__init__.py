@@ -6,7 +6,7 @@ from .._problem.filters import Filter
 from .._problem.gradients import Gradients
 from .._problem.layout import Layout
 from .._problem.problem import Problem
-from . import batches, filters, kernels, planner, recorded, shapes
+from . import batches, filters, kernels, planner, shapes
 from .arguments import Address
 from .backward import add_gradient_stages, weight_kernels
 from .builder import Builder
@@ -47,7 +47,5 @@ def plan_for(
     builder = Builder(card, index, real, rank)
     for problem, first_sample in pieces:
         builder.reuse_scratch()
-        (recorded if task.kept else planner).add_stages(
-            builder, Slots(views, first_sample), problem
-        )
+        planner.add_stages(builder, Slots(views, first_sample), problem)
     return builder.plan()

@@ -169,6 +169,9 @@ class Finalize(Kernel):
     file = "norm/finalize.cu"
     weight: str = PER_CHANNEL
     bias: str = PER_CHANNEL
+    updates: bool = False
+    mean: str = PER_CHANNEL
+    variance: str = PER_CHANNEL
     group_threads: int = 256
 
 

@@ -85,6 +85,13 @@ class _Planner:
         self.x = self.value = x
         self.pending: list[Step] = []
         self.out = out
+        self.wanted, self.tables = slots.kept(problem)
+        """What is still to be left for the gradients, by its place."""
+
+    @property
+    def place(self) -> int:
+        """The index of the value that the sections taken so far have made."""
+        return len(self.problem.nodes) - sum(map(len, self.sections))
 
     def add_stages(self) -> None:
         kernels: dict[type, Callable[[Any, Any], None]] = {
@@ -126,8 +133,9 @@ class _Planner:
             self.convolve_and_shrink(layer)
 
     def convolve_and_measure(self, layer: Layer, norm: ChannelNorm, given: NormInputs) -> None:
-        shape, updates = layer.op.result_shape, given.mean is not None
-        if self.convolves_twice(layer, norm, updates):
+        shape, is_kept = layer.op.result_shape, self.place in self.wanted
+        updates = given.mean is not None or is_kept  # Either needs the statistics in memory.
+        if not is_kept and self.convolves_twice(layer, norm, updates):
             self.sections.popleft()
             partials = layer.shrinker(self.builder, MEASURING, norm, updates).launch()
             self.value, self.pending = self.value.as_dense(shape), [*layer.post]
@@ -169,7 +177,12 @@ class _Planner:
         if isinstance(step, Keeping):
             self.convolve_and_keep(layer)
             return
-        may_shrink = step and self.builder.real == "float" and 0 not in step.shape(shape)
+        may_shrink = (
+            step
+            and step.stands_alone
+            and self.builder.real == "float"
+            and 0 not in step.shape(shape)
+        )
         way = layer.best_way(self.builder, step) if may_shrink else None
         if not way or not way.shrinking:
             if way and way.turns:
@@ -251,7 +264,9 @@ class _Planner:
         row = one_pass.Row(CHANNELS_SECOND, x.shape[1] // op.groups, True, given.eps.slot)
         # Such a step can apply the norm as it reads, which saves storing the normalised value.
         rereads = self.shrinks_next() and prod(x.shape) * x.item_size >= CACHED_BYTES
-        has_rows = not op.pooled and given.mean is None and not rereads
+        has_rows = (
+            not op.pooled and given.mean is None and not (rereads or self.place in self.tables)
+        )
         if has_rows and self.normalize_rows(x, row, given, fixed_length=False):
             return
         pre = self.builder.fold_chain(self.pending, CHANNELS_SECOND)
@@ -301,13 +316,21 @@ class _Planner:
         return True
 
     def finalize(self, op: ChannelNorm, given: NormInputs, partials: Partials) -> None:
-        builder = self.builder
-        table = builder.table((partials.sets, partials.channels))._replace(batched=not op.pooled)
+        builder, kept = self.builder, self.tables.pop(self.place, None)
+        table = builder.table((partials.sets, partials.channels)) if kept is None else kept
         weight, bias, mean, variance = self.per_channel(given)
-        totals = mean and builder.allocate(partials.sets * op.groups * builder.moments_bytes)
-        two_pass.finalize(builder, partials, op.groups, table, given.eps.slot, weight, bias, totals)
-        if totals and mean and variance:
-            two_pass.update(builder, totals, partials.sets, mean, variance, given.momentum.slot)
+        if kept:  # The gradients need the norm without its weight and bias.
+            weight = bias = None
+            self.sections.extendleft(reversed(functions.affine(given)))
+        running = mean and variance and two_pass.Running(mean, variance, given.momentum.slot)
+        arguments = builder, partials, op.groups, table, given.eps.slot, weight, bias
+        if running and not op.pooled:
+            totals = builder.allocate(partials.sets * op.groups * builder.moments_bytes)
+            two_pass.finalize(*arguments, totals)
+            two_pass.update(builder, totals, partials.sets, running)
+        else:
+            two_pass.finalize(*arguments, running=running)
+        table = table._replace(batched=not op.pooled)
         self.pending.append(Step.of(functions.normalize, table.broadcast(self.value.shape, 0)))
 
     def flush(self, target: View) -> None:
@@ -340,7 +363,8 @@ class _Planner:
 
     def has_room(self, chain: Chain) -> bool:
         """For the next section."""
-        return not chain or length_of(chain) + size_of(self.sections[0]) <= MOST_FUSED_STEPS
+        fits = not chain or length_of(chain) + size_of(self.sections[0]) <= MOST_FUSED_STEPS
+        return fits and not (self.wanted and self.place in self.wanted)
 
     def step(self, section: Nodes, shape: Shape) -> Step:
         if section[0].op.pointwise:
@@ -374,6 +398,8 @@ class _Planner:
 
         A value that later steps take up again must also keep its digits.
         """
+        if self.wanted and self.place in self.wanted:
+            return self.wanted.pop(self.place)
         dtype = self.problem.temporary_type if self.sections else self.problem.dtype
         read = {array.slot for section in self.sections for array in leaves(section, Argument)}
         needed = dtype != self.problem.dtype or self.convolves_later() or self.problem.out in read

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import kernels
-from ..arguments import Address, Scalar
+from ..arguments import Address, Arguments, Scalar
 from ..builder import Builder, cheapest_cuts
 from ..chains import Chain, chain_arguments, chain_code, operands_of
 from ..launch import ceil_div, divisor
@@ -35,6 +35,26 @@ class Partials(NamedTuple):
     sets: int
     parts: int
     channels: int
+
+
+class Running(NamedTuple):
+    """See norm/running.cuh."""
+
+    mean: View
+    variance: View
+    momentum: int
+
+    def configuration(self) -> dict[str, Any]:
+        return {"mean": self.mean.tensor(), "variance": self.variance.tensor(), "in_place": True}
+
+
+def _running_arguments(running: Running | None) -> Arguments:
+    mean, variance, momentum = running or (None, None, None)
+    return {
+        "mean": optional_arguments(mean),
+        "variance": optional_arguments(variance),
+        "momentum": 0.0 if momentum is None else Scalar(momentum),
+    }
 
 
 def row_cuts(first: int, views: Sequence[View]) -> Cuts:
@@ -70,8 +90,9 @@ def finalize(
     bias: View | None = None,
     totals: Address | None = None,
     all_parts: int = 0,
+    running: Running | None = None,
 ) -> None:
-    """`all_parts` is for a last set that is short."""
+    """`all_parts` is for a last set that is short, and `running` for a single set."""
     group_channels = partials.channels // groups
     all_parts = all_parts or partials.sets * partials.parts
     if partials.sets == 1 and partials.parts > _MOST_BLOCK_TERMS:
@@ -86,6 +107,8 @@ def finalize(
     kernel = kernels.Finalize(
         weight=optional_tensor(weight, 1),
         bias=optional_tensor(bias, 0),
+        updates=running is not None,
+        **(running.configuration() if running else {}),
         group_threads=group_threads,
     )
     arguments = {
@@ -94,6 +117,7 @@ def finalize(
         "totals": totals,
         "weight": optional_arguments(weight),
         "bias": optional_arguments(bias),
+        "running": _running_arguments(running),
         "eps": Scalar(eps),
         "total_groups": partials.sets * groups,
         "channels": partials.channels,
@@ -144,19 +168,15 @@ def recall(
     builder.launch(kernel, ceil_div(mean.shape[CHANNEL], kernel.threads), arguments)
 
 
-def update(
-    builder: Builder, totals: Address, sets: int, mean: View, variance: View, momentum: int
-) -> None:
-    kernel = kernels.Update(mean=mean.tensor(), variance=variance.tensor())
+def update(builder: Builder, totals: Address, sets: int, running: Running) -> None:
+    kernel, channels = kernels.Update(**running.configuration()), running.mean.shape[CHANNEL]
     arguments = {
         "totals": totals,
-        "mean": mean.arguments(),
-        "variance": variance.arguments(),
-        "momentum": Scalar(momentum),
+        "running": _running_arguments(running),
         "sets": sets,
-        "channels": mean.shape[CHANNEL],
+        "channels": channels,
     }
-    builder.launch(kernel, ceil_div(mean.shape[CHANNEL], kernel.threads), arguments)
+    builder.launch(kernel, ceil_div(channels, kernel.threads), arguments)
 
 
 def apply(builder: Builder, source: View, chain: Chain, target: View) -> None:
