@@ -177,12 +177,8 @@ class _Planner:
         if isinstance(step, Keeping):
             self.convolve_and_keep(layer)
             return
-        may_shrink = (
-            step
-            and step.stands_alone
-            and self.builder.real == "float"
-            and 0 not in step.shape(shape)
-        )
+        is_free = step and not self.wanted and self.builder.real == "float"
+        may_shrink = is_free and 0 not in step.shape(shape)
         way = layer.best_way(self.builder, step) if may_shrink else None
         if not way or not way.shrinking:
             if way and way.turns:

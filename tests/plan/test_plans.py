@@ -28,7 +28,6 @@ PASSES = {
     "tcn_block_train": [
         "norm_statistics",
         "norm_finalize",
-        "norm_update",
         "conv_pack",
         "conv_tiled",
     ],

@@ -77,10 +77,19 @@ def test_a_convolution_gets_a_group_norm_finished(kernel_path, length):
 
 def test_a_few_huge_groups_merge_each_channel_first(kernel_path, patch_planner):
     patch_planner(two_pass, "_MOST_BLOCK_TERMS", 64)
-    x, arrays = channels_last(kernel_path.random(1, 16, 4400) + 3), affine(kernel_path, 16)
+    x, arrays = channels_last(kernel_path.random(1, 16, 9000) + 3), affine(kernel_path, 16)
     names = [each.name for each in kernels_of(plan_of(lambda: cf.group_norm(x, 1, *arrays)))]
     assert names.count("norm_finalize") == 2
     check(cf.group_norm, x, 1, *arrays)
+
+
+def test_many_parts_of_a_channel_are_merged_in_stretches(kernel_path, patch_planner):
+    patch_planner(two_pass, "_MOST_BLOCK_TERMS", 4)
+    patch_planner(two_pass, "_STRETCH_PARTS", 4)
+    x = channels_last(kernel_path.random(3, 16, 3000) + 3)
+    plan = plan_of(lambda: cf.batch_norm(x, None, None, training=True))
+    assert [each.name for each in kernels_of(plan)].count("norm_finalize") == 2
+    check(cf.batch_norm, x, None, None, *affine(kernel_path, 16), training=True)
 
 
 def test_a_group_of_many_channels_is_not_normalised_in_the_sums():
