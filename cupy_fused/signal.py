@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ._call.filters import resampling, signals
-from ._call.filters.backgrounds import background_of
+from ._call.filters.backgrounds import resampled_around
 from ._call.filters.entry import as_weights, filtered
 from ._runtime import is_array
 from ._runtime.rehearsal import present_rehearsal
@@ -166,9 +166,9 @@ def resample_poly(
     kind: type = type(window)
     if isinstance(window, list) or is_array(kind) or hasattr(kind, "__dask_graph__"):
         weights, window = as_weights(window, "window"), None
-    if str(padtype) in resampling.BACKGROUNDS and resampling.lowest_terms(up, down) != (1, 1):
-        pre, post = resampling.around_background(background_of(x, axis, padtype, pre), pre, post)
     settings = up, down, axis, window, padtype, cval
+    if str(padtype) in resampling.BACKGROUNDS and resampling.lowest_terms(up, down) != (1, 1):
+        return resampled_around(x, weights, settings, pre, post)
     return filtered(resampling.polyphase, x, weights, settings, pre, post)
 
 

@@ -10,7 +10,7 @@ from .._problem.gradients import Gradients
 from .._problem.problem import Problem
 from .._problem.terms import backpropagate
 from .._problem.values import ENTRY, Argument, Node, Value, numbered
-from .long_filters import LongFilter, is_long
+from .boxed import is_boxed, run_boxed
 from .memory import Memory, for_filter, widened
 
 
@@ -26,8 +26,8 @@ def compute(
     with np.errstate(all="ignore"):
         if isinstance(task, Gradients):
             _differentiate(task, memory)
-        elif is_long(problem, arrays, dtypes):
-            LongFilter(problem, memory).run(arrays[problem.out])
+        elif is_boxed(problem, arrays):
+            run_boxed(problem, memory, arrays)
         else:
             _run(problem, memory)
     memory.commit()

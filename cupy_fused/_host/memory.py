@@ -49,31 +49,36 @@ class Memory(dict[Any, Any]):
             return np.float64(self._scalars[leaf.slot])
         if kind is not Argument:
             return leaf
-        array = self.read(leaf.slot)
+        return decoded(*self.stored(leaf))
+
+    def stored(self, leaf: Any) -> tuple[np.ndarray, str]:
+        """`x` or an argument as it lies in memory, and its type."""
+        slot = leaf.slot if type(leaf) is Argument else 0
+        array, dtype = self._written.get(slot, self._arrays[slot]), self._dtypes[slot]
+        if type(leaf) is not Argument:
+            return array.reshape(self._shape), dtype
         after = 0 if leaf.first_axis is None else self._ranks[leaf] - leaf.first_axis - array.ndim
-        return array.reshape(array.shape + (1,) * after)
+        return array.reshape(array.shape + (1,) * after), dtype
+
+    def part(self, leaf: Any, shape: Shape, index: Any) -> np.ndarray:
+        """As `unconverted`, of `x` or an argument that is broadcast to the shape."""
+        array, dtype = self.stored(leaf)
+        return decoded(np.broadcast_to(array, shape)[index], dtype)
 
     def shape_of(self, slot: int) -> Shape:
         return self._arrays[slot].shape
 
     def read(self, slot: int) -> np.ndarray:
-        array = self._written.get(slot, self._arrays[slot])
-        if self._dtypes[slot] == "bfloat16":
-            array = np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
-        return array
+        return decoded(self._written.get(slot, self._arrays[slot]), self._dtypes[slot])
 
     def write(self, slot: int, value: np.ndarray) -> None:
         target = self._arrays[slot]
         value = value.reshape(target.shape)
-        self._written[slot] = converted(value, self._dtypes[slot])
+        self._written[slot] = storable(value, self._dtypes[slot]).astype(target.dtype)
 
     def write_last(self, slot: int, value: np.ndarray) -> None:
-        """Nothing reads it back, so floats are rounded on their way to the array."""
-        if self._dtypes[slot] in ("float32", "float64", *COMPLEX_TYPES):
-            kept = value if self._dtypes[slot] in COMPLEX_TYPES else value.real
-            self._written[slot] = kept.reshape(self._arrays[slot].shape)
-        else:
-            self.write(slot, value)
+        """Nothing reads it back."""
+        self._written[slot] = storable(value.reshape(self._arrays[slot].shape), self._dtypes[slot])
 
     def commit(self) -> None:
         for slot, stored in self._written.items():
@@ -98,14 +103,21 @@ def _is_single(array: np.ndarray) -> bool:
     return array.dtype.char in "efF"
 
 
-def converted(value: np.ndarray, dtype: str) -> np.ndarray:
+def decoded(array: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype != "bfloat16":
+        return array
+    return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
+
+
+def storable(value: np.ndarray, dtype: str) -> np.ndarray:
+    """The rest of the conversion happens when it is assigned to an array of this type."""
     if dtype not in COMPLEX_TYPES:
         value = value.real  # As the gradient of a real array is.
     if dtype == "bfloat16":
         return _bfloat_bits(value)
     if is_integer_type(dtype) and value.dtype.kind == "f":
         return truncated(value, dtype)
-    return value.astype(dtype)
+    return value
 
 
 def _bfloat_bits(value: np.ndarray) -> np.ndarray:

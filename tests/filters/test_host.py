@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cupy_fused as cf
-from cupy_fused._call.filters import medians
-from cupy_fused._host import long_filters
+from cupy_fused._host.boxed import backgrounds, separable  # noqa
+from cupy_fused._host.boxed import correlation as long_filters
 from cupy_fused._large.streaming import cuts
 from cupy_fused._problem.filters import correlation, passes
 from cupy_fused._problem.filters.sums import choice, views
@@ -289,14 +289,15 @@ def test_long_filters_in_place(foldings):
 @pytest.mark.parametrize("shape", [(3000,), (3001, 2), (3, 2000), (40, 50, 3)])
 @pytest.mark.parametrize("dtype", ["f4", ">f8", "c16", "i1", "i8", "?"])
 def test_medians_in_pieces(monkeypatch, shape, dtype):
-    monkeypatch.setattr(medians, "_ELEMENTS", 100)
+    monkeypatch.setattr(backgrounds, "BOX_ELEMENTS", 100)
     x, axis = random(*shape, dtype=dtype), int(np.argmax(shape))
     variants = [x, np.sort(x, axis), np.where(random(*shape) > 0, x, x.flat[0])]
     if x.dtype.kind == "f":
         variants += [spoilt(x), np.where(x > -0.1, np.inf, x)]
     for each in variants:
-        wanted = np.median(each, axis, keepdims=True)
-        np.testing.assert_array_equal(medians.medians(each, axis), wanted, strict=True)
+        wanted = np.median(widened(each), axis, keepdims=True)
+        found = backgrounds.backgrounds(each, axis, "median", np.empty_like(wanted))
+        np.testing.assert_array_equal(found, wanted)
 
 
 def test_gradients_in_pieces(monkeypatch):
@@ -343,7 +344,7 @@ def test_memory_beyond_the_result_does_not_grow(monkeypatch, name):
     monkeypatch.setattr(cuts, "NUMPY_PIECE_ELEMENTS", 1 << 15)
     monkeypatch.setattr(cuts, "LARGEST_NUMPY_PIECE_ELEMENTS", 1 << 15)
     monkeypatch.setattr(long_filters, "LARGEST_BOX_ELEMENTS", 1 << 15)
-    monkeypatch.setattr(medians, "_ELEMENTS", 1 << 15)
+    monkeypatch.setattr(backgrounds, "BOX_ELEMENTS", 1 << 15)
 
     def extra_bytes(rows):
         x = random(rows, 256).astype("f4")

@@ -6,7 +6,7 @@ from typing import Any
 from ..._problem import scalars
 from ..._problem.filters import Resampling
 from ..._problem.layout import Shape, is_integer_type, resized
-from ...steps import Add, Mul, Steps
+from ...steps import Mul, Steps
 from ..checks import Checker
 from ..tracing import listed
 from . import separable
@@ -54,7 +54,7 @@ def upfirdn(checker: Checker, pre: Steps, post: Steps, _: None, h: Any, *setting
 def polyphase(
     checker: Checker, pre: Steps, post: Steps, _: None, given: Any, *settings: Any
 ) -> Shape:
-    """With a padtype in BACKGROUNDS, the caller's steps take that away and add it again."""
+    """With a padtype in BACKGROUNDS, the caller takes that away and adds it again."""
     up, down, axis, window, padtype, cval = settings
     up, down = lowest_terms(up, down)
     if cval is not None and padtype != "constant":
@@ -82,11 +82,6 @@ def polyphase(
     op = Resampling(shape, axis, up, down, (length - 1) // 2, _MODES.get(padtype, "constant"), taps)
     fill = _fill(op, 0.0 if cval is None else cval, dtype)
     return lower(checker, pre, post, op, dtype, fill, weights, taps or ())
-
-
-def around_background(background: Any, pre: Steps, post: Steps) -> tuple[Steps, Steps]:
-    """The factor is a float so that an unsigned background does not wrap."""
-    return (*listed(pre), Add(background * -1.0)), (Add(background), *listed(post))
 
 
 def lowest_terms(up: Any, down: Any) -> tuple[int, int]:

@@ -28,8 +28,14 @@ _MOST_FLOAT32_TAPS = 61
 _SHORT_INTEGERS = ("int8", "uint8", "int16", "uint16")
 
 
-def copy(checker: Checker, pre: Steps, post: Steps, output: Output, _: None) -> Shape:
-    return _lower(checker, pre, post, output, [], 0.0)
+def copy(
+    checker: Checker, pre: Steps, post: Steps, output: Output, _: None, dtype: str | None = None
+) -> Shape:
+    """A `dtype` is the result's, unless a step makes that complex."""
+    if dtype is None:
+        return _lower(checker, pre, post, output, [], 0.0)
+    shape = checker.x.shape
+    return lower(checker, pre, post, Separable(shape, ((),), "sum", None, (0,) * len(shape)), dtype)
 
 
 def gaussian1d(

@@ -1,9 +1,12 @@
 """Large host arrays go in pieces: the card never has to hold them, nor NumPy to widen them."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
 from ... import _runtime
+from ..._host import boxed
 from ..._problem.problem import Problem
 from ..._runtime import Given, Prepared
 from ..._runtime.bus import Bus
@@ -25,7 +28,8 @@ def compute(prepared: Prepared, given: Given, shows_progress: bool = True) -> An
     problem, arrays = with_larger_value(problem, arrays)
     stages = kept_stages(prepared, problem, arrays, with_numpy=device is None)
     if not stages:
-        return _runtime.compute(prepared, given)
+        with watched(shows_progress):
+            return _runtime.compute(prepared, given)
 
     if prepared.result is None:
         out = arrays[problem.out]
@@ -39,3 +43,20 @@ def compute(prepared: Prepared, given: Given, shows_progress: bool = True) -> An
             with Bus(device) as bus:
                 Pipeline(bus, arrays, prepared.scalars, bar.update).run(stages, out, problem.out)
     return out.source
+
+
+@contextmanager
+def watched(shows_progress: bool) -> Iterator[None]:
+    """Shows the progress of what NumPy computes box by box."""
+
+    def watch(parts: Sequence[Any]) -> Iterator[Any]:
+        with progress_bar("computing", "pieces", len(parts), shows_progress) as bar:
+            for part in parts:
+                yield part
+                bar.update()
+
+    token = boxed.watcher.set(watch)
+    try:
+        yield
+    finally:
+        boxed.watcher.reset(token)

@@ -5,7 +5,8 @@ from math import ceil, prod
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..._problem.filters import Resampling
+from ..._host.boxed import needs_no_pieces
+from ..._problem.filters import Resampling, Separable
 from ..._problem.layout import ITEM_SIZES, Shape, axis_order, is_channels_last
 from ..._problem.problem import Problem
 from ..._problem.values import Argument
@@ -83,6 +84,14 @@ def _budget(with_numpy: bool) -> _Budget:
 
 def stages_for(problem: Problem, arrays: Sequence[Array], with_numpy: bool) -> list[Stage]:
     """Empty for a call that runs whole."""
+    shapes = [array.shape for array in arrays]
+    if with_numpy and (_is_copy(problem, arrays) or needs_no_pieces(problem, shapes, _HALOS)):
+        return []
+    return cut_stages(problem, arrays, with_numpy)
+
+
+def cut_stages(problem: Problem, arrays: Sequence[Array], with_numpy: bool) -> list[Stage]:
+    """Empty for a call that is small, or cannot be cut."""
     ends = arrays[0], *arrays[problem.out : problem.out + 1]  # Without `out=` there is only x.
     if any(array.device is not None for array in ends):
         return []
@@ -136,6 +145,15 @@ def _edges(problem: Problem, arrays: Sequence[Array], budget: _Budget) -> list[r
             break
         loads = [(n * length / shape[axis] if axis in axes else n, axes) for n, axes in loads]
     return edges
+
+
+def _is_copy(problem: Problem, arrays: Sequence[Array]) -> bool:
+    """NumPy then needs no temporary."""
+    op, dtype = problem.nodes[0].op if len(problem.nodes) == 1 else None, arrays[0].dtype
+    is_plain = type(op) is Separable and op.terms == ((),) and op.combination == "sum"
+    return (
+        is_plain and problem.shape == problem.result_shape and problem.dtype == dtype != "bfloat16"
+    )
 
 
 def _share_read(problem: Problem, arrays: Sequence[Array]) -> float:

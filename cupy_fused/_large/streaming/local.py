@@ -23,7 +23,7 @@ class Local(Sweeps):
         np.empty(_TEMPORARIES * cuts.NUMPY_PIECE_ELEMENTS)
         wholes = [(source, self._arrays[source.slot]) for source in stage.sources]
         for piece in np.ndindex(*map(len, stage.spans)):
-            yield piece, [_read(a, stage.reads(source, a.shape, piece)) for source, a in wholes]
+            yield piece, [gathered(a, stage.reads(source, a.shape, piece)) for source, a in wholes]
 
     def _write(self, stage: Stage, destination: Destination) -> None:
         for piece, arrays in self._pieces(stage):
@@ -40,7 +40,8 @@ class Local(Sweeps):
             self._advance()
 
 
-def _read(array: Array, reads: Reads) -> Array:
+def gathered(array: Array, reads: Reads) -> Array:
+    """A view, unless the runs lie apart."""
     parts = list(parts_of(array, reads))
     values = parts[0].values
     if len(parts) > 1:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..._problem.layout import Shape
+from ..._problem.spans import Run
 from ..._runtime import Array, view_of
 from ..._runtime.transfer import Part
 from ..pieces import TABLE_ARRAYS, Reads, Stage, blend, measure_piece, moments
@@ -72,7 +73,12 @@ class Sweeps(ABC):
 
 def parts_of(array: Array, reads: Reads) -> Iterator[Part]:
     host = array.as_numpy()
-    starts = (accumulate((run.length for run in runs[:-1]), initial=0) for runs in reads)
-    for corner, runs in zip(product(*starts), product(*reads), strict=True):
+    for corner, runs in placed_runs(reads):
         index: list[Any] = [run.as_slice for run in runs]
         yield Part(corner, host[..., *index])
+
+
+def placed_runs(reads: Reads) -> Iterator[tuple[Shape, tuple[Run, ...]]]:
+    """Each box that a piece reads, after its corner in the piece."""
+    starts = (accumulate((run.length for run in runs[:-1]), initial=0) for runs in reads)
+    return zip(product(*starts), product(*reads), strict=True)

@@ -126,10 +126,14 @@ class Correlation(Filter):
         """How many elements a result takes along each axis."""
         return [1 if own is None or paired else weights[own] for own, _, _, paired in self.sweeps]
 
-    def _aligned(self, weights: np.ndarray) -> np.ndarray:
-        """With the value's axes, and with the values that multiply it."""
+    def turned(self, weights: np.ndarray) -> np.ndarray:
+        """A view with the value's axes and directions."""
         order, index = _alignment(self.sweeps, self.flipped)
-        weights = weights.transpose(order)[index]
+        return weights.transpose(order)[index]
+
+    def _aligned(self, weights: np.ndarray) -> np.ndarray:
+        """Turned, and with the values that multiply."""
+        weights = self.turned(weights)
         if self.integral:
             return weights
         dtype = np.promote_types(weights.dtype, "f") if weights.dtype.kind in "fc" else float

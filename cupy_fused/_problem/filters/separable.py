@@ -49,11 +49,11 @@ class Separable(Filter):
             return x
         order, back = working_order(x)
         terms = (self._term(x.transpose(order), order, fill, each) for each in self.terms)
-        return self._combined(terms).transpose(back)
+        return self.combined(terms).transpose(back)
 
     def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
         def along(axis: int) -> Iterator[Span]:
-            size, first, (before, after) = shape[axis], self.first[axis], self._halo(axis)
+            size, first, (before, after) = shape[axis], self.first[axis], self.halo(axis)
             modes = {each.mode for term in self.terms for each in term if each.axis == axis}
             for run in result_runs(size, self.result_shape[axis], edges[axis]):
                 at = first + run.first
@@ -65,28 +65,28 @@ class Separable(Filter):
         return tuple(tuple(along(axis)) for axis in range(len(shape)))
 
     def shortest_pieces(self, shape: Shape, halos: int, *arrays: Shape) -> dict[int, int]:
-        return {axis: max(halos * sum(self._halo(axis)), 1) for axis in range(len(shape))}
+        return {axis: max(halos * sum(self.halo(axis)), 1) for axis in range(len(shape))}
 
     def for_piece(self, whole: Shape, piece: Sequence[Span]) -> "Separable":
         first = tuple(span.offset for span in piece)
         return replace(self, result_shape=result_shape_of(piece), first=first)
 
-    def _halo(self, axis: int) -> tuple[int, int]:
+    def halo(self, axis: int) -> tuple[int, int]:
         passes = [each for term in self.terms for each in term if each.axis == axis]
         before = max([0, *(each.before for each in passes)])
         return before, max([0, *(len(each.taps) - 1 - each.before for each in passes)])
 
-    def _combined(self, terms: Iterator[np.ndarray]) -> np.ndarray:
+    def combined(self, terms: Iterator[np.ndarray]) -> np.ndarray:
         """Integers are squared and added in their own type, which wraps as it should."""
         if self.combination == "magnitude":
-            total = reduce(np.add, (each * each for each in map(self._rounded, terms)))
+            total = reduce(np.add, (each * each for each in map(self.rounded, terms)))
             return np.sqrt(total, dtype=wide_type(total))
         if len(self.terms) == 1:
             return next(terms)
-        total = reduce(np.add, map(self._rounded, islice(terms, len(self.terms) - 1)))
-        return np.add(total, self._rounded(next(terms)), dtype=wide_type(total))
+        total = reduce(np.add, map(self.rounded, islice(terms, len(self.terms) - 1)))
+        return np.add(total, self.rounded(next(terms)), dtype=wide_type(total))
 
-    def _rounded(self, values: np.ndarray) -> np.ndarray:
+    def rounded(self, values: np.ndarray) -> np.ndarray:
         return truncated(values, self.rounding) if self.rounding else values
 
     def _term(

@@ -12,12 +12,15 @@ Share = tuple[bool, int, Tensor]
 """Whether it goes to the far end; how many elements it skips there; its terms, going inwards."""
 
 
-def folded(gradient: Tensor, axis: int, before: int, size: int, mode: str) -> Tensor:
+def folded(
+    gradient: Tensor, axis: int, before: int, size: int, mode: str, line_length: int | None = None
+) -> Tensor:
     """A view of the `size` elements after `before`, which are changed in place."""
     lines = gradient.movedim(axis, 0)
     inside = lines[before : before + size]
     for is_last, outside in (False, lines[:before].flip(0)), (True, lines[before + size :]):
-        for is_far, skipped, terms in _shares(outside, size, mode) if len(outside) else ():
+        shares = _shares(outside, size, mode, line_length or size) if len(outside) else ()
+        for is_far, skipped, terms in shares:
             if is_far == is_last:
                 inside[skipped : skipped + len(terms)].add_(terms)
             else:
@@ -25,14 +28,14 @@ def folded(gradient: Tensor, axis: int, before: int, size: int, mode: str) -> Te
     return inside.movedim(0, axis)
 
 
-def _shares(outside: Tensor, size: int, mode: str) -> Iterator[Share]:
+def _shares(outside: Tensor, size: int, mode: str, line_length: int) -> Iterator[Share]:
     """`outside` starts beside the axis, and leads away from it."""
     if mode == "replicate" or (size == 1 and mode != "antisymmetric"):
         yield False, 0, _total(outside)
     elif mode == "circular":
         yield True, 0, _wrapped(outside, size)
     elif mode in ("smooth", "line"):
-        slope = _total(outside * _distances(outside)) / (size - 1 if mode == "line" else 1)
+        slope = _total(outside * _distances(outside)) / (line_length - 1 if mode == "line" else 1)
         yield False, 0, _total(outside) + slope
         yield mode == "line", int(mode == "smooth"), -slope
     else:

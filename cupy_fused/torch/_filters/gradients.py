@@ -6,14 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._large.streaming.cuts import is_small
 from ..._problem.complex_numbers import is_complex_work
 from ..._problem.filters import Correlation, Filter, FilterInputs, Resampling, Separable
 from ..._problem.gradients import Gradients
 from ..._problem.layout import COMPLEX_TYPES, FLOAT_TYPES, WIDE_TYPES
 from ..._problem.problem import Problem
 from ..._problem.values import Argument, Node, Nodes, Value, leaves
-from ..._runtime import Prepared
+from ..._runtime import Prepared, view_of
+from ..._runtime.placement import device_for_host_arrays
 from . import inputs, weights
+from .pieces import in_pieces
 from .running import Fill, Runner
 
 
@@ -23,18 +26,48 @@ def filter_gradients(
     """Of the tensors in these slots, unless they are zero. They may still need converting."""
     if not upstream.numel():
         return {}
+    problem = prepared.problem
+    assert isinstance(problem, Problem)
+
+    def of_piece(
+        piece: Problem, parts: Sequence[Tensor], upstream: Tensor, wanted: Sequence[int]
+    ) -> dict[int, Tensor]:
+        dtypes = [str(part.dtype).removeprefix("torch.") for part in parts]
+        return _Backward(piece, prepared.scalars, parts, dtypes, wanted).go_back(upstream)
+
     with torch.no_grad(), torch.autocast(upstream.device.type, enabled=False):
-        return _Backward(prepared, arrays, wanted).go_back(upstream)
+        if _goes_in_pieces(prepared, problem, wanted):
+            views = [view_of("an argument", each) for each in arrays]
+            upstream = upstream.reshape(problem.result_shape)
+            found = in_pieces(of_piece, problem, views, upstream, wanted)
+            if found is not None:
+                return found
+        dtypes = [form.dtype for form in prepared.forms]
+        return _Backward(problem, prepared.scalars, arrays, dtypes, wanted).go_back(upstream)
+
+
+def _goes_in_pieces(prepared: Prepared, problem: Problem, wanted: Sequence[int]) -> bool:
+    if prepared.device is not None or is_small(prepared) or device_for_host_arrays() is not None:
+        return False
+    # A single filter that makes the finished gradient has pieces of its own.
+    is_plain = len(problem.nodes) == 1 and problem.dtype == prepared.forms[0].dtype
+    is_finished = is_plain and problem.dtype in (problem.real, COMPLEX_TYPES[problem.wide])
+    return not (is_finished and [*wanted] == [0] and inputs.is_one_filter(problem.nodes[0].op))
 
 
 class _Backward:
-    def __init__(self, prepared: Prepared, arrays: Sequence[Any], wanted: Sequence[int]) -> None:
-        problem = prepared.problem
-        assert isinstance(problem, Problem)
+    def __init__(
+        self,
+        problem: Problem,
+        scalars: Sequence[float],
+        arrays: Sequence[Any],
+        dtypes: Sequence[str],
+        wanted: Sequence[int],
+    ) -> None:
         self.problem, self.wanted = problem, wanted
         self.x, self.others = arrays[0].reshape(problem.shape), arrays[1:]
-        self.dtypes = [form.dtype for form in prepared.forms]
-        self.runner = Runner(tuple(prepared.scalars), problem.wide, self.x.device)
+        self.dtypes = dtypes
+        self.runner = Runner(tuple(scalars), problem.wide, self.x.device)
         self.found: dict[int, Tensor] = {}
 
     def go_back(self, upstream: Tensor) -> dict[int, Tensor]:
@@ -75,7 +108,7 @@ class _Backward:
             case Separable(combination="magnitude"):
                 return inputs.of_magnitude(runner, op, value, fill, upstream)
         assert isinstance(op, Separable)
-        return inputs.of_separable(runner, op, upstream)
+        return inputs.of_separable(runner, op, shape, upstream)
 
     def through_steps(self, nodes: Nodes, value: Tensor, upstream: Tensor) -> Tensor:
         """Also notes the gradients of their operands."""

@@ -15,6 +15,15 @@ from .borders import folded
 from .running import Fill, Runner
 
 
+def is_one_filter(op: object) -> bool:
+    """Whether its adjoint is, with nothing to fold or to sum afterwards."""
+    if isinstance(op, Separable):
+        return op.combination == "sum" and all(_turned(each) for term in op.terms for each in term)
+    if isinstance(op, Correlation):
+        return all(each.mode == "constant" and not each.paired for each in op.sweeps)
+    return isinstance(op, Resampling) and op.mode == "constant"
+
+
 def of_correlation(
     runner: Runner, op: Correlation, shape: Shape, weights: Tensor, upstream: Tensor
 ) -> Tensor:
@@ -62,12 +71,19 @@ def of_resampling(
     )
     turned = None if weights is None else weights.flip(0).conj_physical()
     gradient = runner.filter(backwards, upstream, turned)
-    return folded(gradient, op.axis, before, size, op.mode) if before or after else gradient
+    if not (before or after):
+        return gradient
+    return folded(gradient, op.axis, before, size, op.mode, op.line_length)
 
 
-def of_separable(runner: Runner, op: Separable, upstream: Tensor) -> Tensor:
+def of_separable(runner: Runner, op: Separable, shape: Shape, upstream: Tensor) -> Tensor:
     """Of the sum of its terms."""
-    if all(_turned(each) for term in op.terms for each in term):
+    if shape != op.result_shape:  # A piece has no results in its halo.
+        box = tuple(slice(at, at + n) for at, n in zip(op.first, op.result_shape, strict=True))
+        inner, upstream = upstream, upstream.new_zeros(shape)
+        upstream[box] = inner
+        op = replace(op, result_shape=shape, first=(0,) * len(shape))
+    if is_one_filter(op):
         terms = tuple(tuple(filter(None, map(_turned, term))) for term in op.terms)
         return runner.filter(replace(op, terms=terms), upstream)
     return reduce(torch.Tensor.add_, (_of_term(runner, op, term, upstream) for term in op.terms))
@@ -83,7 +99,7 @@ def of_magnitude(
         alone = replace(op, terms=(term,), combination="sum")
         slope = runner.filter(alone, value, fill=fill).div_(magnitude)
         slope = slope.masked_fill_(magnitude == 0, 0).conj_physical_()
-        return of_separable(runner, alone, slope.mul_(upstream))
+        return of_separable(runner, alone, tuple(value.shape), slope.mul_(upstream))
 
     return reduce(torch.Tensor.add_, map(share, op.terms))
 
@@ -91,7 +107,7 @@ def of_magnitude(
 def reach_of(op: Resampling, size: int, taps: int) -> tuple[int, int]:
     """How many elements it reads before the axis, and after."""
     last = (op.first + (op.result_shape[op.axis] - 1) * op.down) // op.up
-    return (taps - 1 - op.first) // op.up, max(last + 1 - size, 0)
+    return max((taps - 1 - op.first) // op.up, 0), max(last + 1 - size, 0)
 
 
 def _of_term(runner: Runner, op: Separable, term: tuple[Pass, ...], upstream: Tensor) -> Tensor:

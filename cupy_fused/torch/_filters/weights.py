@@ -67,7 +67,7 @@ def of_resampling(
 def _beyond(runner: Runner, op: Resampling, value: Tensor, count: int, fill: Fill) -> Tensor:
     """So many of the elements that follow the axis."""
     shape = resized(tuple(value.shape), op.axis, count)
-    copy = Resampling(shape, op.axis, 1, 1, value.shape[op.axis], op.mode, (1.0,))
+    copy = Resampling(shape, op.axis, 1, 1, value.shape[op.axis], op.mode, (1.0,), op.line_length)
     return runner.filter(copy, value, fill=fill)
 
 

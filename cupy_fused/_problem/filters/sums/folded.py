@@ -5,7 +5,7 @@ transform of that one block holds every P-th frequency of the whole. So each of 
 arrays, multiplies two short spectra, and adds what those frequencies contribute to the result.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import isqrt, prod, sqrt
 from typing import Any, NamedTuple
 
@@ -45,8 +45,17 @@ def folding_of(frame: Frame, elements: int) -> Folding | None:
     return None
 
 
-def folded_sums(frame: Frame, folding: Folding, conjugated: bool, out: np.ndarray) -> bool:
-    """In the precision of `out`. Returns False, with `out` spoilt, unless all stayed finite."""
+def folded_sums(
+    frame: Frame,
+    folding: Folding,
+    conjugated: bool,
+    out: np.ndarray,
+    watch: Callable[[Any], Iterable[Any]],
+) -> bool:
+    """In the precision of `out`. Returns False, with `out` spoilt, unless all stayed finite.
+
+    The rounds pass through `watch`.
+    """
     axis, blocks, lengths, starts = folding
     dtype, is_real = np.result_type(out, np.complex64), out.dtype.kind == "f"
     length, weights = lengths[axis], np.flip(frame.weights, tuple(starts))
@@ -62,7 +71,7 @@ def folded_sums(frame: Frame, folding: Folding, conjugated: bool, out: np.ndarra
         return np.fft.fftn(block.swapaxes(0, axis), sides, axes, "ortho")
 
     out[...] = 0
-    for frequency in np.arange(blocks // (1 + is_real)) + 0.5:
+    for frequency in watch(np.arange(blocks // (1 + is_real)) + 0.5):
         angle = -2 * np.pi * frequency / blocks
         twist = _turns(angle / length, length, dtype).reshape(-1, *[1] * (out.ndim - 1))
         factors = _turns(angle, blocks + 1, dtype)
