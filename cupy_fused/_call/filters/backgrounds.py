@@ -110,7 +110,8 @@ def _background(x: Any, axis: Any, padtype: str, pre: Steps, is_wide: bool) -> A
             return np.mean(x, axis, None if is_integer_type(own) else dtype, keepdims=True)
         return getattr(np, _NUMPY_NAMES[padtype])(x, axis=axis, keepdims=True)
     if padtype == "mean":
-        return x.mean(axis, True, dtype=getattr(torch, dtype))
+        # Unlike that of `mean`, this gradient takes no memory.
+        return x.sum(axis, True, dtype=getattr(torch, dtype)) / shape[axis]
     if x.is_complex():  # They are ordered as in NumPy, by the real part first.
         for part in torch.imag, torch.real:
             x = x.gather(axis, part(x).argsort(dim=axis, stable=True))

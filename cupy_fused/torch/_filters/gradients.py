@@ -49,10 +49,16 @@ def filter_gradients(
 def _goes_in_pieces(prepared: Prepared, problem: Problem, wanted: Sequence[int]) -> bool:
     if prepared.device is not None or is_small(prepared) or device_for_host_arrays() is not None:
         return False
-    # A single filter that makes the finished gradient has pieces of its own.
-    is_plain = len(problem.nodes) == 1 and problem.dtype == prepared.forms[0].dtype
-    is_finished = is_plain and problem.dtype in (problem.real, COMPLEX_TYPES[problem.wide])
-    return not (is_finished and [*wanted] == [0] and inputs.is_one_filter(problem.nodes[0].op))
+    (op, given), *steps = problem.nodes
+    finished = problem.real, COMPLEX_TYPES[problem.wide]
+    is_finished = prepared.forms[0].dtype == problem.dtype and problem.dtype in finished
+    if steps or not is_finished or not inputs.is_one_filter(op):
+        return True
+    # A single filter that makes the finished gradient sees to its own memory, also if it is long.
+    _, real, imaginary, taps = FilterInputs(*given)
+    if taps is None or taps.slot not in wanted:
+        return False
+    return not weights.is_one_filter(op, prepared.forms[taps.slot].shape, (real, imaginary))
 
 
 class _Backward:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import grad
 from ..._problem.filters import Correlation, Resampling, Sweep
-from ..._problem.layout import resized
+from ..._problem.layout import Shape, resized
 from .inputs import reach_of
 from .running import Fill, Runner
 
@@ -18,9 +18,19 @@ _BY_RANK = (grad.conv1d_weight, grad.conv2d_weight, grad.conv3d_weight)
 _MOST_SUMMED_TAPS = 256
 
 
+def is_one_filter(op: object, taps: Shape, fill: Fill) -> bool:
+    """Whether the gradient is a correlation of the value with the result's gradient, and no more."""
+    if not isinstance(op, Correlation) or op.method == "direct" or any(fill):
+        return False
+    is_plain = all(each == Sweep(axis, each.before) for axis, each in enumerate(op.sweeps))
+    return is_plain and prod(taps) > _MOST_SUMMED_TAPS and min(taps) > 1
+
+
 def of_correlation(
     runner: Runner, op: Correlation, value: Tensor, weights: Tensor, fill: Fill, upstream: Tensor
 ) -> Tensor:
+    if is_one_filter(op, tuple(weights.shape), fill):
+        return _by_one_filter(runner, op, value, tuple(weights.shape), upstream)
     own = [sweep.weight_axis for sweep in op.sweeps]
     sizes = [1 if axis is None else weights.shape[axis] for axis in own]
     taps = [1 if sweep.paired else size for sweep, size in zip(op.sweeps, sizes, strict=True)]
@@ -69,6 +79,18 @@ def _beyond(runner: Runner, op: Resampling, value: Tensor, count: int, fill: Fil
     shape = resized(tuple(value.shape), op.axis, count)
     copy = Resampling(shape, op.axis, 1, 1, value.shape[op.axis], op.mode, (1.0,), op.line_length)
     return runner.filter(copy, value, fill=fill)
+
+
+def _by_one_filter(
+    runner: Runner, op: Correlation, value: Tensor, taps: Shape, upstream: Tensor
+) -> Tensor:
+    sweeps, pair = op.sweeps, (value, upstream)
+    if op.flipped:  # With the roles exchanged, the sums come in the opposite order.
+        sweeps = tuple(Sweep(i, taps[i] - 1 - each.before) for i, each in enumerate(sweeps))
+        pair = upstream, value
+    sums = Correlation(taps, sweeps, conjugated=pair[1].is_complex(), method=op.method)
+    gradient = runner.filter(sums, *pair)
+    return gradient.conj_physical_() if op.flipped == op.conjugated else gradient
 
 
 def _transformed(
