@@ -11,7 +11,7 @@ from .._problem.problem import Problem
 from .._problem.terms import backpropagate
 from .._problem.values import ENTRY, Argument, Node, Value, numbered
 from .boxed import is_boxed, run_boxed
-from .memory import Memory, for_filter, widened
+from .memory import Memory, for_filter, keep_freed_memory, widened
 
 
 def compute(
@@ -23,6 +23,7 @@ def compute(
     """Writes the results and any running statistics. bfloat16 arrays are given as uint16."""
     problem = task.forward if isinstance(task, Gradients) else task
     memory = Memory(arrays, dtypes, scalars, problem.shape)
+    keep_freed_memory()
     with np.errstate(all="ignore"):
         if isinstance(task, Gradients):
             _differentiate(task, memory)

@@ -1,6 +1,7 @@
 """The inputs of a graph's nodes as float64 or complex128, and what is to be written back."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from .._problem.filters import Correlation, Filter
 from .._problem.integers import truncated
 from .._problem.layout import COMPLEX_TYPES, Shape, is_integer_type
 from .._problem.values import ENTRY, Argument, Node, Number, Value, leaves
+
+_TEMPORARY_BYTES = 16 << 20
 
 
 class Memory(dict[Any, Any]):
@@ -83,6 +86,15 @@ class Memory(dict[Any, Any]):
     def commit(self) -> None:
         for slot, stored in self._written.items():
             self._arrays[slot][...] = stored
+
+
+@cache
+def keep_freed_memory() -> None:
+    """glibc gives freed memory back to the system unless it has once seen a larger block freed.
+
+    Each temporary would then touch new pages, which doubled the time of a Gaussian.
+    """
+    np.empty(_TEMPORARY_BYTES, np.uint8)
 
 
 def widened(array: Any, copy: bool | None = None) -> np.ndarray:

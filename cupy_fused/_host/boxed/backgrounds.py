@@ -9,7 +9,7 @@ from ..._problem.filters import Resampling
 from ..._problem.filters.sums.views import Box
 from ..._problem.problem import Problem
 from ..._problem.spans import plain_spans
-from ..memory import Memory, widened
+from ..memory import Memory, keep_freed_memory, widened
 from .ends import Ends, Read, joined, moved, runs_of, sides_of, watcher, whole_lines
 from .medians import median_of
 
@@ -30,6 +30,7 @@ def resample_around(
     factor: int,
 ) -> None:
     """The problem's border is zeros, and its first step after the filter multiplies by `factor`."""
+    keep_freed_memory()
     ends = Ends(problem, Memory(arrays, dtypes, scalars, problem.shape), arrays[problem.out])
     op, shape = ends.op, ends.problem.shape
     assert isinstance(op, Resampling)

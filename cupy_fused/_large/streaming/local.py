@@ -9,18 +9,12 @@ from ..._problem.layout import Shape
 from ..._runtime import Array, view_of
 from ..._runtime.transfer import Part
 from ..pieces import Reads, Stage, compute_piece
-from . import cuts
 from .destination import Destination
 from .sweeps import Sweeps, parts_of
-
-_TEMPORARIES = 4
 
 
 class Local(Sweeps):
     def _pieces(self, stage: Stage) -> Iterator[tuple[Shape, list[Array]]]:
-        # glibc gives freed memory back to the system unless it has seen a larger block freed.
-        # Each piece would then touch new pages, which doubled the time of a Gaussian.
-        np.empty(_TEMPORARIES * cuts.NUMPY_PIECE_ELEMENTS)
         wholes = [(source, self._arrays[source.slot]) for source in stage.sources]
         for piece in np.ndindex(*map(len, stage.spans)):
             yield piece, [gathered(a, stage.reads(source, a.shape, piece)) for source, a in wholes]

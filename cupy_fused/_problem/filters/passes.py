@@ -2,6 +2,7 @@
 
 from functools import cached_property, lru_cache
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +13,13 @@ from .borders import extended
 from .filter import Taps
 from .stencils import Reach, stencil_of
 from .sums.banded import banded_nanoseconds, banded_sums
-from .sums.boxcar import boxcar_nanoseconds, boxcar_sums
+from .sums.boxcar import boxcar_nanoseconds, boxcar_sums, boxcar_type
 from .sums.nonfinite import contained, is_finite
 from .sums.views import dense, part, stretch_length, strips, windows
 
 # In nanoseconds, on one core of a 2.6 GHz Xeon: for a pass in strips, for each element that it
 # copies, and for each product with a whole matrix.
-_START, _COPY, _PRODUCT = 50_000, 1.0, 0.04
+_START, _COPY, _PRODUCT = 20_000, 1.0, 0.05
 
 _MOST_ENTRIES = 1 << 16
 
@@ -43,9 +44,7 @@ class HostPass:
         self._scale = taps[0] if self._is_even else 1.0
         self._is_modest = _is_modest(self._taps)
 
-        banded = self._nanoseconds(len(taps), False)
-        plain = min(banded, self._nanoseconds(len(taps), self._is_even))
-        self._prefers_band = banded == plain
+        plain = self._nanoseconds(len(taps), self._is_even)
         merged = self._nanoseconds(min(len(taps), 2 * max(self._size, length) + 1), False)
         whole = self._size * _PRODUCT if self._size * length <= _MOST_ENTRIES else np.inf
         start = _START / prod(self._shape)
@@ -85,15 +84,15 @@ class HostPass:
 
     def _plain(self, x: np.ndarray, fill: float, first: int, out: np.ndarray) -> np.ndarray:
         axis, taps = self._axis, self._taps
-        x = self._extended(x, first - self._before, out.shape[axis] + len(taps) - 1, fill)
+        stretch = first - self._before, out.shape[axis] + len(taps) - 1
+        if self._is_even:
+            x = self._extended(x, *stretch, fill, boxcar_type(x.dtype, len(taps), fill))
+            return boxcar_sums(x, axis, len(taps), self._scale, out)
+        x = self._extended(x, *stretch, fill)
         if np.may_share_memory(x, out):
             x = x.copy()
-        if self._prefers_band and self._is_modest and _is_modest(x):
-            banded_sums(x, axis, self._unscaled, out)
-            if self._is_even:
-                out *= self._scale
-        elif self._is_even:
-            boxcar_sums(x, axis, len(taps), self._scale, out)
+        if self._is_modest and _is_modest(x):
+            banded_sums(x, axis, taps, out)
         else:
             out[...] = contained(self._banded, x, taps)
         return out
@@ -155,8 +154,10 @@ class HostPass:
         taps = len(self._merged[0] if self._merges else self._taps)
         return self._size if self._takes_matrix else self._length + taps - 1
 
-    def _extended(self, x: np.ndarray, start: int, length: int, fill: float) -> np.ndarray:
-        return dense(extended(x, self._axis, start, length, self._mode, fill, float), float)
+    def _extended(
+        self, x: np.ndarray, start: int, length: int, fill: float, dtype: Any = float
+    ) -> np.ndarray:
+        return dense(extended(x, self._axis, start, length, self._mode, fill, dtype), dtype)
 
     def _banded(self, x: np.ndarray, taps: np.ndarray) -> np.ndarray:
         out = np.empty(resized(x.shape, self._axis, x.shape[self._axis] - len(taps) + 1))

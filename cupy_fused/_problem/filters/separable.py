@@ -15,7 +15,7 @@ from ..spans import Run, Span, Spans, result_shape_of
 from .borders import reads_for, result_runs
 from .filter import Filter, Taps
 from .passes import host_pass
-from .sums.views import part, wide_type, working_order
+from .sums.views import SHORT, part, wide_type, working_order
 
 
 class Pass(NamedTuple):
@@ -47,7 +47,9 @@ class Separable(Filter):
         is_copy = self.terms == ((),) and self.combination == "sum" and x.shape == self.result_shape
         if is_copy and (self.rounding == x.dtype.name if self.rounding else x.dtype.kind in "fc"):
             return x
-        order, back = working_order(x)
+        # Equal taps are summed over all lines end to end, so a short axis may stay last.
+        are_even = all(p.taps.count(p.taps[0]) == len(p.taps) for p in self.terms[0])
+        order, back = working_order(x, 1 if are_even else SHORT)
         terms = (self._term(x.transpose(order), order, fill, each) for each in self.terms)
         return self.combined(terms).transpose(back)
 

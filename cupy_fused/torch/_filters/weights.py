@@ -19,7 +19,7 @@ _MOST_SUMMED_TAPS = 256
 
 
 def is_one_filter(op: object, taps: Shape, fill: Fill) -> bool:
-    """Whether the gradient is a correlation of the value with the result's gradient, and no more."""
+    """Whether the gradient is just a correlation of the value with that of the result."""
     if not isinstance(op, Correlation) or op.method == "direct" or any(fill):
         return False
     is_plain = all(each == Sweep(axis, each.before) for axis, each in enumerate(op.sweeps))

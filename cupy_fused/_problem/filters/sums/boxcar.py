@@ -1,4 +1,4 @@
-"""Sums of any number of neighbours in four additions. Unlike a running sum, they forget a NaN."""
+"""Sums of many neighbours in a few additions. Unlike a running sum, they forget a NaN."""
 
 from math import prod
 
@@ -6,13 +6,18 @@ import numpy as np
 
 from ...layout import resized
 
-# Up to here, adding one by one is quicker.
-_PLAIN_WIDTH = 5
-
 
 def boxcar_nanoseconds(width: int) -> float:
     """For each element, on one core of a 2.6 GHz Xeon."""
-    return min(0.5 * width, 4.5)
+    return 0.3 * (width.bit_length() + width.bit_count() - 1)
+
+
+def boxcar_type(dtype: np.dtype, width: int, fill: float) -> type:
+    """The narrowest that keeps the sums of short integers exact."""
+    if dtype.kind not in "biu" or not float(fill).is_integer():
+        return float
+    most = width * max(256**dtype.itemsize, abs(int(fill)))
+    return np.int16 if most < 2**15 else np.int32 if most < 2**31 else float
 
 
 def boxcar_sums(x: np.ndarray, axis: int, width: int, tap: float, out: np.ndarray) -> np.ndarray:
@@ -30,30 +35,22 @@ def _sums(x: np.ndarray, axis: int, width: int) -> np.ndarray:
     count = x.shape[axis] - width + 1
     if width > 2 * count:  # What all the sums share counts as one element.
         head, shared, tail = np.split(x, [count - 1, width], axis)
-        x, width = np.concatenate([head, shared.sum(axis, keepdims=True), tail], axis), count
+        x, width = (
+            np.concatenate([head, shared.sum(axis, x.dtype, keepdims=True), tail], axis),
+            count,
+        )
         x = np.ascontiguousarray(x)
-    sums = _of_rows(x.reshape(prod(x.shape[: axis + 1]), -1), width)
+    sums = _doubled(x.reshape(prod(x.shape[: axis + 1]), -1), width)
     return np.ndarray(resized(x.shape, axis, count), x.dtype, sums, strides=x.strides)
 
 
-def _of_rows(x: np.ndarray, width: int) -> np.ndarray:
-    """Two neighbouring sums share all but their ends, which is a sum of half as many pairs."""
-    count = len(x) - width + 1
-    if width <= _PLAIN_WIDTH:
-        sums = x if width == 1 else x[:count] + x[1 : count + 1]
-        for tap in range(2, width):
-            sums += x[tap : count + tap]
-        return sums
-    pairs = x[:-1:2] + x[1::2]
-    sums = np.empty_like(x[:count])
-    even, odd = sums[::2], sums[1::2]
-    if width % 2:
-        shared = _of_rows(pairs, width // 2)
-        np.add(shared[: len(even)], x[width - 1 :: 2], out=even)
-        np.add(shared[1:], x[1:count:2], out=odd)
-    else:
-        shared = _of_rows(pairs, width // 2 - 1)[1:]
-        np.add(shared, pairs[: len(even)], out=even)
-        np.add(shared[: len(odd)], x[1:count:2], out=odd)
-        odd += x[width::2]
+def _doubled(x: np.ndarray, width: int) -> np.ndarray:
+    """For each binary digit of the width, two sums make one twice as wide. A 1 adds an element."""
+    sums, covered, buffers = x, 1, [np.empty_like(x), np.empty_like(x)]
+    for place, digit in enumerate(f"{width:b}"[1:]):
+        count = len(sums) - covered - int(digit)
+        sums = np.add(sums[:count], sums[covered:][:count], out=buffers[place % 2][:count])
+        covered = 2 * covered + int(digit)
+        if digit == "1":
+            sums += x[covered - 1 :]
     return sums

@@ -45,14 +45,14 @@ def dense(x: np.ndarray, dtype: Any) -> np.ndarray:
     return x if x.flags.aligned else x.copy()
 
 
-def working_order(x: np.ndarray) -> tuple[Shape, Shape]:
+def working_order(x: np.ndarray, short: int = SHORT) -> tuple[Shape, Shape]:
     """The axes as in memory, but with short ones, such as colours, first; and the way back."""
-    return _orders(x.shape, x.strides)
+    return _orders(x.shape, x.strides, short)
 
 
 @lru_cache(maxsize=256)
-def _orders(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
-    order = sorted(range(len(shape)), key=lambda i: (min(shape[i], SHORT), -abs(strides[i])))
+def _orders(shape: Shape, strides: Shape, short: int) -> tuple[Shape, Shape]:
+    order = sorted(range(len(shape)), key=lambda i: (min(shape[i], short), -abs(strides[i])))
     return tuple(order), tuple(map(order.index, range(len(shape))))
 
 
