@@ -45,6 +45,13 @@ def random(*shape, dtype=float):
     return kinds.get(np.dtype(dtype).kind, real).astype(dtype)
 
 
+def spoilt(x):
+    x = x.copy()
+    places = np.random.default_rng(0).integers(0, x.size, 4)
+    x.flat[[*places, places[0] - 1]] = np.inf, -np.inf, np.nan, np.inf, np.inf
+    return x
+
+
 def assert_close(result, expected, scale=0.0, strict=False):
     """`scale` is the size of the terms, for sums that cancel. A NaN or an infinity must match.
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from filter_calls import BACKGROUNDS, Draw, assert_close, pair, put
+from filter_calls import BACKGROUNDS, Draw, assert_close, pair, put, random, widened
 from scipy import ndimage, signal
 
 import cupy_fused as cf
@@ -250,6 +250,25 @@ def test_a_background_is_that_of_pre_in_any_library(padtype):
             result = cf.signal.resample_poly(x, 3, 2, padtype=padtype, pre=pre)
             assert type(result) is type(x)
             assert_close(np.asarray(result), expected)
+
+
+@pytest.mark.parametrize("padtype", BACKGROUNDS)
+@pytest.mark.parametrize(("dtype", "window"), [("f4", "f8"), ("f2", "f4"), ("c8", "f8")])
+def test_a_background_is_as_precise_as_the_result(public_path, padtype, dtype, window):
+    """SciPy takes it in the type of `x`."""
+    da = pytest.importorskip("dask.array")
+    x, h = random(12, 3, dtype=dtype), random(9, dtype=window)
+    for pre, factor in ((), 1), (cf.Mul(0.3), 0.3):
+        expected = signal.resample_poly(widened(x) * factor, 3, 2, 0, widened(h), padtype)
+        for given in put(public_path, x), torch.tensor(x).to(public_path.device), da.from_array(x):
+            result = cf.signal.resample_poly(given, 3, 2, 0, h, padtype, pre=pre)
+            assert_close(result.cpu() if torch.is_tensor(result) else result, expected)
+
+
+def test_a_background_reaches_the_kernels_in_float64(kernel_path):
+    x, h = random(40, dtype="f4"), random(9)
+    result = cf.signal.resample_poly(put(kernel_path, x), 3, 2, 0, h, "mean")
+    assert_close(result, signal.resample_poly(widened(x), 3, 2, 0, h, "mean"))
 
 
 @pytest.mark.parametrize("chunks", [((5, 0, 7), (5,)), ((12,), (2, 0, 3))])

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import scipy
 import torch
-from filter_calls import EXTENSIONS, assert_close, assert_same, random, widened
+from filter_calls import EXTENSIONS, assert_close, assert_same, random, spoilt
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cupy_fused as cf
-from cupy_fused._host.boxed import backgrounds, separable  # noqa
-from cupy_fused._host.boxed import correlation as long_filters
+from cupy_fused._host.boxed import backgrounds, separable
+from cupy_fused._host.boxed import correlation as boxed_correlation
 from cupy_fused._large.streaming import cuts
 from cupy_fused._problem.filters import correlation, passes
 from cupy_fused._problem.filters.sums import choice, views
@@ -21,13 +21,6 @@ from cupy_fused._problem.filters.sums import choice, views
 @pytest.fixture(autouse=True)
 def _on_numpy(monkeypatch):
     monkeypatch.setenv("CUPY_FUSED_DEVICE", "cpu")
-
-
-def spoilt(x):
-    x = x.copy()
-    places = np.random.default_rng(0).integers(0, x.size, 4)
-    x.flat[[*places, places[0] - 1]] = np.inf, -np.inf, np.nan, np.inf, np.inf
-    return x
 
 
 @pytest.fixture(params=["direct", "fourier"])
@@ -118,6 +111,17 @@ def test_equal_taps(monkeypatch, size):
     whole = (10000 * random(70, 90)).astype("i4")
     sums = scipy.ndimage.correlate1d(whole, np.ones(size))
     np.testing.assert_array_equal(cf.ndimage.uniform_filter1d(whole, size), np.trunc(sums / size))
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i1", "u2", "i2"])
+@pytest.mark.parametrize("size", [127, 129, 300, 32767, 32769])
+@pytest.mark.parametrize("cval", [0, 0.5, -70_000])
+def test_equal_taps_over_the_extremes_of_short_integers(dtype, size, cval):
+    extremes = [0, 1] if dtype == "?" else [np.iinfo(dtype).min, np.iinfo(dtype).max]
+    x = np.repeat(np.array(extremes, dtype), 40_000)
+    found = cf.ndimage.uniform_filter1d(x, size, output=float, mode="constant", cval=cval)
+    wanted = scipy.ndimage.uniform_filter1d(1.0 * x, size, mode="constant", cval=cval)
+    assert_close(found, wanted)
 
 
 @pytest.mark.parametrize("bits", [8, 24, 63])
@@ -218,107 +222,11 @@ def test_long_lines_go_in_stretches(monkeypatch, dtype):
 def test_a_copy_keeps_every_digit_and_leaves_its_input():
     x, wide = random(9), np.array([2**62 + 1, -3])
     assert_same(cf.signal.resample_poly(wide, 2, 2), wide)
+    for short in np.int8([-128, 127]), np.array([True, False]):
+        for dtype in "u1", "i4", "f2":
+            assert_same(cf.ndimage.gaussian_filter(short, 0, output=dtype), short.astype(dtype))
     assert_same(cf.ndimage.gaussian_filter(x, 0, post=cf.Mul(2.0)), 2 * random(9))
     assert_same(x, random(9))
-
-
-@pytest.fixture
-def foldings(monkeypatch):
-    """Makes small filters long ones, and lists whether each folding succeeded."""
-    monkeypatch.setattr(long_filters, "LARGEST_BOX_ELEMENTS", 1 << 10)
-    monkeypatch.setattr(views, "_STRIP_ELEMENTS", 500)
-    outcomes, fold = [], long_filters.folded_sums
-    monkeypatch.setattr(
-        long_filters, "folded_sums", lambda *of: outcomes.append(fold(*of)) or outcomes[-1]
-    )
-    return outcomes
-
-
-LONG_SHAPES = [[(3001,), (1500,)], [(1700,), (4000,)], [(61, 70), (33, 30)], [(2, 2500), (2, 999)]]
-
-
-@pytest.mark.parametrize("shapes", LONG_SHAPES)
-@pytest.mark.parametrize("types", [("f8", "f8"), ("f4", "f4"), ("f8", "c16"), ("c8", "c8")])
-def test_long_filters_are_folded(foldings, shapes, types):
-    x, w = (random(*shape, dtype=dtype) for shape, dtype in zip(shapes, types, strict=True))
-    for mode in "full", "same", "valid":
-        for name in "convolve", "correlate":
-            wanted = getattr(scipy.signal, name)(widened(x), widened(w), mode)
-            assert_close(getattr(cf.signal, name)(x, w, mode), wanted)
-    assert len(foldings) >= 2
-    assert all(foldings)
-
-
-@pytest.mark.parametrize("shapes", LONG_SHAPES)
-@pytest.mark.parametrize("dtype", ["i2", "i8", "u8"])
-@pytest.mark.parametrize("factor", [1, 3**30])
-def test_long_filters_of_integers_are_exact(foldings, shapes, dtype, factor):
-    x, w = (abs(random(*shape, dtype="i8")) for shape in shapes)
-    wanted = scipy.signal.convolve(x, w) * factor
-    assert_same(
-        cf.signal.convolve((x * factor).astype(dtype), w.astype(dtype)), wanted.astype(dtype)
-    )
-    assert bool(foldings) == (dtype != "i2" and factor == 1)
-
-
-def test_long_filters_with_steps_and_paired_axes(foldings):
-    x, w, gain = random(2, 1, 2000), random(1, 3, 1500), random(2000)
-    plain = scipy.signal.fftconvolve(x, w, axes=2)
-    found = cf.signal.fftconvolve(x, w, axes=2, post=[cf.Add(plain), "relu"])
-    assert_same(found, 2 * plain.clip(0))
-    assert foldings
-    assert_same(cf.signal.fftconvolve(x, w, axes=2, post=cf.Mul(1j)), 1j * plain)
-    found = cf.signal.fftconvolve(x, w, axes=2, pre=lambda y: y * y * gain)
-    assert_same(found, scipy.signal.fftconvolve(x * x * gain, w, axes=2))
-
-
-def test_long_filters_keep_a_nan_within_reach(foldings):
-    x, w = spoilt(random(5000)), random(900)
-    for method in "auto", "direct":
-        assert_same(cf.signal.convolve(x, w, method=method), np.convolve(x, w))
-    assert foldings == [False]
-
-
-def test_long_filters_in_place(foldings):
-    x, w = random(40, 50), random(21, 30)
-    wanted = scipy.ndimage.convolve(x, w, mode="constant", origin=3)
-    assert_same(cf.ndimage.convolve(x, w, mode="constant", origin=3), wanted)
-    assert_same(cf.ndimage.convolve(x, w, x, "constant", origin=3), wanted)
-
-
-@pytest.mark.parametrize("shape", [(3000,), (3001, 2), (3, 2000), (40, 50, 3)])
-@pytest.mark.parametrize("dtype", ["f4", ">f8", "c16", "i1", "i8", "?"])
-def test_medians_in_pieces(monkeypatch, shape, dtype):
-    monkeypatch.setattr(backgrounds, "BOX_ELEMENTS", 100)
-    x, axis = random(*shape, dtype=dtype), int(np.argmax(shape))
-    variants = [x, np.sort(x, axis), np.where(random(*shape) > 0, x, x.flat[0])]
-    if x.dtype.kind == "f":
-        variants += [spoilt(x), np.where(x > -0.1, np.inf, x)]
-    for each in variants:
-        wanted = np.median(widened(each), axis, keepdims=True)
-        found = backgrounds.backgrounds(each, axis, "median", np.empty_like(wanted))
-        np.testing.assert_array_equal(found, wanted)
-
-
-def test_gradients_in_pieces(monkeypatch):
-    x, w, h = (torch.tensor(random(*of), requires_grad=True) for of in [(40, 90), (3, 4), (300,)])
-
-    def gradients():
-        results = [
-            cf.ndimage.gaussian_gradient_magnitude(x, 1, mode="nearest", pre=np.square),
-            cf.ndimage.convolve(x, w, mode="wrap", origin=1),
-            cf.signal.correlate(w, x),
-            cf.signal.fftconvolve(x, h[None], "same", axes=1),
-            cf.signal.upfirdn(h[:9], x, 3, 2, mode="line"),
-            cf.signal.upfirdn(h[:3], x, 1, 7, 0, "reflect"),
-        ]
-        return torch.autograd.grad(sum(each.sin().sum() for each in results), (x, w, h))
-
-    whole = gradients()
-    monkeypatch.setattr(cuts, "NUMPY_PIECE_ELEMENTS", 1000)
-    monkeypatch.setattr(long_filters, "LARGEST_BOX_ELEMENTS", 1 << 13)
-    for found, wanted in zip(gradients(), whole, strict=True):
-        assert_close(found.numpy(), wanted.numpy())
 
 
 W = random(4, 4, 3, 3).astype("f4")
@@ -329,6 +237,18 @@ CALLS = {
     "weights first": lambda x: cf.signal.correlate(np.ones((9, 9), "f4"), x),
     "line": lambda x: cf.signal.resample_poly(x.ravel(), 3, 2, padtype="line"),
     "median": lambda x: cf.signal.resample_poly(x.ravel(), 1, 2, padtype="median"),
+    "median after pre": lambda x: cf.signal.resample_poly(
+        x.ravel(), 1, 2, padtype="median", pre=abs
+    ),
+    "median of a tensor": lambda x: cf.signal.resample_poly(
+        torch.from_numpy(x), 1, 2, padtype="median"
+    ),
+    "many means": lambda x: cf.signal.resample_poly(x.reshape(8, -1), 1, 2, padtype="mean"),
+    "short lines": lambda x: cf.signal.resample_poly(x.reshape(8, -1), 1, 5, padtype="edge"),
+    "long passes": lambda x: cf.ndimage.uniform_filter(x, 1001, mode="wrap", pre=abs),
+    "long passes in place": lambda x: cf.ndimage.uniform_filter(x, 1001, x),
+    "long terms": lambda x: cf.ndimage.gaussian_laplace(x, 8, mode="wrap", pre=abs),
+    "long wrapped": lambda x: cf.ndimage.convolve(x, np.eye(700, 2), mode="wrap"),
     "two signals": lambda x: cf.signal.correlate(x.ravel(), x.ravel()),
     "two images": lambda x: cf.signal.fftconvolve(x, x, "same"),
     "few results": lambda x: cf.signal.correlate2d(x, x[2:, 1:], "valid"),
@@ -343,15 +263,17 @@ CALLS = {
 def test_memory_beyond_the_result_does_not_grow(monkeypatch, name):
     monkeypatch.setattr(cuts, "NUMPY_PIECE_ELEMENTS", 1 << 15)
     monkeypatch.setattr(cuts, "LARGEST_NUMPY_PIECE_ELEMENTS", 1 << 15)
-    monkeypatch.setattr(long_filters, "LARGEST_BOX_ELEMENTS", 1 << 15)
-    monkeypatch.setattr(backgrounds, "BOX_ELEMENTS", 1 << 15)
+    monkeypatch.setattr(boxed_correlation, "LARGEST_BOX_ELEMENTS", 1 << 15)
+    monkeypatch.setattr(backgrounds, "BOX_ELEMENTS", 1 << 14)
+    monkeypatch.setattr(separable, "BOX_ELEMENTS", 1 << 14)
 
     def extra_bytes(rows):
         x = random(rows, 256).astype("f4")
         tracemalloc.start()
         try:
             result = CALLS[name](x)
-            return tracemalloc.get_traced_memory()[1] - (0 if result is x else result.nbytes)
+            is_traced = result is not x and isinstance(result, np.ndarray)
+            return tracemalloc.get_traced_memory()[1] - is_traced * result.nbytes
         finally:
             tracemalloc.stop()
 

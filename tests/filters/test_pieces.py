@@ -89,8 +89,8 @@ def any_filter(data, shape):
 def test_any_filter_on_host_arrays(place, pieces, data):
     x, call = any_filter(data, data.draw(st.sampled_from([(2300,), (60, 45)])))
     pieces.clear()
-    assert_same(call(x, cf), call(x, scipy))
-    assert len(pieces) > 1
+    assert_same(found := call(x, cf), call(x, scipy))
+    assert len(pieces) > 1 or np.array_equal(found, x)  # NumPy copies without pieces.
 
 
 @settings(max_examples=80)

@@ -34,9 +34,10 @@ def resample_around(
     ends = Ends(problem, Memory(arrays, dtypes, scalars, problem.shape), arrays[problem.out])
     op, shape = ends.op, ends.problem.shape
     assert isinstance(op, Resampling)
-    axis, size, longest = op.axis, shape[op.axis], max(shape[op.axis], op.result_shape[op.axis])
+    axis, size = op.axis, shape[op.axis]
     weights = ends.given.weights and ends.memory.unconverted(ends.given.weights)
     shapes = [] if weights is None else [weights.shape]
+    longest = max(size, op.result_shape[axis], op.extended_size(op.tap_count(*shapes)))
     length = max(BOX_ELEMENTS * size // longest, op.shortest_pieces(shape, _HALOS, *shapes)[axis])
     edges = [range(length, size, length) if each == axis else () for each in range(len(shape))]
     spans = op.spans(shape, edges, *shapes)[axis]

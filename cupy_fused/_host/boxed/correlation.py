@@ -21,7 +21,7 @@ from ..._problem.layout import WIDE_TYPES, Shape
 from ..._problem.operations.taps import repeated_at
 from ..._problem.values import ENTRY
 from ..memory import decoded, for_filter, widened
-from .ends import Ends, runs_of, sides_of, watcher
+from .ends import Ends, moved, runs_of, sides_of, watcher
 
 # Of a box of the result with its halo, and of a folded transform. With a quarter of this, folding
 # two signals of 2**26 samples took three times as long.
@@ -64,19 +64,22 @@ class LongCorrelation:
 
     def run(self, is_free: bool) -> None:
         """With `is_free`, no step reads what the result's memory holds."""
-        ends = self._ends
-        sums = self._folded(ends.out) if is_free else None
-        if sums is ends.out and not ends.post:
-            return
-        every = list(product(*map(self._results, range(ends.out.ndim))))
-        for box in watcher.get()(every):
-            if sums is None:
-                ends.write(box, self._sum(box))
-            else:
-                ends.write(box, np.rint(sums[box]).astype("i8") if self._op.integral else sums[box])
+        ends, done = self._ends, 0
+        may_fold = is_free and self._may_fold()
+        while may_fold and (sums := self._folded(done)) is not None:
+            if self._op.integral or ends.post:
+                # In C order, so that a narrower result replaces only sums that have been read.
+                for box in boxes(sums.shape, LARGEST_BOX_ELEMENTS // 8):
+                    value = np.rint(sums[box]).astype("i8") if self._op.integral else sums[box]
+                    ends.write(moved(box, 0, slice(done + box[0].start, done + box[0].stop)), value)
+            done += len(sums)
+        for box in watcher.get()(list(product(*self._results(done, len(ends.out))))):
+            ends.write(box, self._sum(box))
 
-    def _results(self, axis: int) -> Iterator[slice]:
-        return runs_of(0, self._frame.shape[axis], self._counts[axis])
+    def _results(self, first: int, end: int) -> list[list[slice]]:
+        """For each axis. Along the first they lie between these two."""
+        bounds = (first, end), *((0, size) for size in self._frame.shape[1:])
+        return [[*runs_of(*each, n)] for each, n in zip(bounds, self._counts, strict=True)]
 
     def _shares(self, axis: int, run: slice) -> Iterator[_Share]:
         size, taps = self._frame.x.shape[axis], self._frame.weights.shape[axis]
@@ -129,31 +132,39 @@ class LongCorrelation:
             x[index] = fill
         return x
 
-    def _folded(self, out: np.ndarray) -> np.ndarray | None:
-        """The sums in the memory of `out`, if that can hold them and it is the quicker way."""
-        frame, op = self._frame, self._op
-        is_plain = not self._has_border and "bfloat16" not in (self._x_type, self._weight_type)
-        folding = folding_of(frame, LARGEST_BOX_ELEMENTS)
-        if folding is None or not is_plain or self._ends.pre or not self._can_hold_sums(out):
-            return None
-        in_boxes = prod(map(self._transformed_in_boxes, range(out.ndim)))
-        if in_boxes <= _FOLDED_COST * folding.blocks * prod(folding.lengths):
-            return None
-        sums = out.view(float) if op.integral else out
-        return sums if folded_sums(frame, folding, op.conjugated, sums, watcher.get()) else None
-
-    def _can_hold_sums(self, out: np.ndarray) -> bool:
-        """Of an FFT, as accurately as the call promises."""
-        frame, problem = self._frame, self._ends.problem
+    def _may_fold(self) -> bool:
+        """Whether the result's memory can hold an FFT's sums, as accurately as is promised."""
+        frame, problem, out = self._frame, self._ends.problem, self._ends.out
+        if self._has_border or self._ends.pre or "bfloat16" in (self._x_type, self._weight_type):
+            return False
         if self._op.integral:
-            return out.itemsize == 8 and _norm(frame.x) * _norm(frame.weights) <= EXACT_NORMS
+            is_room = out.itemsize == 8 or (out.itemsize < 8 and out.flags.c_contiguous)
+            return is_room and _norm(frame.x) * _norm(frame.weights) <= EXACT_NORMS
         types = "FD" if wide_type(frame.x, frame.weights) is np.complex128 else "fd"
         is_wide_enough = problem.dtype in WIDE_TYPES or not problem.wide
         return self._op.method != "direct" and out.dtype.char in types and is_wide_enough
 
-    def _transformed_in_boxes(self, axis: int) -> int:
-        pairs = ((run, each.x) for run in self._results(axis) for each in self._shares(axis, run))
-        return sum(max(sides_of(pair)) for pair in pairs)
+    def _folded(self, first: int) -> np.ndarray | None:
+        """Sums from this row on, in the memory of those rows, if that is the quicker way.
+
+        Those of integers are float64, so a narrower result has room for only a part of them.
+        """
+        frame, sums = self._frame, self._ends.out[first:]
+        if self._op.integral:
+            shape = (len(sums) * sums.itemsize // 8, *sums.shape[1:])
+            sums = sums.view(float) if sums.itemsize == 8 else np.ndarray(shape, float, sums)
+            before = frame.before | {0: frame.before[0] - first}
+            frame = frame._replace(before=before, shape=shape).smallest()
+        if not sums.size or (folding := folding_of(frame, LARGEST_BOX_ELEMENTS)) is None:
+            return None
+        in_boxes = prod(
+            sum(max(sides_of((run, each.x))) for run in runs for each in self._shares(axis, run))
+            for axis, runs in enumerate(self._results(first, first + len(sums)))
+        )
+        if in_boxes <= _FOLDED_COST * folding.blocks * prod(folding.lengths):
+            return None
+        is_finite = folded_sums(frame, folding, self._op.conjugated, sums, watcher.get())
+        return sums if is_finite else None
 
 
 def _norm(x: np.ndarray) -> float:

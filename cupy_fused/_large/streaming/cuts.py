@@ -150,19 +150,19 @@ def _edges(problem: Problem, arrays: Sequence[Array], budget: _Budget) -> list[r
 def _is_copy(problem: Problem, arrays: Sequence[Array]) -> bool:
     """NumPy then needs no temporary."""
     op, dtype = problem.nodes[0].op if len(problem.nodes) == 1 else None, arrays[0].dtype
-    is_plain = type(op) is Separable and op.terms == ((),) and op.combination == "sum"
-    return (
-        is_plain and problem.shape == problem.result_shape and problem.dtype == dtype != "bfloat16"
-    )
+    is_native = "bfloat16" not in (dtype, problem.dtype)
+    return type(op) is Separable and is_native and op.is_copy(problem.shape, dtype)
 
 
 def _share_read(problem: Problem, arrays: Sequence[Array]) -> float:
-    """A piece that reads both ends of an axis is a copy, and NumPy converts all of a bfloat16."""
-    op = problem.nodes[0].op if problem.nodes else None
-    if type(op) is not Resampling or op.mode in ("circular", "line"):
-        return 1
-    shapes = filter_shapes(problem.nodes[0], [array.shape for array in arrays])
-    return 1 if arrays[0].dtype == "bfloat16" else op.share_read(op.tap_count(*shapes))
+    """Resampling may skip most of an axis, or pad a short one to many times its length."""
+    for op, node in problem.nodes_of(Resampling):
+        taps = op.tap_count(*filter_shapes(node, [array.shape for array in arrays]))
+        # A piece that reads both ends of an axis is a copy, and NumPy converts all of a bfloat16.
+        is_view = node is problem.nodes[0] and op.mode not in ("circular", "line")
+        share = op.share_read(taps) if is_view and arrays[0].dtype != "bfloat16" else 1
+        return share * max(op.extended_size(taps) / max(problem.shape[op.axis], 1), 1)
+    return 1
 
 
 def _shortest_lengths(problem: Problem, arrays: Sequence[Array]) -> dict[int, int]:

@@ -45,6 +45,15 @@ class Resampling(Filter):
 
     def filtered(self, x: np.ndarray, fill: complex, weights: Any) -> np.ndarray:
         taps = np.asarray(self.taps if weights is None else weights, wide_type(weights))
+        if self.mode == "constant" and not fill:  # Along a short axis most taps meet only zeros.
+            skipped = min(max(self.first - (x.shape[self.axis] - 1) * self.up, 0), len(taps) - 1)
+            end = max(self.first + (self.result_shape[self.axis] - 1) * self.down, skipped) + 1
+            if skipped or end < len(taps):
+                fewer = replace(self, first=self.first - skipped)
+                return fewer._sums(x, fill, taps[skipped:end])
+        return self._sums(x, fill, taps)
+
+    def _sums(self, x: np.ndarray, fill: complex, taps: np.ndarray) -> np.ndarray:
         order, back = working_order(x)
         x, axis = x.transpose(order), order.index(self.axis)
         shape = tuple(self.result_shape[each] for each in order)
@@ -78,6 +87,11 @@ class Resampling(Filter):
         phases, rows = phase_count(self.up, self.down), block_rows(taps, self.up, self.down)
         skips = 2 * taps <= self.down and (phases <= _MOST_PHASES or rows == 1)
         return taps / self.down if skips else 1
+
+    def extended_size(self, taps: int) -> int:
+        """Of the axis with as much of the border as the results take."""
+        start, stop = self._stretch(Run(0, self.result_shape[self.axis]), taps)
+        return stop - start
 
     def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
         size, result_size = shape[self.axis], self.result_shape[self.axis]

@@ -44,14 +44,19 @@ class Separable(Filter):
     """On each axis, the index in the value of the result's first element. Zeros, but in a piece."""
 
     def filtered(self, x: np.ndarray, fill: complex, weights: Any) -> np.ndarray:
-        is_copy = self.terms == ((),) and self.combination == "sum" and x.shape == self.result_shape
-        if is_copy and (self.rounding == x.dtype.name if self.rounding else x.dtype.kind in "fc"):
+        if self.is_copy(x.shape, x.dtype):
             return x
         # Equal taps are summed over all lines end to end, so a short axis may stay last.
         are_even = all(p.taps.count(p.taps[0]) == len(p.taps) for p in self.terms[0])
         order, back = working_order(x, 1 if are_even else SHORT)
         terms = (self._term(x.transpose(order), order, fill, each) for each in self.terms)
         return self.combined(terms).transpose(back)
+
+    def is_copy(self, shape: Shape, dtype: Any) -> bool:
+        """Whether assigning such a value to the result is all that it takes."""
+        is_idle = self.terms == ((),) and self.combination == "sum" and shape == self.result_shape
+        wraps_alike = "b" if self.rounding == "bool" else "biu"
+        return is_idle and (not self.rounding or np.dtype(dtype).kind in wraps_alike)
 
     def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
         def along(axis: int) -> Iterator[Span]:
