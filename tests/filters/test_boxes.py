@@ -169,6 +169,14 @@ def test_long_separable_filters_with_steps_and_in_place(ways):
     assert_same(cf.ndimage.gaussian_laplace(x, 3, x, post=cf.Add(x)), wanted)
 
 
+def test_a_step_that_numpy_cannot_run_leaves_no_pass_behind(ways):
+    x = random(70, 90)
+    with pytest.raises(RuntimeError, match="needs a GPU"):
+        cf.ndimage.uniform_filter(x, 16, x, post=cf.Elementwise("x + 1"))
+    assert ways == ["pass_by_pass"]
+    assert_same(x, random(70, 90))
+
+
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
 def test_a_narrow_result_holds_no_pass_that_a_step_brings_back(ways, dtype):
     x = random(70, 90)

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..._host.boxed import backgrounds
 from ..._large import streaming
-from ..._problem.layout import WIDE_TYPES, is_integer_type, resized
+from ..._problem.layout import COMPLEX_TYPES, WIDE_TYPES, is_integer_type, resized
+from ..._problem.problem import Problem
 from ..._runtime import Prepared, is_array
 from ..._runtime.placement import device_for_host_arrays
 from ..._runtime.rehearsal import present_rehearsal
@@ -20,7 +21,6 @@ from ..signature import Signature
 from ..tracing import listed
 from . import resampling, separable
 from .entry import as_array, filtered, shape_of, type_of
-from .results import promoted
 from .settings import axis_index
 
 _NUMPY_NAMES = {"median": "median", "minimum": "min", "maximum": "max"}
@@ -70,6 +70,7 @@ class _InBoxes(Diversion):
         prepared = check(Checker(signature, self.x))
         if prepared.recorded or prepared.device is not None:
             return None
+        assert isinstance(prepared.problem, Problem)
         result, pointer = prepared.allocate()
         arrays = [
             *map(signature.array, prepared.slots),
@@ -90,7 +91,8 @@ def _background(x: Any, axis: Any, padtype: str, pre: Steps, is_wide: bool) -> A
     axis = axis_index(axis, len(shape))
     if is_probe:  # Only the layout matters.
         return x[(slice(None),) * axis + (slice(1),)] * 1.0
-    dtype = promoted(own, "float64" if is_wide or is_integer_type(own) else "float32")
+    is_wide = is_wide or own in WIDE_TYPES or is_integer_type(own)
+    dtype = (COMPLEX_TYPES if own in COMPLEX_TYPES else ("float32", "float64"))[is_wide]
     torch: Any = sys.modules.get("torch")
     is_tensor = isinstance(x, getattr(torch, "Tensor", ()))
     # The mean of two middles is taken in their own type, unless they are integers.

@@ -49,6 +49,7 @@ def goes_in_place(problem: Problem, op: Separable, shared: Collection[int]) -> b
 
 def pass_by_pass(ends: Ends, op: Separable) -> None:
     (passes,), shape = op.terms, op.result_shape
+    ends.write((slice(0, 0),) * len(shape), np.zeros((0,) * len(shape)))  # A step may refuse.
     steps = [
         (index, box)
         for index, each in enumerate(passes)
