@@ -79,6 +79,10 @@ ROWS: list[tuple[Any, ...]] = [
     ("signal.resample_poly(x, 1, 3, padtype='median')", (1 << 23,), "f4"),
     ("ndimage.uniform_filter(x, 100_000)", (100, 100), "f4"),
     ("ndimage.uniform_filter1d(x, 65, 0)", (160, 160, 3), "u1"),
+    ("ndimage.uniform_filter1d(x, 65)", (128, 128), "f4"),
+    ("ndimage.uniform_filter1d(x, 301, 0)", (600, 600), "f4"),
+    ("ndimage.gaussian_laplace(x, 8)", (200, 200, 200), "f4"),
+    ("signal.resample_poly(x, 1, 1)", (1 << 23,), "i2"),
     # Both arrays are large.
     ("signal.fftconvolve(x, w)", (1 << 26,), "f4", (1 << 26,), "f4"),
     ("signal.fftconvolve(x, w)", (2048, 2048), "f4", (2048, 2048), "f4"),

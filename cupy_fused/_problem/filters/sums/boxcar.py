@@ -8,7 +8,7 @@ from ...layout import resized
 
 
 def boxcar_nanoseconds(width: int) -> float:
-    """For each element, on one core of a 2.6 GHz Xeon."""
+    """For each element, on one core of an AMD EPYC."""
     return 0.3 * (width.bit_length() + width.bit_count() - 1)
 
 
