@@ -10,8 +10,8 @@ from .._problem.gradients import Gradients
 from .._problem.problem import Problem
 from .._problem.terms import backpropagate
 from .._problem.values import ENTRY, Argument, Node, Value, numbered
-from .long_filters import LongFilter, is_long
-from .memory import Memory, for_filter, widened
+from .boxed import is_boxed, run_boxed
+from .memory import Memory, for_filter, keep_freed_memory, widened
 
 
 def compute(
@@ -23,11 +23,12 @@ def compute(
     """Writes the results and any running statistics. bfloat16 arrays are given as uint16."""
     problem = task.forward if isinstance(task, Gradients) else task
     memory = Memory(arrays, dtypes, scalars, problem.shape)
+    keep_freed_memory()
     with np.errstate(all="ignore"):
         if isinstance(task, Gradients):
             _differentiate(task, memory)
-        elif is_long(problem, arrays, dtypes):
-            LongFilter(problem, memory).run(arrays[problem.out])
+        elif is_boxed(problem, arrays):
+            run_boxed(problem, memory, arrays)
         else:
             _run(problem, memory)
     memory.commit()

@@ -5,7 +5,8 @@ from math import ceil, prod
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..._problem.filters import Resampling
+from ..._host.boxed import needs_no_pieces
+from ..._problem.filters import Resampling, Separable
 from ..._problem.layout import ITEM_SIZES, Shape, axis_order, is_channels_last
 from ..._problem.problem import Problem
 from ..._problem.values import Argument
@@ -83,6 +84,14 @@ def _budget(with_numpy: bool) -> _Budget:
 
 def stages_for(problem: Problem, arrays: Sequence[Array], with_numpy: bool) -> list[Stage]:
     """Empty for a call that runs whole."""
+    shapes = [array.shape for array in arrays]
+    if with_numpy and (_is_copy(problem, arrays) or needs_no_pieces(problem, shapes, _HALOS)):
+        return []
+    return cut_stages(problem, arrays, with_numpy)
+
+
+def cut_stages(problem: Problem, arrays: Sequence[Array], with_numpy: bool) -> list[Stage]:
+    """Empty for a call that is small, or cannot be cut."""
     ends = arrays[0], *arrays[problem.out : problem.out + 1]  # Without `out=` there is only x.
     if any(array.device is not None for array in ends):
         return []
@@ -138,13 +147,22 @@ def _edges(problem: Problem, arrays: Sequence[Array], budget: _Budget) -> list[r
     return edges
 
 
+def _is_copy(problem: Problem, arrays: Sequence[Array]) -> bool:
+    """NumPy then needs no temporary."""
+    op, dtype = problem.nodes[0].op if len(problem.nodes) == 1 else None, arrays[0].dtype
+    is_native = "bfloat16" not in (dtype, problem.dtype)
+    return type(op) is Separable and is_native and op.is_copy(problem.shape, dtype)
+
+
 def _share_read(problem: Problem, arrays: Sequence[Array]) -> float:
-    """A piece that reads both ends of an axis is a copy, and NumPy converts all of a bfloat16."""
-    op = problem.nodes[0].op if problem.nodes else None
-    if type(op) is not Resampling or op.mode in ("circular", "line"):
-        return 1
-    shapes = filter_shapes(problem.nodes[0], [array.shape for array in arrays])
-    return 1 if arrays[0].dtype == "bfloat16" else op.share_read(op.tap_count(*shapes))
+    """Resampling may skip most of an axis, or pad a short one to many times its length."""
+    for op, node in problem.nodes_of(Resampling):
+        taps = op.tap_count(*filter_shapes(node, [array.shape for array in arrays]))
+        # A piece that reads both ends of an axis is a copy, and NumPy converts all of a bfloat16.
+        is_view = node is problem.nodes[0] and op.mode not in ("circular", "line")
+        share = op.share_read(taps) if is_view and arrays[0].dtype != "bfloat16" else 1
+        return share * max(op.extended_size(taps) / max(problem.shape[op.axis], 1), 1)
+    return 1
 
 
 def _shortest_lengths(problem: Problem, arrays: Sequence[Array]) -> dict[int, int]:

@@ -15,7 +15,7 @@ from ..spans import Run, Span, Spans, result_shape_of
 from .borders import reads_for, result_runs
 from .filter import Filter, Taps
 from .passes import host_pass
-from .sums.views import part, wide_type, working_order
+from .sums.views import SHORT, part, wide_type, working_order
 
 
 class Pass(NamedTuple):
@@ -44,16 +44,23 @@ class Separable(Filter):
     """On each axis, the index in the value of the result's first element. Zeros, but in a piece."""
 
     def filtered(self, x: np.ndarray, fill: complex, weights: Any) -> np.ndarray:
-        is_copy = self.terms == ((),) and self.combination == "sum" and x.shape == self.result_shape
-        if is_copy and (self.rounding == x.dtype.name if self.rounding else x.dtype.kind in "fc"):
+        if self.is_copy(x.shape, x.dtype):
             return x
-        order, back = working_order(x)
+        # Equal taps are summed over all lines end to end, so a short axis may stay last.
+        are_even = all(p.taps.count(p.taps[0]) == len(p.taps) for p in self.terms[0])
+        order, back = working_order(x, 1 if are_even else SHORT)
         terms = (self._term(x.transpose(order), order, fill, each) for each in self.terms)
-        return self._combined(terms).transpose(back)
+        return self.combined(terms).transpose(back)
+
+    def is_copy(self, shape: Shape, dtype: Any) -> bool:
+        """Whether assigning such a value to the result is all that it takes."""
+        is_idle = self.terms == ((),) and self.combination == "sum" and shape == self.result_shape
+        wraps_alike = "b" if self.rounding == "bool" else "biu"
+        return is_idle and (not self.rounding or np.dtype(dtype).kind in wraps_alike)
 
     def spans(self, shape: Shape, edges: Sequence[Sequence[int]], *arrays: Shape) -> Spans:
         def along(axis: int) -> Iterator[Span]:
-            size, first, (before, after) = shape[axis], self.first[axis], self._halo(axis)
+            size, first, (before, after) = shape[axis], self.first[axis], self.halo(axis)
             modes = {each.mode for term in self.terms for each in term if each.axis == axis}
             for run in result_runs(size, self.result_shape[axis], edges[axis]):
                 at = first + run.first
@@ -65,28 +72,28 @@ class Separable(Filter):
         return tuple(tuple(along(axis)) for axis in range(len(shape)))
 
     def shortest_pieces(self, shape: Shape, halos: int, *arrays: Shape) -> dict[int, int]:
-        return {axis: max(halos * sum(self._halo(axis)), 1) for axis in range(len(shape))}
+        return {axis: max(halos * sum(self.halo(axis)), 1) for axis in range(len(shape))}
 
     def for_piece(self, whole: Shape, piece: Sequence[Span]) -> "Separable":
         first = tuple(span.offset for span in piece)
         return replace(self, result_shape=result_shape_of(piece), first=first)
 
-    def _halo(self, axis: int) -> tuple[int, int]:
+    def halo(self, axis: int) -> tuple[int, int]:
         passes = [each for term in self.terms for each in term if each.axis == axis]
         before = max([0, *(each.before for each in passes)])
         return before, max([0, *(len(each.taps) - 1 - each.before for each in passes)])
 
-    def _combined(self, terms: Iterator[np.ndarray]) -> np.ndarray:
+    def combined(self, terms: Iterator[np.ndarray]) -> np.ndarray:
         """Integers are squared and added in their own type, which wraps as it should."""
         if self.combination == "magnitude":
-            total = reduce(np.add, (each * each for each in map(self._rounded, terms)))
+            total = reduce(np.add, (each * each for each in map(self.rounded, terms)))
             return np.sqrt(total, dtype=wide_type(total))
         if len(self.terms) == 1:
             return next(terms)
-        total = reduce(np.add, map(self._rounded, islice(terms, len(self.terms) - 1)))
-        return np.add(total, self._rounded(next(terms)), dtype=wide_type(total))
+        total = reduce(np.add, map(self.rounded, islice(terms, len(self.terms) - 1)))
+        return np.add(total, self.rounded(next(terms)), dtype=wide_type(total))
 
-    def _rounded(self, values: np.ndarray) -> np.ndarray:
+    def rounded(self, values: np.ndarray) -> np.ndarray:
         return truncated(values, self.rounding) if self.rounding else values
 
     def _term(
