@@ -56,7 +56,7 @@ FAULTS = {
     ),
     "a buffer filled before its store has left": Fault(
         "cuda_src/conv/tiled/buffers.cuh",
-        "  ptx::wait_for_own_stores();\n      }\n      ptx::sync_warpgroup",
+        "  wait_for_next_buffer();\n      }\n      ptx::sync_warpgroup",
         "}\n      ptx::sync_warpgroup",
         "tensor_copies",
     ),

@@ -25,6 +25,7 @@ struct Args {
 template <class Config>
 DEVICE void run(const Args<Config>& args) {
   constexpr int kTeam = Config::kGroupThreads;  // Part of a warp, or the whole block.
+  constexpr int kBatch = kTeam > 1 ? 8 : 4;     // Of loads that are in flight together.
   const int member = ptx::thread_index() % kTeam;
   const Index own =
       Index(ptx::block_index()) * (Config::kThreads / kTeam) + ptx::thread_index() / kTeam;
@@ -35,10 +36,15 @@ DEVICE void run(const Args<Config>& args) {
   const Moments* partials = args.partials + set * args.parts * args.channels + first_channel;
   const long long parts = lesser(args.parts, args.all_parts - set * args.parts);
   Moments total = {};
-#pragma unroll 4
-  for (long long i = member; i < parts * group_channels; i += kTeam) {
-    const auto [part, channel] = args.group_channels.split(i);
-    total = merge(total, partials[part * args.channels + channel]);
+  for (long long first = member; first < parts * group_channels; first += kBatch * kTeam) {
+    Moments batch[kBatch];
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      const long long term = first + b * kTeam;
+      const auto [part, channel] = args.group_channels.split(term);
+      batch[b] = part < parts ? partials[part * args.channels + channel] : Moments{};
+    }
+    total = merge(total, merge_lanes<1>(batch));
   }
   total = merge_lanes<lesser(kTeam, 32)>(total);
   if constexpr (kTeam > 32) {

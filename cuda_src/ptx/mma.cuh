@@ -17,6 +17,14 @@ DEVICE Bits<16> load_matrices(unsigned row_address) {
   return bits;
 }
 
+// From sm_90. The reverse, but each matrix is transposed: a lane's address is that of a column.
+DEVICE void store_transposed_matrices(unsigned column_address, const Bits<16>& bits) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   column_address),
+               "r"(bits.word[0]), "r"(bits.word[1]), "r"(bits.word[2]), "r"(bits.word[3])
+               : "memory");
+}
+
 #define MMA(SHAPE_AND_TYPES)                                                        \
   asm("mma.sync.aligned." SHAPE_AND_TYPES                                           \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \

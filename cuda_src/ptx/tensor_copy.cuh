@@ -59,14 +59,18 @@ DEVICE void load_box(unsigned target, const TensorMap& map, Pixel at, unsigned b
 }
 
 template <int kRank>
-DEVICE void store_pixels(const TensorMap& map, Pixel at, unsigned source) {
-  FOR_RANK(STORE, ".im2col_no_offs")
+DEVICE void store_pixels(const TensorMap& map, Pixel at,
+                         unsigned source){FOR_RANK(STORE, ".im2col_no_offs")}
+
+// Closes a group of this thread's stores, which may be empty.
+DEVICE void commit_stores() {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// After this, the shared memory that this thread's stores came from is free.
+// After this, the shared memory that its earlier groups came from is free.
+template <int kGroupsLeft = 0>
 DEVICE void wait_for_own_stores() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kGroupsLeft) : "memory");
 }
 
 #undef AT_3D

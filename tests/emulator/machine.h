@@ -74,7 +74,8 @@ unsigned phase_of(unsigned barrier);
 void load_rows(unsigned target, const TensorMap& map, int rank, Pixel at, PixelShift shift,
                unsigned barrier);
 void store_rows(const TensorMap& map, int rank, Pixel at, unsigned source);
-void finish_stores();
+void commit_stores();
+void finish_stores(int groups_left);
 void forget_stores();
 
 template <class T>

@@ -71,6 +71,7 @@ struct Store {
   int rank;
   Pixel at;
   unsigned source;
+  int commits = 0;  // Since it was started.
 };
 
 std::map<std::pair<int, int>, std::vector<Store>> stores;  // By block and thread.
@@ -103,9 +104,16 @@ void store_rows(const TensorMap& words, int rank, Pixel at, unsigned source) {
   stores[{block_index(), thread_index()}].push_back({decoded(words), rank, at, source});
 }
 
-void finish_stores() {
+void commit_stores() {
+  for (Store& store : stores[{block_index(), thread_index()}]) {
+    ++store.commits;
+  }
+}
+
+void finish_stores(int groups_left) {
   auto& own = stores[{block_index(), thread_index()}];
-  for (const auto& [map, rank, at, source] : own) {
+  for (; !own.empty() && own.front().commits > groups_left; own.erase(own.begin())) {
+    const auto& [map, rank, at, source, commits] = own.front();
     const char* image = checked_shared(source, map.rows * map.row_bytes, 128);
     for_chunks(map, rank, at, {}, source, [&](int offset, char* memory, int bytes) {
       if (bytes > 0) {
@@ -114,7 +122,6 @@ void finish_stores() {
       }
     });
   }
-  own.clear();
 }
 
 void forget_stores() {

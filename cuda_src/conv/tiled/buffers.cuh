@@ -11,6 +11,7 @@
 
 #include "conv/tiled/copy.cuh"
 #include "conv/tiled/measure.cuh"
+#include "ptx/mma.cuh"
 
 [[maybe_unused]] constexpr int kOperandBytes = 8192;
 
@@ -22,6 +23,14 @@ struct Buffered {
     run[0] = convert<Value>(shared_at<T>(site.inner + site.ahead + kOperand * kOperandBytes));
   }
 };
+
+DEVICE unsigned pair_of(Half, float first, float second) {
+  return ptx::half_pair(first, second);
+}
+
+DEVICE unsigned pair_of(Bfloat, float first, float second) {
+  return ptx::bfloat_pair(first, second);
+}
 
 template <class Config>
 class BufferedEpilogue {
@@ -89,10 +98,13 @@ class BufferedEpilogue {
       finish_pass(tile, share, sums, pass, buffer, totals);
       ptx::fence_async_proxy();
       if (is_storer()) {
-        ptx::wait_for_own_stores();
+        wait_for_next_buffer();
       }
       ptx::sync_warpgroup(warpgroup);
       send(tile, share, pass, buffer);
+      if (is_storer()) {
+        ptx::commit_stores();
+      }
       const int later = pass + args.shared.buffers - 1;
       if (kHasOperand && is_requester() && later < passes()) {
         request_operands(tile, share, later);
@@ -112,6 +124,15 @@ class BufferedEpilogue {
   }
 
  private:
+  // With all buffers and no operand to fill them, two stores go on beside the next tile's work.
+  DEVICE void wait_for_next_buffer() const {
+    if (!kHasOperand && args.shared.buffers == kMostBuffers) {
+      ptx::wait_for_own_stores<kMostBuffers - 2>();
+    } else {
+      ptx::wait_for_own_stores();
+    }
+  }
+
   // Registers cannot be indexed. Long steps work on a copy, so that their code stands only once.
   DEVICE void finish_pass(const Tile& tile, const WarpShare& share, const Sums<Config>& sums,
                           int pass, int buffer, Totals& totals) const {
@@ -164,9 +185,29 @@ class BufferedEpilogue {
         args.sink.post.apply(site(i), values[i]);
       }
     }
+    if constexpr (sizeof(Element) == 2) {
+      store_pairs(values, buffer);
+    } else {
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) {
-      shared_at<Element>(site(i).inner + site(i).ahead) = convert<Element>(values[i][0]);
+      for (int i = 0; i < kValues; ++i) {
+        shared_at<Element>(site(i).inner + site(i).ahead) = values[i][0];
+      }
+    }
+  }
+
+  // Eight sums at a time: both halves of the warp's channels, at 16 positions.
+  DEVICE void store_pairs(const float (&values)[kValues][1], int buffer) const {
+    const int lane = ptx::lane_index();
+    const int place = (lane / 16 * 8 + lane % 8) * kRowBytes + (2 * warp + lane / 8 % 2) * 16;
+    const unsigned address = ptx::shared_address(buffer + swizzled(place, kRowBytes));
+#pragma unroll
+    for (int first = 0; first < kValues; first += 8) {
+      Chunk pairs;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        pairs.word[i] = pair_of(Element(), values[first + 2 * i][0], values[first + 2 * i + 1][0]);
+      }
+      ptx::store_transposed_matrices(address + 2 * first * kRowBytes, pairs);
     }
   }
 

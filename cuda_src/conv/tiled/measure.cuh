@@ -152,7 +152,7 @@ class ThreadMoments {
     unsigned words[kWords];
 #pragma unroll
     for (int sum = 0; sum < Config::kWidth / 2; ++sum) {
-      values[sum] = value(sum);
+      values[sum] = sums[sum];
       words[sum / 16] = outputs.own_bits(sum / 16);
     }
     Moments totals[2] = {};
@@ -181,11 +181,6 @@ class ThreadMoments {
     }
   }
 
-  // A second pass reads the values as they were stored.
-  DEVICE float value(int sum) const {
-    return Config::kNormalizes ? sums[sum] : Config::Output::as_stored(sums[sum]);
-  }
-
   // The branch is kept for long stretches of junk. Code that only one block of a grid runs comes
   // from main memory, and that block then keeps all the others waiting.
   DEVICE void start_from_an_output() {
@@ -199,7 +194,7 @@ class ThreadMoments {
   DEVICE unsigned take_output() {
 #pragma unroll
     for (int sum = 16 * kFirst; sum < 16 * kEnd; ++sum) {
-      centres[sum / 2 % 2] = outputs.is_output(sum) ? value(sum) : centres[sum / 2 % 2];
+      centres[sum / 2 % 2] = outputs.is_output(sum) ? sums[sum] : centres[sum / 2 % 2];
     }
     return own_outputs<kFirst, kEnd>();
   }
@@ -218,7 +213,7 @@ class ThreadMoments {
 #pragma unroll
     for (int sum = 16 * word; sum < 16 * word + 16; ++sum) {
       const int half = sum / 2 % 2;
-      ptx::add_with_square_if(outputs.is_output(sum), value(sum) - centres[half], offsets[half],
+      ptx::add_with_square_if(outputs.is_output(sum), sums[sum] - centres[half], offsets[half],
                               squares[half]);
     }
   }
@@ -234,7 +229,14 @@ class ThreadMoments {
 // Leaves the moments of the warp's channels in the partials, each phase of a bundle as a part.
 template <class Config>
 DEVICE void measure_sums(const Args<Config>& args, const Tile& tile, const WarpShare& share,
-                         const Sums<Config>& sums) {
+                         Sums<Config>& sums) {
+  // A second pass reads the values as they were stored.
+  if constexpr (!Config::kNormalizes) {
+#pragma unroll
+    for (int i = 0; i < Config::kWidth / 2; ++i) {
+      sums[i] = Config::Output::as_stored(sums[i]);
+    }
+  }
   Moments of_half[2];
   ThreadMoments<Config>(args, tile, share, sums).read(of_half);
 

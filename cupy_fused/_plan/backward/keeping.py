@@ -21,6 +21,7 @@ from .derivation import Derivation
 _PRODUCTS_PER_BYTE = {"float16": 85, "bfloat16": 85, "tf32": 45, "float32": 20, "float64": 2}
 
 # What keeping a convolution's result adds, in passes over it: before a norm, or other steps.
+# A later norm saves one of the latter, since it would store the value anyway.
 _PASSES_BEFORE_NORM = 2
 _PASSES_BEFORE_STEPS = 4
 
@@ -64,7 +65,9 @@ def kept_of(
             if type(norm := parts[last + 1][0].op) is ChannelNorm:
                 keeps_sums = norm.pooled or passes >= _PASSES_BEFORE_NORM
             else:
-                keeps_sums = passes >= _PASSES_BEFORE_STEPS and (as_pytorch or dtype != "float16")
+                measures = any(type(part[0].op) is ChannelNorm for part in parts[last + 1 :])
+                is_dear = passes >= _PASSES_BEFORE_STEPS - measures
+                keeps_sums = is_dear and (as_pytorch or dtype != "float16")
         kept += [Kept(ends[last], "elements", True, dtype)] * keeps_sums
     for index, ((norm, _), *_) in enumerate(parts):
         if type(norm) is ChannelNorm and index <= max(needy, default=-1):

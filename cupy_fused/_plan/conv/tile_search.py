@@ -43,6 +43,9 @@ _SPLIT_WIDTH = 64
 
 _MOST_SLOTS = 8
 
+# Of input, for each sum. Up to here stores take longer than products, and need the room more.
+_BRIEF_SUM_BYTES = 1024
+
 # Up to this many chunks for each thread, packing in every block is quicker than another launch.
 _MOST_PACK_ROUNDS = 4
 
@@ -200,7 +203,14 @@ def _epilogue(
 ) -> tuple[Column, Column]:
     """The buffers of each warpgroup, and all bytes. A tile of few slabs waits for its operand."""
     operands = len(tile_maps.whole_operands(one))
-    ahead = 1 + (slabs <= 2) * (operands == 1) if operands else 0
+    import os
+
+    is_brief = one.in_channels * one.taps * one.x.item_size <= _BRIEF_SUM_BYTES
+    ahead = (
+        1 + (slabs <= 2) * (operands == 1)
+        if operands
+        else 2 * (is_brief and (one.measures or "DEEP" in os.environ))
+    )
     # The steps after a held norm are not known yet. They may have an operand, or need patches.
     buffers = (3 if one.may_normalize else 2 + ahead) * (cutting.buffered & (seating.splits == 1))
     buffer_bytes = 2 * buffers * max(1, operands) * BUFFER_BYTES

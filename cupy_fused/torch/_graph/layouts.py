@@ -16,9 +16,10 @@ from torch import Tensor, fx
 from .. import _compat
 from . import layers
 from .effects import Effects
+from .joins import CATS
 from .outline import Join
 from .region import Region
-from .values import CHUNK_BYTES, hint, layout_of, name_of, value_of
+from .values import CHUNK_BYTES, hint, inputs_values, is_ordinary, layout_of, name_of, value_of
 from .views import part_of
 
 # Without the engine, ResNet's layers gain up to half at 28 x 28, and lose a quarter at 56 x 56.
@@ -37,11 +38,12 @@ def choose_layouts(
     free = [region for region in regions if _takes_any_layout(region)]
     slices = {node: found[0] for node in effects.graph.nodes if (found := part_of(node, effects))}
     splits = {a for node in slices for a in node.all_input_nodes if a is not slices[node]}
-    members = {*joins, *slices, *(node for region in free for node in region.members)}
+    cats = [*joins, *(node for node in effects.order if node not in joins and _keeps_layout(node))]
+    members = {*cats, *slices, *(node for region in free for node in region.members)}
     members |= {node for node in splits if node.users.keys() <= slices.keys()}
     results = {*slices, *(region.result for region in free)}
-    results |= {node for node, join in joins.items() if join.layout is None}
-    ties = [*slices.items(), *((node, *node.all_input_nodes) for node in joins)]
+    results |= {node for node in cats if node not in joins or joins[node].layout is None}
+    ties = [*slices.items(), *((node, *node.all_input_nodes) for node in cats)]
     grouped = {node for each in free if _is_grouped(each) for node in (each.x, each.result)}
     chosen: Layouts = {}
     for group in _alike(free, ties):
@@ -61,6 +63,12 @@ def has_doubtful_strides(node: fx.Node) -> bool:
     repacks = "upsample" in name_of(node) and layout_of(value_of(node)) == "first"
     doubtful = pads or repacks or name_of(node) in layers.PER_SAMPLE
     return doubtful and layout_of(value_of(node.args[0])) != "first"
+
+
+def _keeps_layout(node: fx.Node) -> bool:
+    """Whether it is a `cat` of PyTorch's, whose result has the layout that its pieces share."""
+    values = [value_of(node), *inputs_values(node)] if node.target in CATS else [None]
+    return not node.kwargs.get("out") and all(is_ordinary(a) and a.ndim in (4, 5) for a in values)
 
 
 def _takes_any_layout(region: Region) -> bool:

@@ -15,6 +15,17 @@ DEVICE Bits<16> load_matrices(unsigned row_address) {
   return bits;
 }
 
+DEVICE void store_transposed_matrices(unsigned column_address, const Bits<16>& bits) {
+  const char* offers = machine::exchange(&bits, 16);
+  const int matrix = lane_index() / 8;
+  const int column = lane_index() % 8;
+  auto* target = reinterpret_cast<unsigned short*>(machine::checked_shared(column_address, 16, 16));
+  for (int row = 0; row < 8; ++row) {
+    const unsigned pair = machine::offer_of<Bits<16>>(offers, 4 * row + column / 2).word[matrix];
+    target[row] = pair >> 16 * (column % 2);
+  }
+}
+
 // In tensor_cores.cpp.
 template <Format kFormat>
 void add_warp_products(float* sums, const char* offers);

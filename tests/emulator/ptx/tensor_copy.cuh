@@ -26,8 +26,13 @@ DEVICE void store_pixels(const TensorMap& map, Pixel at, unsigned source) {
   machine::store_rows(map, kRank, at, source);
 }
 
+DEVICE void commit_stores() {
+  machine::commit_stores();
+}
+
+template <int kGroupsLeft = 0>
 DEVICE void wait_for_own_stores() {
-  machine::finish_stores();
+  machine::finish_stores(kGroupsLeft);
 }
 
 }  // namespace ptx
