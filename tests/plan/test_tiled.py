@@ -112,6 +112,15 @@ def test_dilated_phases_share_a_pass(hopper_path, shape, taps, stride, dilation,
     assert torch.equal(call().isfinite().cpu(), expected.isfinite())
 
 
+def test_outputs_without_taps_are_filled_along_the_channels(hopper_path):
+    conv, x, weight, bias = layer(hopper_path, (3, 16, 5, 7), 24, (1, 1), 2, transposed=True)
+    x, residual = channels_last(x), channels_last(hopper_path.random(3, 24, 10, 13))
+    settings = {"stride": 2, "output_padding": (1, 0), "groups": 2, "post": cf.Add(residual)}
+    kernels = kernels_of(plan_of(partial(conv, x, weight, bias, **settings), card_with("wgmma")))
+    assert [each.fills for each in kernels if each.name == "conv_direct"] == [True, True]
+    check_last(conv, x, weight, bias, **settings)
+
+
 @pytest.mark.parametrize(("taps", "stride"), [(16, 8), (9, 4)])
 def test_bundles_with_the_channels_last(tiled_path, taps, stride):
     conv, x, weight, bias = layer(tiled_path, (2, 16, 45), 48, (taps,), transposed=True)

@@ -76,8 +76,9 @@ class Convolver:
 
         self._builder, self._target, self._preparing = builder, target, 0.0
         passes, choices = passes_for(x, pre, bundles)
-        turns = menu.turns_input(target, passes[0], len(passes))
-        if turns or menu.separates_pre(target, passes[0]):
+        reading = [one for one in passes if one.taps] or passes
+        turns = menu.turns_input(target, reading[0], len(reading))
+        if turns or menu.separates_pre(target, reading[0]):
             self._preparing = cost.pre_pass_cycles(passes[0], builder.card)
             order = axis_order(len(x.shape), turns or reads_channels_last(passes[0]))
             applied = builder.dense(x.shape, x.dtype if turns else result.dtype, order)
