@@ -1,6 +1,8 @@
 // Merges the partial moments of each group of channels, in a fixed order, into the table of
-// coefficients that a `normalize` step reads.
+// coefficients that a `normalize` step reads. With kUpdates, it moves a batch norm's running
+// statistics too.
 #include "norm/block_moments.cuh"
+#include "norm/running.cuh"
 #include "steps/steps.cuh"
 
 template <class Config>
@@ -10,10 +12,12 @@ struct Args {
   ARG Moments* totals;          // [set][group], or null
   View weight;
   View bias;
+  Running<Config> running;
   ARG Real eps;
   ARG Index total_groups;
   ARG Index channels;
   ARG long long parts;
+  ARG long long all_parts;  // Of all sets. The last may have fewer than the others.
   Divisor groups;
   Divisor group_channels;
 };
@@ -29,9 +33,10 @@ DEVICE void run(const Args<Config>& args) {
   const Index first_channel = group * group_channels;
 
   const Moments* partials = args.partials + set * args.parts * args.channels + first_channel;
+  const long long parts = lesser(args.parts, args.all_parts - set * args.parts);
   Moments total = {};
 #pragma unroll 4
-  for (long long i = member; i < args.parts * group_channels; i += kTeam) {
+  for (long long i = member; i < parts * group_channels; i += kTeam) {
     const auto [part, channel] = args.group_channels.split(i);
     total = merge(total, partials[part * args.channels + channel]);
   }
@@ -45,6 +50,9 @@ DEVICE void run(const Args<Config>& args) {
   }
   if (args.totals != nullptr && member == 0) {
     args.totals[own] = total;
+  }
+  if (Config::kUpdates && member == 0) {
+    args.running.update(own, &total, 1, 0);
   }
   for (Index i = member; i < group_channels; i += kTeam) {
     const Site site = {0, first_channel + i, 0};
