@@ -62,7 +62,7 @@ class PatchStore {
     }
   }
 
-  // Leaves the stored values in `patch`.
+  // Leaves the finished values in `patch`.
   template <bool kStores = true>
   DEVICE void store(Real (&patch)[kChannels][kPositions]) const {
 #pragma unroll
@@ -81,7 +81,7 @@ class PatchStore {
         }
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          patch[c + i][p] = Output::as_stored(run[i]);
+          patch[c + i][p] = kStores ? Output::as_stored(run[i]) : run[i];
         }
       }
     }

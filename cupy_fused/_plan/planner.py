@@ -214,7 +214,7 @@ class _Planner:
     def convolve_and_keep(self, layer: Layer) -> None:
         """Stores the result, and on its way takes the totals for the reduction that follows."""
         shape, reduction = layer.op.result_shape, self.sections[1][0].op
-        self.value, self.pending = self.kept(self.sections[0][0].inputs, shape), []
+        self.value, self.pending = self.array_of(self.sections[0][0].inputs, shape), []
         totalling = over_positions(reduction, shape)
         assert totalling
         if not self.value.fold(CHANNELS_SECOND):
@@ -233,11 +233,11 @@ class _Planner:
         shapes.reduction(self.builder, op, shapes.Pass(left, self.value, (), after), whole)
 
     def keep(self, _: Keeping, inputs: tuple[Any, ...]) -> None:
-        target = self.kept(inputs, self.value.shape)
+        target = self.array_of(inputs, self.value.shape)
         if self.pending or self.value != target:
             self.flush(target)
 
-    def kept(self, inputs: tuple[Any, ...], shape: Shape) -> View:
+    def array_of(self, inputs: tuple[Any, ...], shape: Shape) -> View:
         return self.slots.view(inputs[1].slot, shape)
 
     def spread(self, op: Adjoint, inputs: tuple[Any, Argument]) -> None:

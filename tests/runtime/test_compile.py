@@ -131,6 +131,16 @@ def test_headline_kernels_keep_their_products_asynchronous(workload):
         assert "Potential Performance Loss" not in log
 
 
+def test_a_pool_beside_the_copy_engine_keeps_its_products_asynchronous():
+    x, weight = (channels_last(torch.empty(*a)) for a in ((64, 64, 112, 112), (128, 64, 3, 3)))
+    call = partial(cf.conv2d, x, weight, post=cf.MaxPool(2), precision="tf32")
+    (kernel,) = kernels_of(plan_of(call))
+    assert kernel.least_width < kernel.width and kernel.shrink.rows == 2
+    assert (
+        "serialized" not in nvrtc.compile_cubin(kernel.source(), "sm_90a", "--ptxas-options=-v")[1]
+    )
+
+
 ARGS = """
 template <class Config>
 struct Args {

@@ -36,7 +36,13 @@ class FourChannels {
 #pragma unroll
     for (int i = 0; i < Config::kWidth / 8; ++i) {
       const Pack<float, 2> pair = {{sums[4 * i + first_sum], sums[4 * i + first_sum + 1]}};
-      *reinterpret_cast<Bits<8>*>(own + 8 * i) = bit_cast<Bits<8>>(pair);
+      if constexpr (Config::kLeastWidth == Config::kWidth) {
+        *reinterpret_cast<Bits<8>*>(own + 8 * i) = bit_cast<Bits<8>>(pair);
+      } else {
+        // Beside products of several widths, pairs make the assembler wait for each product.
+        own[8 * i] = pair.element[0];
+        own[8 * i + 1] = pair.element[1];
+      }
     }
   }
 

@@ -13,7 +13,7 @@ from ..launch import SCRATCH, ceil_div
 from ..views import CHANNEL, View
 from .cost import moving_cycles
 from .dispatch import Convolver
-from .menu import is_worth_a_pass
+from .menu import DOUBT, is_worth_a_pass
 from .passes import has_phased_rows
 from .rates import CACHED_BYTES, SECTOR_BYTES
 from .shrinking import (
@@ -94,7 +94,7 @@ class Layer(NamedTuple):
             turned = self._replace(channels_last=True)._storing(builder).cycles
             if is_worth_a_pass(turned + last_pass, apart):
                 ways.append(Way(turned + last_pass, turns=True))
-        return min([*ways, Way(apart)], key=lambda way: way.cycles)
+        return min([*ways, Way((1 - DOUBT) * apart)], key=lambda way: way.cycles)
 
     def pays_twice(
         self, builder: Builder, norm: ChannelNorm, updates: bool, after: Chain, step: Any

@@ -36,6 +36,9 @@ _FAMILIES = {
 # A pass over x takes memory too, and so must save at least this share of the time.
 _WORTH_A_PASS = 0.1
 
+DOUBT = 0.05
+"""The model knows a plain convolution best, so another way must seem faster by this share."""
+
 # Of the ranked choices. It leaves room for the kernels and seatings that the model does not favour.
 _MOST_OF_A_KIND = 2
 _MOST_WALKS = 4
@@ -143,7 +146,7 @@ def turns_input(target: Target, one: Pass, passes: int) -> bool:
     if 2 * prod(given.x.shape) > prod(given.out.shape) or not copies_input(turned):
         return False
     before, after = (cost.own_cycles(way, card, _best(target, way)) for way in (given, turned))
-    return is_worth_a_pass(cost.pre_pass_cycles(given, card) + passes * after, passes * before)
+    return bool(cost.pre_pass_cycles(given, card) + passes * after < (1 - DOUBT) * passes * before)
 
 
 def is_worth_a_pass(with_it: float, without: float) -> bool:

@@ -138,7 +138,7 @@ def _of_reduction(op: Reduction, shape: Shape) -> Iterator[Shrinking]:
         taps = _REDUCED_COLUMNS if is_last else _REDUCED_ROWS
         one, other = Pooled(taps, taps), Pooled()
         windows = (other, other, one) if is_last else (other, one, other)
-        if shape[axis] >= taps:
+        if shape[axis] >= 2 * taps:
             yield Shrinking(WINDOWS, _kind_of(op), False, windows, swaps=axis == len(shape) - 3)
 
 

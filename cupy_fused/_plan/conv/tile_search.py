@@ -59,7 +59,10 @@ def tilings(one: Pass, card: Card, wide: bool) -> Tiling | None:
     # A flushed sum takes twice the registers, and only Hopper can shift them between warps.
     flushes = one.in_channels * one.taps > OPERANDS[one.op.precision].unflushed_terms
     widest = (256 if core == "wgmma" else 128) // (2 if flushes else 1)
-    tiling = _copied(one, card, widest, flushes) or _staged(one, card, wide, widest, flushes)
+    tiling = _copied(one, card, widest, flushes)
+    # Narrow strips would save a pool less than it loses with the engine, which takes whole rows.
+    if not tiling and not (tile_shrinking.band_rows(one) > 1 and _has_engine(one, card)):
+        tiling = _staged(one, card, wide, widest, flushes)
     return _normalizing(one, card, tiling, True, True) if tiling and one.may_normalize else tiling
 
 
@@ -115,9 +118,13 @@ def _staged(one: Pass, card: Card, wide: bool, widest: int, flushes: bool) -> Ti
     return _sparing_cache(one, card, fitted)
 
 
+def _has_engine(one: Pass, card: Card) -> bool:
+    return card.cores[0] == "wgmma" and tile_maps.copies_input(one)
+
+
 def _copied(one: Pass, card: Card, widest: int, flushes: bool) -> Tiling | None:
     room = tile_maps.MOST_PIXELS
-    if card.cores[0] != "wgmma" or not tile_maps.copies_input(one):
+    if not _has_engine(one, card):
         return None
     cuttings = [each for each in copied_cuttings(one) if each.halo < room]
     if not cuttings:
