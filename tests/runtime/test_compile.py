@@ -86,7 +86,8 @@ def gradient_kernels(card, dtype, precision):
         last = channels_last(x.detach().repeat(2, 4, 1, 1))
         for groups in (1, 128):
             size = 128, 128 // groups, 3, 3
-            cf.grad.conv2d_weight(last, size, last, padding=1, groups=groups, precision=precision)
+            upstream = last.contiguous() if groups == 1 else last
+            cf.grad.conv2d_weight(last, size, upstream, 1, 1, 1, groups, precision=precision)
     return [each for plan in plans for each in kernels_of(plan) if each.file.startswith("grad/")]
 
 

@@ -9,16 +9,17 @@ from ..._problem.layout import axis_order
 from ..arguments import TensorMap, Walk
 from ..builder import Builder
 from ..card import Card
+from ..chains import Chain, chain_arguments, chain_code
 from ..conv import tables
 from ..conv.rates import LAUNCH, MEMORY_RATE, overlapped
 from ..conv.tile_maps import has_rows
 from ..conv.tile_shapes import OPERANDS, SWIZZLE_BYTES
 from ..launch import ceil_div, divisor
 from ..norm import two_pass
-from ..views import CHANNEL, SAMPLE
+from ..views import CHANNEL, CHANNELS_SECOND, INNER, SAMPLE, View
 from .factors import Factor, Factors, numbering
 from .partials import STORE_RATE, Partials, Way, Work, slots, starts_early
-from .weight_kernels import WeightCopied
+from .weight_kernels import WeightCopied, WeightTurn
 
 _PANEL_CHANNELS = 64
 _MOST_SLOTS = 12
@@ -37,7 +38,7 @@ _START = 2000
 _ROW = (2.4, 5)
 
 # A pass that turns the channels from first to last takes so many times as long as a copy.
-_TURNING = 3.3
+_TURNING = 1.2
 
 
 class Tile(NamedTuple):
@@ -128,11 +129,34 @@ def _walks(side: Factor) -> tuple[Walk, ...]:
     )
 
 
+def _turn(builder: Builder, source: View, chain: Chain, target: View) -> None:
+    x, out = (builder.fold(each, CHANNELS_SECOND) for each in (source, target))
+    samples, channels, positions = x.shape
+    run = x.common_run(INNER, positions)
+    kernel = WeightTurn(
+        input=x.tensor(INNER, run),
+        output=out.tensor(CHANNEL, 8),
+        steps=chain_code(chain, CHANNEL, 8),
+        run=run,
+    )
+    tiles = ceil_div(positions, kernel.threads), ceil_div(channels, _PANEL_CHANNELS)
+    arguments = {
+        "x": x.arguments(),
+        "out": out.arguments(),
+        "steps": chain_arguments(chain),
+        "position_tiles": divisor(tiles[0]),
+        "channel_tiles": divisor(tiles[1]),
+        "positions": positions,
+        "channels": channels,
+    }
+    builder.launch(kernel, samples * prod(tiles), arguments)
+
+
 def _map(builder: Builder, side: Factor, factors: Factors, depth: int) -> TensorMap:
     x, rank = side.x, len(side.x.shape)
     if _needs_pass(side, factors):
         x = builder.dense(x.shape, factors.precision, axis_order(rank, True))
-        two_pass.apply(builder, side.x, side.pre, x)
+        (two_pass.apply if side.channels_last else _turn)(builder, side.x, side.pre, x)
     order = (*range(rank - 1, 1, -1), SAMPLE)
     sizes = tuple(x.shape[axis] for axis in (CHANNEL, *order))
     strides = tuple(x.strides[axis] * x.item_size if x.shape[axis] > 1 else 16 for axis in order)

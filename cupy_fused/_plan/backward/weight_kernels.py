@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..code import Code
-from ..kernels import NO_STEPS, Kernel
+from ..kernels import FLOATS, NO_STEPS, Kernel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +60,15 @@ class WeightCopied(Dependent):
 
 
 @dataclass(frozen=True, kw_only=True)
+class WeightTurn(Kernel):
+    file = "grad/weight_turn.cu"
+    input: str = FLOATS
+    output: str = "Tensor<Half, kAny, kOne, kAny, kPacked>"
+    steps: Code = NO_STEPS
+    run: int = 4
+
+
+@dataclass(frozen=True, kw_only=True)
 class WeightStaged(Factoring, Dependent):
     file = "grad/weight_staged.cu"
     threads: int = 512
@@ -101,6 +110,7 @@ FAMILIES: tuple[type[Kernel], ...] = (
     WeightDirect,
     WeightTiled,
     WeightCopied,
+    WeightTurn,
     WeightStaged,
     WeightDepthwise,
     WeightMerge,
