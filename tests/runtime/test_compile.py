@@ -116,7 +116,7 @@ def test_every_family_compiles(target, monkeypatch):
         kernels |= {replace(k, index="long long") if mode == "float16" else k for k in found}
     # sm_75 has no TF32 tensor cores.
     unused = {"Pack", "Tiled", "WeightTiled"} if target == "sm_75" else set()
-    unused |= {family.__name__ for family in FAMILIES if family().needs_hopper and card is not H100}
+    unused |= set() if card is H100 else {"WeightCopied", "WeightTurn", "WeightStaged"}
     assert {type(kernel) for kernel in kernels} == {f for f in FAMILIES if f.__name__ not in unused}
     for kernel in kernels:
         cubin, log = nvrtc.compile_cubin(kernel.source(), target)

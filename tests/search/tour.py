@@ -89,7 +89,7 @@ TOUR = {
         "wgmma", "tf32", (3, 10, 9, 11), 22, (3, 3), gradients="parameters", result_view="gapped"
     ),
     "weight gradient, copied": _conv(
-        "wgmma", "float16", (3, 72, 77), 136, (3,), gradients="parameters", x_view="channels_last"
+        "wgmma", "float16", (3, 128, 200), 120, (7,), gradients="parameters", x_view="channels_last"
     ),
     "weight gradient, depthwise": _conv(
         "sliding",
