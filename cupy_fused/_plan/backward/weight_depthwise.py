@@ -18,6 +18,9 @@ from .weight_kernels import WeightDepthwise
 _MOST_TAPS = 7
 _MOST_STRIDE = 4
 
+# A thread's channels and columns, from the most.
+_SHAPES = ((4, 4), (2, 7), (2, 4), (2, 2), (1, 4), (1, 2))
+
 # Rounding errors grow with the length of a sum.
 _MOST_TERMS = 4096
 
@@ -91,21 +94,19 @@ def ways(factors: Factors, card: Card) -> Iterator[Way]:
         and shifted.padding_mode == "zeros"
         and max(down.stride, across.stride) <= _MOST_STRIDE
         and all(axis.dilation <= axis.input_size for axis in shifted.axes[1:])
-        and (window := best_window(factors, down, across))
     ):
-        striping = _striping(factors, card, window)
-        yield Way(_cycles(factors, card, striping), partial(_launch, factors, striping))
+        for window in windows(factors, down, across):
+            striping = _striping(factors, card, window)
+            yield Way(_cycles(factors, card, striping), partial(_launch, factors, striping))
 
 
-def best_window(factors: Factors, down: Along, across: Along) -> Window | None:
-    """The first that leaves registers for three blocks, or else for two."""
-    longest = min(
-        a.x.longest_run(CHANNEL, factors.groups, 4) for a in (factors.dense, factors.shifted)
-    )
-    shapes = ((4, 4), (2, 4), (2, 2), (1, 4), (1, 2))
-    options = [Window(min(run, longest), columns, down, across) for run, columns in shapes]
-    choices = ((options[0], 3), *((each, 2) for each in options[1:]))
-    return next((each for each, least in choices if _resident_blocks(factors, each) >= least), None)
+def windows(factors: Factors, down: Along, across: Along) -> list[Window]:
+    """Those that leave registers for two blocks. Small ones serve only if no other does."""
+    sides = factors.dense, factors.shifted
+    longest = min(side.x.longest_run(CHANNEL, factors.groups, 4) for side in sides)
+    options = dict.fromkeys(Window(min(run, longest), n, down, across) for run, n in _SHAPES)
+    fitting = [each for each in options if _resident_blocks(factors, each) >= 2]
+    return [each for each in fitting if each.run * each.columns >= 8] or fitting[:1]
 
 
 def _resident_blocks(factors: Factors, window: Window) -> int:
@@ -121,17 +122,17 @@ def _striping(factors: Factors, card: Card, window: Window) -> Striping:
     row_strips = across.strips(width, window.columns)
     if factors.rank == 1:
         rows, row_strips = row_strips // across.spacing, across.spacing
-    windows = factors.taps[0], *map(ceil_div, factors.taps[1:], (down.taps, across.taps))
+    counts = factors.taps[0], *map(ceil_div, factors.taps[1:], (down.taps, across.taps))
     resident = _resident_blocks(factors, window)
     threads = card.multiprocessors * resident * WeightDepthwise.threads
-    filling = max(1, threads // (factors.groups // window.run * prod(windows)))
+    filling = max(1, threads // (factors.groups // window.run * prod(counts)))
 
     def cut(length: int) -> Striping:
         strips = factors.samples * planes * down.strips(rows, length) * row_strips
         each = ceil_div(strips, filling)
         each = ceil_div(each, ceil_div(each, _MOST_TERMS // (length * window.columns)))
         parts = ceil_div(strips, each)
-        return Striping(window, resident, windows, rows, length, row_strips, strips, parts)
+        return Striping(window, resident, counts, rows, length, row_strips, strips, parts)
 
     def steps(one: Striping) -> float:
         return ceil_div(one.parts, filling) * ceil_div(one.strips, one.parts) * _steps(one)

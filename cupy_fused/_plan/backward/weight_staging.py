@@ -35,6 +35,7 @@ _WIDTHS = (32, 64, 96, 128, 192)
 _BUNDLED_CHANNELS = 32
 
 _MOST_BLOCKS = 5
+# More slots would take smaller boxes, which were slower.
 _LEAST_SLOTS = 2
 _MOST_SLOTS = 4
 
@@ -48,6 +49,9 @@ _STEP_LATENCY = 50
 _LOAD_LATENCY = 900
 _BOX = 400
 _START = 4000
+
+# Measured on an H100, over layers and layouts: producers and consumers get in each other's way.
+_CONTENTION = 1.4
 
 
 class Load(NamedTuple):
@@ -206,7 +210,8 @@ def _work(factors: Factors, tiling: WeightTiling) -> Work:
     multiply = steps * np.maximum(products * layout.width * _PRODUCT, alone)
     shared = (steps * products * 32 * (64 + layout.width) + 2 * staged) / SHARED_RATE
     produce = (latency + 2 * instructions) / (4 * crew.producers)
-    step = overlapped(np.maximum(multiply, shared), produce, fetched / L2_RATE) + _BOX
+    busy = overlapped(np.maximum(multiply, shared), produce, fetched / L2_RATE)
+    step = _CONTENTION * (busy + _BOX)
     store = products * 256 * layout.width / STORE_RATE
     boxes = prod(tiling.boxes)
     return Work(prod(tiling.tiles), boxes, box.positions, step, _START + produce + store, "tf32")
