@@ -86,7 +86,8 @@ def gradient_kernels(card, dtype, precision):
         last = channels_last(x.detach().repeat(2, 4, 1, 1))
         for groups in (1, 128):
             size = 128, 128 // groups, 3, 3
-            cf.grad.conv2d_weight(last, size, last, padding=1, groups=groups, precision=precision)
+            upstream = last.contiguous() if groups == 1 else last
+            cf.grad.conv2d_weight(last, size, upstream, 1, 1, 1, groups, precision=precision)
     return [each for plan in plans for each in kernels_of(plan) if each.file.startswith("grad/")]
 
 
@@ -115,7 +116,7 @@ def test_every_family_compiles(target, monkeypatch):
         kernels |= {replace(k, index="long long") if mode == "float16" else k for k in found}
     # sm_75 has no TF32 tensor cores.
     unused = {"Pack", "Tiled", "WeightTiled"} if target == "sm_75" else set()
-    unused |= {family.__name__ for family in FAMILIES if family().needs_hopper and card is not H100}
+    unused |= set() if card is H100 else {"WeightCopied", "WeightTurn", "WeightStaged"}
     assert {type(kernel) for kernel in kernels} == {f for f in FAMILIES if f.__name__ not in unused}
     for kernel in kernels:
         cubin, log = nvrtc.compile_cubin(kernel.source(), target)
