@@ -40,9 +40,7 @@ def summed_input_gradient(
             norm=None,
             sums_samples=per_sample,
         )
-        import os
-
-        if convolver(builder.trial()).buffers and "NOCARRY" not in os.environ:
+        if convolver(builder.trial()).buffers:
             return _halves(builder, convolver(builder).launch_summing())
     stored, term, factor = step.results
     if term != stored or factor != 0:

@@ -200,12 +200,7 @@ def apply(builder: Builder, source: View, chain: Chain, target: View) -> None:
         run = min(run, _RUN_BESIDE_OPERANDS) if operands_of(chain) else run
         runs = _CHANNEL_RUNS if out.shape[INNER] >= 32 else 1
         waves = prod(out.shape) // (run * runs * builder.card.multiprocessors * THREADS_TO_FILL)
-        import os
-
-        waves *= int(os.environ.get("WV", 2))
-        middle = ceil_div(
-            out.shape[INNER], runs * min(max(waves, 1), int(os.environ.get("RD", _MOST_ROUNDS)))
-        )
+        middle = ceil_div(out.shape[INNER], runs * min(max(2 * waves, 1), _MOST_ROUNDS))
         rounds = ceil_div(out.shape[INNER], runs * middle)
     block_length = kernels.Apply.threads * runs * run
     # The last piece of a line is partly empty, which matters less from a few pieces on.
