@@ -211,11 +211,7 @@ def _epilogue(
     """The buffers of each warpgroup, and all bytes. A tile of few slabs waits for its operand."""
     operands = len(tile_maps.whole_operands(one))
     is_brief = one.in_channels * one.taps * one.x.item_size <= _BRIEF_SUM_BYTES
-    ahead = (
-        1 + (slabs <= 2) * (operands == 1)
-        if operands
-        else 2 * (is_brief and one.measures)
-    )
+    ahead = 1 + (slabs <= 2) * (operands == 1) if operands else 2 * (is_brief and one.measures)
     # The steps after a held norm are not known yet. They may have an operand, or need patches.
     buffers = (3 if one.may_normalize else 2 + ahead) * (cutting.buffered & (seating.splits == 1))
     buffer_bytes = 2 * buffers * max(1, operands) * BUFFER_BYTES
