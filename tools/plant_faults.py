@@ -103,7 +103,7 @@ FAULTS = {
         "norm",
     ),
     "biased running variance": Fault(
-        "cuda_src/norm/update.cu", "(total.count - 1)", "total.count", "norm"
+        "cuda_src/norm/running.cuh", "(total.count - 1)", "total.count", "norm"
     ),
     "rounded means in a merge": Fault(
         "cuda_src/common/moments.cuh",

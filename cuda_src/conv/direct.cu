@@ -1,8 +1,7 @@
 // Convolution on the plain arithmetic units, for what tensor cores do not serve: float64, groups of
 // very few channels, and cards before sm_80.
 //
-// A warp takes kChannels channels at 32 * kPositions neighbouring positions of one sample. With
-// kFills, no tap reaches a result that has its channels last, and lanes take neighbouring channels.
+// A warp takes kChannels channels at 32 * kPositions neighbouring positions of one sample.
 #include "conv/geometry.cuh"
 #include "conv/patch.cuh"
 
@@ -14,7 +13,7 @@ struct Args {
   typename Config::Pre pre;
   Sink<Config> sink;
   ARG Index positions;     // Of one sample.
-  Divisor channel_blocks;  // Of one group, or with kFills of all.
+  Divisor channel_blocks;  // Of one group.
   Divisor position_blocks;
   Divisor groups;
   Divisor output_width;
@@ -105,38 +104,7 @@ DEVICE void add_tap(const Args<Config>& args, const Assignment& own,
 }
 
 template <class Config>
-DEVICE Point output_at(const Args<Config>& args, Index sample, Index position,
-                       Places<Config::kPositions>& places, int p) {
-  const auto [row, x] = args.output_width.split(lesser(position, args.positions - 1));
-  const auto [z, y] = args.output_height.split(row);
-  places.sample[p] = sample;
-  places.inner[p] = output_inner(args.geometry, {z, y, x});
-  places.valid[p] = position < args.positions;
-  return {z, y, x};
-}
-
-template <class Config>
-DEVICE void fill(const Args<Config>& args) {
-  const Index thread = Index(ptx::block_index()) * Config::kThreads + ptx::thread_index();
-  const auto [stretch, channel_block] = args.channel_blocks.split(thread);
-  const auto [sample, position_block] = args.position_blocks.split(stretch);
-  if (sample >= args.geometry.samples) {
-    return;
-  }
-  Places<Config::kPositions> places;
-#pragma unroll
-  for (int p = 0; p < Config::kPositions; ++p) {
-    output_at(args, sample, position_block * Config::kPositions + p, places, p);
-  }
-  const Index channel = channel_block * Config::kChannels;
-  Real zeros[Config::kChannels][Config::kPositions] = {};
-  PatchStore<Config, Config::kChannels, Config::kPositions>(args.sink, places, channel,
-                                                            channel + Config::kChannels)
-      .store(zeros);
-}
-
-template <class Config>
-DEVICE void convolve(const Args<Config>& args) {
+DEVICE void run(const Args<Config>& args) {
   const Geometry& geometry = args.geometry;
   const Index warp = Index(ptx::block_index()) * (Config::kThreads / 32) + ptx::warp_index();
   const auto [stretch, channel_block] = args.channel_blocks.split(warp);
@@ -152,7 +120,12 @@ DEVICE void convolve(const Args<Config>& args) {
 #pragma unroll
   for (int p = 0; p < Config::kPositions; ++p) {
     const Index position = (position_block * Config::kPositions + p) * 32 + ptx::lane_index();
-    outputs[p] = output_at(args, sample, position, places, p);
+    const auto [row, x] = args.output_width.split(lesser(position, args.positions - 1));
+    const auto [z, y] = args.output_height.split(row);
+    outputs[p] = {z, y, x};
+    places.sample[p] = sample;
+    places.inner[p] = output_inner(geometry, outputs[p]);
+    places.valid[p] = position < args.positions;
   }
 
   Sums<Config::kChannels, Config::kPositions> sums;
@@ -175,14 +148,5 @@ DEVICE void convolve(const Args<Config>& args) {
     if (Lanes::leads() && channel + Lanes::own_set() < channel_end) {
       args.sink.partials.at(sample, position_block, channel + Lanes::own_set()) = moments;
     }
-  }
-}
-
-template <class Config>
-DEVICE void run(const Args<Config>& args) {
-  if constexpr (Config::kFills) {
-    fill(args);
-  } else {
-    convolve(args);
   }
 }

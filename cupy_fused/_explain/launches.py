@@ -58,6 +58,8 @@ class Wording:
             words.append(_shaping(launch, kernel))
         elif type(kernel) in _JOBS:
             words.append(_JOBS[type(kernel)])
+        if isinstance(kernel, kernels.Finalize) and kernel.updates:
+            words.append(_JOBS[kernels.Update])
         words += self._chain(launch, "early") + self._chain(launch, "steps")
         if isinstance(kernel, kernels.Tiled) and kernel.normalizes:
             return [*words, "norm", *self._chain(launch, "post")]

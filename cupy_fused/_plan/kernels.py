@@ -264,7 +264,6 @@ class Convolving(Kernel):
 @dataclass(frozen=True, kw_only=True)
 class Direct(Convolving):
     file = "conv/direct.cu"
-    fills: bool = False
     weight: str = "float"
     channels: int = 4
     positions: int = 4

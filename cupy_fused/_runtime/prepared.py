@@ -122,6 +122,9 @@ class Prepared:
         shape, strides, *_ = self.layouts[-1 if kept.follows_result else 0]
         return kept.layout(self.problem.shapes[kept.value], is_channels_last(shape, strides))
 
+    def allocator_of(self, kept: Kept) -> Allocate:
+        return self.library.allocator(self.forms[0], self.layout_of(kept))
+
     def keeping(self, kept: Sequence[Kept], first: int) -> "Prepared":
         """The same call, which is also given a new array for each of these, from index `first`."""
         problem, slots = self.problem, range(len(self.forms), len(self.forms) + len(kept))

@@ -239,7 +239,9 @@ class Recording(NamedTuple):
         term = last_term(recipe.tree)
         adds_x = term is not None and recipe.arrays[term] is x and x.requires_grad
         alike = (result.shape, result.dtype) == (like.shape, like.dtype)
-        kept = _kept_by(prepared, signature) if describe not in _FILTERS else ()
+        kept = (
+            () if describe in _FILTERS else kept_by(prepared, lambda a: signature.array(a).tracked)
+        )
         return cls(
             Call(describe, recipe.tree, autocast_type(x)),
             [signature.indices.get(id(each)) for each in recipe.arrays],
@@ -249,21 +251,22 @@ class Recording(NamedTuple):
             term if adds_x and alike else None,
             kept,
             prepared.keeping(kept, len(signature.sources)) if kept else prepared,
-            [prepared.library.allocator(like, prepared.layout_of(each)) for each in kept],
+            [*map(prepared.allocator_of, kept)],
         )
+
+
+def kept_by(prepared: Prepared, is_tracked: Callable[[int], bool]) -> tuple[Kept, ...]:
+    """`is_tracked` takes an array's index in the call's signature."""
+    if not _is_whole(prepared):
+        return ()
+    assert isinstance(prepared.problem, Problem)
+    wanted = {slot for slot, index in enumerate(prepared.slots) if is_tracked(index)}
+    return kept_of(prepared.problem, prepared.layouts, wanted)
 
 
 def _is_whole(prepared: Prepared) -> bool:
     """A call with host arrays may run in pieces, and so keeps nothing."""
     return prepared.resident
-
-
-def _kept_by(prepared: Prepared, signature: Signature) -> tuple[Kept, ...]:
-    if not _is_whole(prepared):
-        return ()
-    assert isinstance(prepared.problem, Problem)
-    wanted = {slot for slot, index in enumerate(prepared.slots) if signature.array(index).tracked}
-    return kept_of(prepared.problem, prepared.layouts, wanted)
 
 
 def record(

@@ -78,8 +78,7 @@ def test_named_blocks():
     arguments = line, mean, variance, gamma, beta, weight[..., 0].copy(), b
     assert fused(explain(cf.batch_norm_relu_conv1d_residual, *arguments, training=True)) == [
         "statistics",
-        "merge statistics",
-        "update running statistics",
+        "merge statistics, update running statistics",
         "normalize, relu, convolution, bias, add",
     ]
 
@@ -107,7 +106,7 @@ def test_runs_nothing_even_when_the_call_is_known(monkeypatch):
     cf.batch_norm(x, mean.copy(), variance.copy(), training=True, out=out.copy())
     with mock.patch.object(_runtime, "compute", side_effect=AssertionError):
         explanation = explain(cf.batch_norm, x, mean, variance, training=True, out=out)
-    assert "update running statistics" in fused(explanation)
+    assert "merge statistics, update running statistics" in fused(explanation)
     assert not mean.any()
     assert "no launches" in repr(explain(cf.layer_norm, empty(0, 4), 4))
 

@@ -117,7 +117,10 @@ def test_outputs_without_taps_are_filled_along_the_channels(hopper_path):
     x, residual = channels_last(x), channels_last(hopper_path.random(3, 24, 10, 13))
     settings = {"stride": 2, "output_padding": (1, 0), "groups": 2, "post": cf.Add(residual)}
     kernels = kernels_of(plan_of(partial(conv, x, weight, bias, **settings), card_with("wgmma")))
-    assert [each.fills for each in kernels if each.name == "conv_direct"] == [True, True]
+    assert [each.name for each in kernels if each.name != "conv_pack"] == [
+        "norm_apply",
+        "conv_tiled",
+    ]
     check_last(conv, x, weight, bias, **settings)
 
 

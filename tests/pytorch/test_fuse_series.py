@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import BOUNDS
-from series_drivers import GraphDriver
+from series_drivers import GraphDriver, NumPyDriver
 from torch import nn
 from torch.utils.flop_counter import flop_registry
 from twins import Net, assert_same, data, twins
 
 from cupy_fused._runtime import series
 from cupy_fused.torch import backend
-from cupy_fused.torch._graph import budget, launcher, operators, private
+from cupy_fused.torch._graph import budget, launcher, operators, private, rewriting
 
 
 @pytest.fixture
@@ -104,3 +104,25 @@ def test_squeeze_and_excitation_takes_its_mean_from_the_convolution(
     first, rest, *_ = (each.kernel for each in driver.started if each.kernel.name != "conv_pack")
     assert rest.name == "shapes_lines"
     assert (first.shrink.scope.name, first.shrink.keeps) == ("all positions", True)
+
+
+def skipping(self, x):
+    skip = F.instance_norm(self.conv(x)).relu()
+    inner = F.instance_norm(self.other(skip))
+    return self.mix(torch.cat([skip, inner], 1)), F.instance_norm(self.other(self.conv(x))) + x
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_norms_that_change_the_layout_leave_hidden_values_ours(device, monkeypatch, own_plans):
+    if device == "cpu":
+        NumPyDriver(monkeypatch)
+    chosen, choose = {}, rewriting.choose_layouts
+    monkeypatch.setattr(rewriting, "choose_layouts", lambda *a: chosen.update(choose(*a)) or chosen)
+    place = {"device": device, "memory_format": torch.channels_last}
+    ours, plain = twins(Net(skipping, mix=nn.Conv2d(8, 4, 3)).to(**place))
+    x = data(2, 4, 5, 6).to(**place)
+    with torch.no_grad():
+        results, expected = ours(x), plain(x)
+    assert_same(results, expected)
+    assert [each.stride() for each in results] == [each.stride() for each in expected]
+    assert [*chosen.values()] == ["last"] * 4

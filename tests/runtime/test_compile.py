@@ -55,6 +55,7 @@ def calls(dtype, precision):
     yield lambda: cf.conv2d(channels_last(x), weight[:, :1], groups=32, post=[evaluate, train])
     yield lambda: cf.conv1d(x[..., 0], weight[..., 0], dilation=2**20, padding=2**20)
     yield lambda: cf.layer_norm(x, x.shape[1:], x[0], x[1])
+    yield lambda: cf.instance_norm(x, *torch.empty(2, 32))
     if dtype == torch.float16:
         yield lambda: cf.apply(x, [cf.MaxPool(2), cf.Upsample(2, mode="linear"), cf.Softmax(1)])
     yield lambda: cf.conv2d(x, weight[:, :1].double(), groups=32)

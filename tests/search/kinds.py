@@ -17,7 +17,7 @@ _SWITCHES = {
     "pack_rounds unbroken_output phases_outermost staggers",
     "Sliding": "measures flushes skew",
     "Rolling": "measures",
-    "Direct": "measures fills",
+    "Direct": "measures",
     "Rows": "centred many_channels across_blocks across_warps remembered_runs early_runs",
     "Statistics": "pooled across_channels",
     "Apply": "across_channels long_lines",

@@ -129,5 +129,6 @@ TOUR = {
         groups=2,
         pre=("max_pool overlaps", "upsample linear", "softmax channels"),
     ),
+    "instance norm": _case("instance_norm", (3, 5, 33), "float32"),
     "batch norm, channels last": _case("batch_norm", (5, 12, 33, 31), "bfloat16", **_LAST),
 }

@@ -7,7 +7,6 @@ from ..arguments import Arguments
 from ..builder import Builder
 from ..chains import chain_arguments, chain_code
 from ..launch import ceil_div, divisor, power_of_two_from
-from ..views import CHANNEL
 from .passes import Pass
 
 
@@ -19,18 +18,9 @@ class Blocking(NamedTuple):
     panels: int
     panel_parts: int
     warps: int
-    fills: bool = False
-    """Whether it has no taps, and a stretch is one thread's."""
 
 
 def blocking(one: Pass) -> Blocking:
-    if not one.taps and not one.measures and one.out.strides[CHANNEL] == 1:
-        run, parts = (
-            one.out.longest_run(CHANNEL, one.out.shape[CHANNEL]),
-            ceil_div(one.positions, 4),
-        )
-        threads = one.samples * parts * one.out.shape[CHANNEL] // run
-        return Blocking(run, 4, one.samples, parts, ceil_div(threads, 32), fills=True)
     channels = min(4, power_of_two_from(one.out_channels))
     positions = 4 if one.positions > 32 else 1
     parts = ceil_div(one.positions, 32 * positions)
@@ -39,15 +29,13 @@ def blocking(one: Pass) -> Blocking:
 
 
 def launch(builder: Builder, one: Pass, blocks: Blocking, partials: Arguments) -> None:
-    channels = one.out.shape[CHANNEL] if blocks.fills else one.out_channels
     kernel = kernels.Direct(
-        **one.configuration(output_run=blocks.channels if blocks.fills else 1),
-        fills=blocks.fills,
+        **one.configuration(output_run=1),
         pre=chain_code(one.pre),
         weight=one.weight.element,
         channels=blocks.channels,
         positions=blocks.positions,
-        whole_patches=channels % blocks.channels == 0,
+        whole_patches=one.out_channels % blocks.channels == 0,
         threads=128,
     )
     _, height, width = one.axes
@@ -58,7 +46,7 @@ def launch(builder: Builder, one: Pass, blocks: Blocking, partials: Arguments) -
         "pre": chain_arguments(one.pre),
         "sink": one.sink(partials),
         "positions": one.positions,
-        "channel_blocks": divisor(ceil_div(channels, blocks.channels)),
+        "channel_blocks": divisor(ceil_div(one.out_channels, blocks.channels)),
         "position_blocks": divisor(blocks.panel_parts),
         "groups": divisor(one.op.groups),
         "output_width": divisor(width.output_size),

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from .. import _compat
+from .._strides import joins_channels_last
 from . import layers
 from .effects import Effects
 from .joins import CATS
@@ -33,8 +34,6 @@ def choose_layouts(
     effects: Effects, regions: Sequence[Region], joins: Mapping[fx.Node, Join]
 ) -> Layouts:
     """A region that gets none must see eager's strides, and gives eager's."""
-    if any(map(has_doubtful_strides, effects.order)):
-        return {}
     free = [region for region in regions if _takes_any_layout(region)]
     slices = {node: found[0] for node in effects.graph.nodes if (found := part_of(node, effects))}
     splits = {a for node in slices for a in node.all_input_nodes if a is not slices[node]}
@@ -45,12 +44,16 @@ def choose_layouts(
     results |= {node for node in cats if node not in joins or joins[node].layout is None}
     ties = [*slices.items(), *((node, *node.all_input_nodes) for node in cats)]
     grouped = {node for each in free if _is_grouped(each) for node in (each.x, each.result)}
-    chosen: Layouts = {}
-    for group in _alike(free, ties):
+    groups = _alike(free, ties)
+    hidden: Layouts = {}
+    for group in groups:
         users = {user for node in group for user in node.users} - members
         wanted, *others = {_wanted(value_of(node), not grouped.isdisjoint(group)) for node in group}
         if wanted and not others and group <= results and not users:
-            chosen |= {node: wanted for node in group if wanted != layout_of(value_of(node))}
+            hidden |= dict.fromkeys(group, wanted)
+    doubted = _in_doubt(effects.order)
+    _keep_as_eager(hidden, doubted, free, groups)
+    chosen = {a: b for a, b in hidden.items() if a in doubted or b != layout_of(value_of(a))}
     for nodes in (*(region.members for region in free), *([node] for node in joins)):
         if any(each in chosen for node in nodes for each in node.all_input_nodes):
             chosen.setdefault(nodes[-1], layout_of(value_of(nodes[-1])))
@@ -65,10 +68,43 @@ def has_doubtful_strides(node: fx.Node) -> bool:
     return doubtful and layout_of(value_of(node.args[0])) != "first"
 
 
+def _in_doubt(order: Sequence[fx.Node]) -> set[fx.Node]:
+    doubted: set[fx.Node] = set()
+    for node in order:
+        follows = not doubted.isdisjoint(node.all_input_nodes)
+        if has_doubtful_strides(node) or (follows and not _follows_weight(node, doubted)):
+            doubted.add(node)
+    return doubted
+
+
+def _follows_weight(node: fx.Node, doubted: set[fx.Node]) -> bool:
+    """Whether it is a convolution that gives the channels last, however its input lies."""
+    if not layers.is_convolution(node) or node.args[1] in doubted:
+        return False
+    is_dense = hint(value_of(layers.given_to(node).get("groups", 1))) == 1
+    is_last = layout_of(value_of(node)) == "last" and joins_channels_last([value_of(node.args[1])])
+    return is_dense and is_last
+
+
+def _keep_as_eager(
+    hidden: Layouts, doubted: set[fx.Node], regions: Sequence[Region], groups: list[set[fx.Node]]
+) -> None:
+    """A doubted value that others see finds its strides from its inputs, which must be eager's."""
+    group_of = {node: group for group in groups for node in group}
+    makers = {region.result: region.members for region in regions}
+    waiting = [node for node in makers if node in doubted and node not in hidden]
+    while waiting:
+        for given in {a for node in makers[waiting.pop()] for a in node.all_input_nodes}:
+            for node in group_of[given] if given in hidden else ():
+                del hidden[node]
+                waiting += [node] * (node in doubted and node in makers)
+
+
 def _keeps_layout(node: fx.Node) -> bool:
     """Whether it is a `cat` of PyTorch's, whose result has the layout that its pieces share."""
-    values = [value_of(node), *inputs_values(node)] if node.target in CATS else [None]
-    return not node.kwargs.get("out") and all(is_ordinary(a) and a.ndim in (4, 5) for a in values)
+    if node.target not in CATS or node.kwargs.get("out"):
+        return False
+    return all(is_ordinary(a) and a.ndim in (4, 5) for a in (value_of(node), *inputs_values(node)))
 
 
 def _takes_any_layout(region: Region) -> bool:

@@ -37,7 +37,7 @@ def with_operators(
 ) -> tuple[Summary, Warmer]:
     """Changes the graph in place. Pointwise work that no layer carries is left to the compiler."""
     rewriting = find_regions(captured.graph, inputs, applies=False, gathers=launches)
-    warmer = Warmer(captured.graph)
+    warmer = Warmer(captured.graph, keeps=False)
 
     def emit(recipe: Recipe, region: Region) -> fx.Node:
         # To a compiler, `launch` writes nothing.

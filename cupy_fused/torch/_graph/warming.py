@@ -12,6 +12,7 @@ from ..._runtime.ahead import compile_ahead
 from ..._runtime.rehearsal import Rehearsal
 from ..._runtime.series import Member
 from .. import _operator
+from .._autograd import kept_by
 from .._record import Record, running
 from .arranging import Dense, arrange, prepare, shared_memory
 from .course import Course
@@ -60,7 +61,9 @@ class Rehearsed(BaseException):
 class Warmer:
     """It keeps neither fake tensors nor real ones. A wrong guess costs only time."""
 
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, keeps: bool) -> None:
+        """A recorded region `keeps` values for its gradients, unless it is an operator."""
+        self._keeps = keeps
         values = map(value_of, graph.find_nodes(op="placeholder"))
         self._symbols = {
             place: value.node.expr
@@ -130,8 +133,9 @@ class Warmer:
                 assert prepared.result is not None
                 strides[results[0]] = prepared.result.strides
                 if prepared.has_work:
-                    yield prepared
-                    yield from _gradients(work, given, prepared) if records else ()
+                    yield from (
+                        _passes(work, given, prepared, self._keeps) if records else [prepared]
+                    )
             else:
                 members, leaving = _members_of(work, given, fill)
                 strides.update(zip(results, (each.strides for each in leaving), strict=False))
@@ -201,10 +205,15 @@ def _sketches(given: Any) -> Any:
     return _sketch(value) if is_known or is_ordinary(value) else None
 
 
-def _gradients(form: Form, given: Sequence[Any], forward: Prepared) -> Iterator[Prepared]:
-    """For a gradient that is laid out as the result."""
+def _passes(form: Form, given: Sequence[Any], forward: Prepared, keeps: bool) -> list[Prepared]:
+    """Forward, and backward for a gradient that is laid out as the result."""
     if not all(isinstance(each, Tensor) for each in given):
-        return
+        return [forward]
     arrays, upstream = [given[place] for place in form.arrays], forward.allocate()[0]
-    if wanted := [index for index, each in enumerate(arrays) if each.requires_grad]:
-        yield form.call.prepare_gradients(arrays, upstream, wanted)[0]
+    wanted = [index for index, each in enumerate(arrays) if each.requires_grad]
+    if not wanted:
+        return [forward]
+    kinds = kept_by(forward, lambda index: given[index].requires_grad) if keeps else ()
+    kept = [(each, forward.allocator_of(each)()[0]) for each in kinds]
+    backward, _ = form.call.prepare_gradients(arrays, upstream, wanted, kept)
+    return [forward.keeping(kinds, len(given)), backward]
