@@ -80,7 +80,6 @@ def _join(card: Any, barrier: Any) -> None:
     _company.card, _company.barrier, _company.waited = card, barrier, 0.0
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The other cores have other models.
     torch.set_num_threads(1)
-    torch.backends.cudnn.benchmark = True
 
 
 @contextmanager
@@ -119,11 +118,7 @@ def _warm_up(network: Network, ways: Sequence[str], timings: Timings) -> dict[st
     model = network.model.build().to("cuda", **place).train(network.trains)
     x = torch.randn(network.x).to("cuda", **place)
     with _turn():
-        double = copy.deepcopy(model).double()
-        exact = _outcome(
-            double, _step(network._replace(autocast=False), double, double, x.double())
-        )
-        del double
+        exact = _in_float64(network, model, x)
         timings.errors["eager"] = _error(model, _step(network, model, model, x), exact)
     calls = {}
     for way in ways:
@@ -139,6 +134,14 @@ def _warm_up(network: Network, ways: Sequence[str], timings: Timings) -> dict[st
         if timings.errors[way] <= _MOST_ERROR * timings.errors["eager"]:
             calls[way] = call
     return calls
+
+
+def _in_float64(network: Network, model: Any, x: Tensor) -> list[Tensor]:
+    double = copy.deepcopy(model).double()
+    torch.backends.cudnn.benchmark = False  # Its search would take most of the benchmark's time.
+    exact = _outcome(double, _step(network._replace(autocast=False), double, double, x.double()))
+    torch.backends.cudnn.benchmark = True
+    return exact
 
 
 def _step(network: Network, model: Any, forward: Any, x: Tensor) -> Callable[..., Tensor]:

@@ -11,8 +11,9 @@ from dask.array.utils import meta_from_array
 from dask.base import tokenize
 
 from .._large.dask import Given, graph_of
-from .._plan import H100, kernels
+from .._plan import H100
 from .._plan.code import Code
+from .._plan.norm import kernels
 from .._problem.layout import dense_strides, in_bytes
 from .._problem.operations import Expression
 from .._problem.problem import Problem

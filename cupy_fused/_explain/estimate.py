@@ -10,6 +10,7 @@ from .._plan.arguments import Address, leaves
 from .._plan.conv.rates import overlapped
 from .._plan.filters.rates import moving_seconds
 from .._plan.launch import CONSTANTS, SCRATCH
+from .._plan.norm import kernels as norms
 from .._problem.layout import ITEM_SIZES, Layout
 from .floor import distinct_bytes
 
@@ -17,8 +18,8 @@ from .floor import distinct_bytes
 _LAUNCH_SECONDS = 3e-6
 
 _PASSES = {
-    kernels.Rows: "norm_rows holds each row on chip, and so reads it once",
-    kernels.Statistics: "norm_statistics takes a pass of its own, as no kernel holds all of a set",
+    norms.Rows: "norm_rows holds each row on chip, and so reads it once",
+    norms.Statistics: "norm_statistics takes a pass of its own, as no kernel holds all of a set",
     kernels.Copy: "common_copy moves an array whose layout the other kernels cannot use",
 }
 

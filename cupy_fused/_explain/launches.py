@@ -4,23 +4,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._plan import Launch, kernels
+from .._plan.conv import kernels as convs
 from .._plan.conv.boxes import COLUMNS
-from .._plan.conv.rolling import Rolling
 from .._plan.conv.shrinking import ALL_CHANNELS, NOTHING, POSITIONS, WINDOWS
 from .._plan.filters import kernels as filters
+from .._plan.norm import kernels as norms
 from .._plan.shapes import kernels as shapes
 from .._problem.terms import Function
 from .._problem.values import Number
 
 _JOBS: dict[type[kernels.Kernel], str] = {
     kernels.Copy: "copy",
-    kernels.Statistics: "statistics",
-    kernels.Finalize: "merge statistics",
-    kernels.Recall: "read running statistics",
-    kernels.Update: "update running statistics",
-    kernels.Rows: "norm",
-    kernels.Narrow: "round weights to float32",
-    kernels.Pack: "pack weights",
+    norms.Statistics: "statistics",
+    norms.Finalize: "merge statistics",
+    norms.Recall: "read running statistics",
+    norms.Update: "update running statistics",
+    norms.Rows: "norm",
+    convs.Narrow: "round weights to float32",
+    convs.Pack: "pack weights",
     kernels.ComplexSteps: "complex parts and steps",
     filters.Separable: "separable filter",
     filters.Direct: "correlation",
@@ -52,18 +53,18 @@ class Wording:
                 else [*self._chain(launch, "pre"), _JOBS[filters.Cut]]
             )
         words = [] if isinstance(kernel, filters.Join) else self._chain(launch, "pre")
-        if isinstance(kernel, kernels.Convolving):
+        if isinstance(kernel, convs.Convolving):
             words.append("convolution")
         elif isinstance(kernel, shapes.Shaping):
             words.append(_shaping(launch, kernel))
         elif type(kernel) in _JOBS:
             words.append(_JOBS[type(kernel)])
-        if isinstance(kernel, kernels.Finalize) and kernel.updates:
-            words.append(_JOBS[kernels.Update])
+        if isinstance(kernel, norms.Finalize) and kernel.updates:
+            words.append(_JOBS[norms.Update])
         words += self._chain(launch, "early") + self._chain(launch, "steps")
-        if isinstance(kernel, kernels.Tiled) and kernel.normalizes:
+        if isinstance(kernel, convs.Tiled) and kernel.normalizes:
             return [*words, "norm", *self._chain(launch, "post")]
-        shrink = kernel.shrink if isinstance(kernel, kernels.Shrinkable) else kernels.Shrinker()
+        shrink = kernel.shrink if isinstance(kernel, convs.Shrinkable) else convs.Shrinker()
         if shrink.scope.name == ALL_CHANNELS:
             return [*words, shrink.kind.name, *self._chain(launch, "post")]
         words += self._chain(launch, "post")
@@ -87,7 +88,7 @@ class Wording:
 def uses_tensor_cores(kernel: kernels.Kernel) -> bool:
     """An edited kernel counts as its original."""
     kernel = getattr(kernel, "original", kernel)
-    return isinstance(kernel, kernels.Tiled) or getattr(kernel, "tensor_cores", False)
+    return isinstance(kernel, convs.Tiled) or getattr(kernel, "tensor_cores", False)
 
 
 def _shaping(launch: Launch, kernel: shapes.Shaping) -> str:
@@ -95,7 +96,7 @@ def _shaping(launch: Launch, kernel: shapes.Shaping) -> str:
     return _SHAPING.get(type(kernel), {}).get(kind, kind)
 
 
-def _shrinking(launch: Launch, shrink: kernels.Shrinker) -> str:
+def _shrinking(launch: Launch, shrink: convs.Shrinker) -> str:
     kind = "mean" if launch.arguments["shrink"]["share"] != 1 else shrink.kind.name
     if shrink.scope.name == WINDOWS:
         taps = shrink.planes, shrink.rows, shrink.columns
@@ -106,24 +107,24 @@ def _shrinking(launch: Launch, shrink: kernels.Shrinker) -> str:
 def core(kernel: kernels.Kernel) -> str:
     if uses_tensor_cores(kernel):
         return "wgmma" if kernel.needs_hopper else "mma.sync"
-    return kernel.real if isinstance(kernel, kernels.Convolving | filters.Filtering) else ""
+    return kernel.real if isinstance(kernel, convs.Convolving | filters.Filtering) else ""
 
 
 def tile(launch: Launch) -> str:
     match kernel := launch.kernel:
-        case kernels.Tiled():
+        case convs.Tiled():
             positions = launch.arguments["tiling"]["width"] * kernel.position_blocks
             return f"{64 * kernel.channel_blocks} ch x {positions} positions"
-        case kernels.Sliding():
+        case convs.Sliding():
             return f"{kernel.channels} ch x {kernel.rows} x {COLUMNS} a thread"
-        case Rolling():
+        case convs.Rolling():
             return f"{kernel.channels} ch x {kernel.columns} columns a thread"
-        case kernels.Direct():
+        case convs.Direct():
             return f"{kernel.channels} ch x {kernel.positions} a thread"
         case filters.Separable() | filters.Dense():
             return f"{kernel.tile_rows} x {kernel.tile_columns}"
-        case kernels.Rows() if kernel.across_blocks:
+        case norms.Rows() if kernel.across_blocks:
             return f"{launch.arguments['team_blocks']['value']} blocks a row"
-        case kernels.Rows():
+        case norms.Rows():
             return f"{launch.threads if kernel.across_warps else kernel.row_threads} threads a row"
     return ""

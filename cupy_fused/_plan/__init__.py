@@ -8,12 +8,14 @@ from .._problem.layout import Layout
 from .._problem.problem import Problem
 from . import batches, filters, kernels, planner, shapes
 from .arguments import Address
-from .backward import add_gradient_stages, weight_kernels
+from .backward import add_gradient_stages
+from .backward import kernels as gradient_kernels
 from .builder import Builder
 from .card import H100, Card
-from .conv.rolling import Rolling
+from .conv import kernels as conv_kernels
 from .kernels import Kernel
 from .launch import Fill, Launch, Plan, Transform
+from .norm import kernels as norm_kernels
 from .slots import Slots
 from .views import View
 
@@ -21,8 +23,9 @@ __all__ = ["FAMILIES", "H100", "Card", "Fill", "Kernel", "Launch", "Plan", "Tran
 
 FAMILIES = (
     *kernels.FAMILIES,
-    Rolling,
-    *weight_kernels.FAMILIES,
+    *norm_kernels.FAMILIES,
+    *conv_kernels.FAMILIES,
+    *gradient_kernels.FAMILIES,
     *filters.FAMILIES,
     *shapes.FAMILIES,
 )

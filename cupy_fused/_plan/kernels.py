@@ -1,4 +1,4 @@
-"""What is compiled into each kernel family.
+"""What is compiled into a kernel. Most families are in the kernels.py of their own package.
 
 A configuration's fields become the `Config` struct of its .cu file, which explains them. The
 defaults are the configurations that are loaded at import.
@@ -7,7 +7,6 @@ defaults are the configurations that are loaded at import.
 from dataclasses import dataclass, field, fields
 from typing import ClassVar
 
-from .._problem.values import ENTRY
 from . import sources
 from .arguments import ArgumentLayout
 from .code import Code, definition_of
@@ -15,7 +14,6 @@ from .code import Code, definition_of
 FLOATS = "Tensor<float, kAny, kAny, kOne, kPacked>"
 PER_CHANNEL = "Tensor<float, kZero, kOne, kZero, kPacked>"
 NO_STEPS = Code()
-_THREE_TIMES_THE_VALUE = Code(results=(ENTRY,) * 3)
 
 _NOT_IN_CONFIG = ("index", "real", "resident_blocks", "in_place", "argument_layout")
 
@@ -26,20 +24,6 @@ class Enumerator:
 
     def __str__(self) -> str:
         return f"k{self.name.title().replace(' ', '')}"
-
-
-@dataclass(frozen=True)
-class MmaCore:
-    def __str__(self) -> str:
-        return "MmaCore"
-
-
-@dataclass(frozen=True)
-class WgmmaCore:
-    loader_registers: int
-
-    def __str__(self) -> str:
-        return f"WgmmaCore<{self.loader_registers}>"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,65 +130,6 @@ class Copy(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Summing(Kernel):
-    """What the kernels that follow norm/lines.cuh share."""
-
-    input: str = FLOATS
-    pooled: bool = True
-    across_channels: bool = False
-    lanes: int = 32
-    run: int = 4
-    runs: int = 8
-
-
-@dataclass(frozen=True, kw_only=True)
-class Statistics(Summing):
-    file = "norm/statistics.cu"
-    pre: Code = NO_STEPS
-    centred: bool = True
-
-
-@dataclass(frozen=True, kw_only=True)
-class Finalize(Kernel):
-    file = "norm/finalize.cu"
-    weight: str = PER_CHANNEL
-    bias: str = PER_CHANNEL
-    updates: bool = False
-    mean: str = PER_CHANNEL
-    variance: str = PER_CHANNEL
-    group_threads: int = 256
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recall(Kernel):
-    file = "norm/recall.cu"
-    mean: str = PER_CHANNEL
-    variance: str = PER_CHANNEL
-    weight: str = PER_CHANNEL
-    bias: str = PER_CHANNEL
-
-
-@dataclass(frozen=True, kw_only=True)
-class Update(Kernel):
-    file = "norm/update.cu"
-    in_place: bool = True
-    mean: str = PER_CHANNEL
-    variance: str = PER_CHANNEL
-
-
-@dataclass(frozen=True, kw_only=True)
-class Apply(Kernel):
-    file = "norm/apply.cu"
-    input: str = FLOATS
-    output: str = FLOATS
-    steps: Code = NO_STEPS
-    across_channels: bool = False
-    long_lines: bool = True
-    run: int = 4
-    runs: int = 4
-
-
-@dataclass(frozen=True, kw_only=True)
 class ComplexSteps(Kernel):
     file = "steps/complex.cu"
     input: str = "Array<float, kPaired>"
@@ -216,253 +141,6 @@ class ComplexSteps(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowHolding(Kernel):
-    """What the kernels that keep a row on chip share."""
-
-    input: str = FLOATS
-    output: str = FLOATS
-    weight: str = "Constant<1>"
-    centred: bool = True
-    across_blocks: bool = False
-    row_threads: int = 32
-    run: int = 4
-    runs: int = 8
-    remembered_runs: int = 0
-    prefetch_runs: int = 0
-
-    @property
-    def cooperative(self) -> bool:
-        return self.across_blocks
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rows(RowHolding):
-    file = "norm/rows.cu"
-    bias: str = "Constant<0>"
-    pre: Code = NO_STEPS
-    post: Code = NO_STEPS
-    many_channels: bool = False
-    across_warps: bool = False
-    early_runs: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Convolving(Kernel):
-    """What the convolution kernels share."""
-
-    input: str = "float"
-    output: str = FLOATS
-    pre: Code = NO_STEPS
-    post: Code = NO_STEPS
-    rank: int = 2
-    padding: Enumerator = Enumerator("zeros")
-    output_run: int = 1
-    whole_patches: bool = True
-    measures: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Direct(Convolving):
-    file = "conv/direct.cu"
-    weight: str = "float"
-    channels: int = 4
-    positions: int = 4
-
-
-@dataclass(frozen=True, kw_only=True)
-class Shrinker(Part):
-    scope: Enumerator = Enumerator("nothing")
-    kind: Enumerator = Enumerator("sum")
-    keeps: bool = True
-    planes: int = 1
-    rows: int = 1
-    columns: int = 1
-    stride: int = 1
-    padding: int = 0
-    lead: int = 0
-    ragged: bool = True
-
-
-@dataclass(frozen=True, kw_only=True)
-class Shrinkable(Convolving):
-    """What the kernels that follow conv/shrink.cuh share."""
-
-    after: Code = NO_STEPS
-    shrink: Shrinker = Shrinker()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sliding(Shrinkable):
-    file = "conv/sliding.cu"
-    weight: str = "float"
-    loads: str = "Move<1, 1, 1, 4, 4>"
-    stores: str = "Move<1, 1, 1, 4, 4>"
-    channels: int = 1
-    rows: int = 4
-    window_rows: int = 3
-    window_columns: int = 3
-    row_stride: int = 1
-    column_stride: int = 1
-    row_dilation: int = 1
-    column_dilation: int = 1
-    skew: int = 0
-    flushes: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Narrow(Kernel):
-    file = "conv/narrow.cu"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pack(Kernel):
-    file = "conv/pack.cu"
-    weight: str = "float"
-    bundle: int = 1
-    long_phases: int = 1
-    phase_spacing: int = 1
-    last_phase: int = 0
-    phases_outermost: bool = False
-    staggers: bool = False
-    operands: str = "Tf32Operands"
-    slab_chunks: int = 2
-    channel_blocks: int = 1
-    resident_weights: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stager(Part):
-    chunk_pitch: int = 256
-    ways: int = 1
-    positions: int = 2
-    batch: int = 4
-    run: int = 1
-    whole_slabs: bool = True
-    unbroken: bool = False
-    channels_last: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Copier(Part):
-    maps_weights: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class PatchEpilogue(Part):
-    channels_last: bool = False
-    transpose_bytes: int = 2176
-    channel_warps: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class PoolEpilogue(Part):
-    channels_last: bool
-    transpose_bytes: int
-    lane_channels: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class PlainEpilogue(Part):
-    pass
-
-
-@dataclass(frozen=True, kw_only=True)
-class BufferedEpilogue(Part):
-    operands: int
-    sums: bool = False
-    has_long_steps: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tiled(Shrinkable):
-    file = "conv/tiled.cu"
-    threads: int = 384
-    loader: Stager | Copier = Stager()
-    core: MmaCore | WgmmaCore = MmaCore()
-    epilogue: PatchEpilogue | BufferedEpilogue | PoolEpilogue | PlainEpilogue = PatchEpilogue()
-    maps: str = "NoMaps"
-    weight: str = "float"
-    bundle: int = 1
-    long_phases: int = 1
-    phase_spacing: int = 1
-    last_phase: int = 0
-    phases_outermost: bool = False
-    staggers: bool = False
-    pack_rounds: int = 0
-    operands: str = "Tf32Operands"
-    early: Code = NO_STEPS
-    measures_sums: bool = False
-    normalizes: bool = False
-    norm_weight: str = "Constant<1>"
-    norm_bias: str = "Constant<0>"
-    window_sizes: str = "SizeList<WindowSize<3, 3>>"
-    width: int = 128
-    least_width: int = 128
-    splits: bool = False
-    starts_early: bool = False
-    fetches_ahead: bool = False
-    crews: int = 2
-    channel_blocks: int = 1
-    position_blocks: int = 1
-    spans_samples: bool = False
-    resident_weights: bool = False
-    flushes: bool = False
-    slab_chunks: int = 2
-    unbroken_output: bool = False
-
-    @property
-    def needs_hopper(self) -> bool:
-        return isinstance(self.core, WgmmaCore)
-
-    @property
-    def cooperative(self) -> bool:
-        return self.normalizes
-
-    @property
-    def waits_by_itself(self) -> bool:
-        return self.starts_early
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sums(Summing):
-    file = "grad/sums.cu"
-    steps: Code = _THREE_TIMES_THE_VALUE
-    sum: str = "float"
-    product: str = "float"
-    stores_sums: bool = True
-    stores_products: bool = True
-    measures: bool = False
-    centred: bool = True
-    stores_gradient: bool = False
-    output: str = FLOATS
-
-
-@dataclass(frozen=True, kw_only=True)
-class Correction(Kernel):
-    file = "grad/correction.cu"
-    weight: str = PER_CHANNEL
-    centred: bool = True
-    late: bool = False
-    rewrites: bool = False
-    pooled: bool = True
-    sum: str = "float"
-    product: str = "float"
-    group_threads: int = 32
-
-
-@dataclass(frozen=True, kw_only=True)
-class RowGradients(RowHolding):
-    file = "grad/rows.cu"
-    upstream: str = FLOATS
-    sums: str = FLOATS
-    products: str = FLOATS
-    stores_sums: bool = True
-    stores_products: bool = True
-    surplus: bool = False
-    batch: int = 1
-
-
-@dataclass(frozen=True, kw_only=True)
 class Gather(Kernel):
     file = "grad/gather.cu"
     input: str = FLOATS
@@ -471,22 +149,4 @@ class Gather(Kernel):
     across_channels: bool = False
 
 
-FAMILIES: tuple[type[Kernel], ...] = (
-    Copy,
-    Statistics,
-    Finalize,
-    Recall,
-    Update,
-    Apply,
-    ComplexSteps,
-    Rows,
-    Direct,
-    Sliding,
-    Narrow,
-    Pack,
-    Tiled,
-    Sums,
-    Correction,
-    RowGradients,
-    Gather,
-)
+FAMILIES: tuple[type[Kernel], ...] = (Copy, ComplexSteps, Gather)

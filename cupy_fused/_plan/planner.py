@@ -36,7 +36,7 @@ from .conv.narrowing import narrowed
 from .conv.rates import CACHED_BYTES
 from .conv.shrinking import MEASURING, POSITIONS, WINDOWS, Shrunk, over_positions, rest_of
 from .conv.tiled import HeldNorm
-from .keeping import Keeping
+from .joining import Storing
 from .norm import functions, one_pass, two_pass
 from .norm.two_pass import Partials
 from .slots import Slots
@@ -99,7 +99,7 @@ class _Planner:
             Adjoint: self.spread,
             ChannelNorm: self.channel_norm,
             RowNorm: self.row_norm,
-            Keeping: self.keep,
+            Storing: self.store,
         }
         while self.sections:
             if not self.has_room(self.pending):
@@ -174,8 +174,8 @@ class _Planner:
     def convolve_and_shrink(self, layer: Layer) -> None:
         """Its kernel takes over as much of a step that follows as pays."""
         shape, step = layer.op.result_shape, self.next_operation()
-        if isinstance(step, Keeping):
-            self.convolve_and_keep(layer)
+        if isinstance(step, Storing):
+            self.convolve_and_store(layer)
             return
         is_free = step and not self.wanted and self.builder.real == "float"
         may_shrink = is_free and 0 not in step.shape(shape)
@@ -211,7 +211,7 @@ class _Planner:
         else:
             self.finish_reduction(step, self.value, shape)
 
-    def convolve_and_keep(self, layer: Layer) -> None:
+    def convolve_and_store(self, layer: Layer) -> None:
         """Stores the result, and on its way takes the totals for the reduction that follows."""
         shape, reduction = layer.op.result_shape, self.sections[1][0].op
         self.value, self.pending = self.array_of(self.sections[0][0].inputs, shape), []
@@ -232,7 +232,7 @@ class _Planner:
         self.value = self.destination(op.shape(whole))
         shapes.reduction(self.builder, op, shapes.Pass(left, self.value, (), after), whole)
 
-    def keep(self, _: Keeping, inputs: tuple[Any, ...]) -> None:
+    def store(self, _: Storing, inputs: tuple[Any, ...]) -> None:
         target = self.array_of(inputs, self.value.shape)
         if self.pending or self.value != target:
             self.flush(target)

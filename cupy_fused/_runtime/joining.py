@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from .._plan import keeping
+from .._plan import joining
 from .._problem.problem import Problem
 from .prepared import Prepared
 from .series import Member, Place
@@ -24,9 +24,9 @@ def _pair(first: Member, second: Member) -> Member | None:
         return None
     places, later, out = _by_slot(first), _by_slot(second), one.problem.out
     reads_result = (places[out], one.layouts[out]) == (later[0], other.layouts[0])
-    if not (reads_result and one.has_work and keeping.may_join(one.problem, other.problem)):
+    if not (reads_result and one.has_work and joining.may_join(one.problem, other.problem)):
         return None
-    problem = keeping.joined(one.problem, other.problem, len(places), len(one.scalars))
+    problem = joining.joined(one.problem, other.problem, len(places), len(one.scalars))
     forms = [*one.every_form, *other.every_form[1:]]
     slots, written = range(len(forms)), {problem.out, *problem.updated_slots()}
     scalars = *one.scalars, *other.scalars

@@ -6,7 +6,8 @@ from fake_card import FakeDriver
 from torch import nn
 
 import cupy_fused as cf
-from cupy_fused._plan import H100, kernels, sources
+from cupy_fused._plan import H100, sources
+from cupy_fused._plan.norm import kernels
 from cupy_fused._runtime import modules
 from cupy_fused.torch import fuse
 

@@ -16,7 +16,7 @@ from cupy_fused._bench import overheads
 from cupy_fused._bench.workloads import workload_sets
 from cupy_fused._plan import H100, Card, Launch
 from cupy_fused._plan.conv import cost, menu, tables
-from cupy_fused._plan.kernels import MmaCore, WgmmaCore
+from cupy_fused._plan.conv.kernels import MmaCore, WgmmaCore
 from cupy_fused._plan.launch import divisor
 
 WORKLOADS = {row.name: row for rows in workload_sets().values() for row in rows}

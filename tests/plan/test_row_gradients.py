@@ -8,8 +8,7 @@ from planning import kernels_of
 from search.places import recording_plans
 
 import cupy_fused as cf
-from cupy_fused._plan import kernels
-from cupy_fused._plan.backward import rows
+from cupy_fused._plan.backward import kernels, rows
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from oracle import check, check_last
 from planning import forget_plans, kernels_of, plan_of
 
 import cupy_fused as cf
+from cupy_fused._plan.conv.kernels import BufferedEpilogue, Copier
 from cupy_fused._plan.conv.tile_shapes import Copying
-from cupy_fused._plan.kernels import BufferedEpilogue, Copier
 
 COPIED = ("tf32", "float16", "bfloat16")
 

@@ -24,7 +24,8 @@ from cupy_fused._bench.workloads import workload_sets
 from cupy_fused._cli import info
 from cupy_fused._plan import FAMILIES, H100, Card, Launch, sources
 from cupy_fused._plan.arguments import ArgumentLayout
-from cupy_fused._plan.kernels import Copy, Tiled, WgmmaCore
+from cupy_fused._plan.conv.kernels import Tiled, WgmmaCore
+from cupy_fused._plan.kernels import Copy
 from cupy_fused._plan.launch import divisor
 from cupy_fused._runtime import launches, modules, nvrtc
 from cupy_fused._runtime.cubins import cubin_of

@@ -2,14 +2,10 @@
 
 from planning import kernels_of
 
-from cupy_fused._plan import kernels as layer_kernels
-from cupy_fused._plan import shapes
-from cupy_fused._plan.backward import weight_kernels
-from cupy_fused._plan.conv.rolling import Rolling
+from cupy_fused import _plan
 
-# The cases are layers of real numbers, so they reach neither this family nor those of the filters.
-FAMILIES = [each for each in layer_kernels.FAMILIES if each is not layer_kernels.ComplexSteps]
-FAMILIES += Rolling, *weight_kernels.FAMILIES, *shapes.FAMILIES
+# The cases are layers of real numbers.
+FAMILIES = [each for each in _plan.FAMILIES if not each.file.startswith(("filter/", "steps/"))]
 
 # A switch is two kinds, on and off. Any other field is followed by the texts that it may contain.
 _SWITCHES = {

@@ -15,7 +15,7 @@ from ..conv.tile_shapes import OPERANDS
 from ..launch import ceil_div, divisor, power_of_two_from, round_up
 from ..views import CHANNEL, View
 from .factors import Factors
-from .weight_kernels import WeightMerge
+from .kernels import WeightMerge
 
 # Bytes per cycle for each multiprocessor, to L2 and back.
 STORE_RATE = 20

@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 from ..._problem.operations import RowNorm
-from .. import kernels
 from ..arguments import Scalar
 from ..builder import Builder
 from ..launch import ceil_div, divisor, round_up
 from ..norm import one_pass
 from ..norm.one_pass import BLOCK_THREADS, Row, Sharing
 from ..views import INNER, View, optional_arguments, optional_tensor
-from . import sums
+from . import kernels, sums
 
 # Registers for x in a team of blocks, and as many again for the gradient. The larger number leaves
 # none to spare, and only pays where the rest of the row would have to be read twice.

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ..._problem.layout import Shape, dense_strides
 from ..._problem.values import ENTRY
-from .. import kernels
 from ..builder import Builder, copied_bytes
 from ..chains import Step, chain_arguments, chain_code
 from ..launch import ceil_div, divisor
@@ -14,6 +13,7 @@ from ..norm import two_pass
 from ..norm.lines import lines_of
 from ..norm.two_pass import Partials
 from ..views import CHANNEL, CHANNELS_SECOND, INNER, Cuts, View, optional_arguments, optional_tensor
+from . import kernels
 
 # Of the value, for each thread. The gradient takes as many registers again.
 _THREAD_BYTES = 64

@@ -18,8 +18,8 @@ from ..launch import ceil_div, divisor
 from ..norm import two_pass
 from ..views import CHANNEL, CHANNELS_SECOND, INNER, SAMPLE, View
 from .factors import Factor, Factors, numbering
+from .kernels import WeightCopied, WeightTurn
 from .partials import STORE_RATE, Partials, Way, Work, slots, starts_early
-from .weight_kernels import WeightCopied, WeightTurn
 
 _PANEL_CHANNELS = 64
 _MOST_SLOTS = 12

@@ -12,8 +12,8 @@ from ..conv.rates import LAUNCH, instructions_of, overlapped
 from ..launch import ceil_div, divisor, round_up
 from ..views import CHANNEL
 from .factors import Factors, numbering
+from .kernels import WeightDepthwise
 from .partials import Partials, Way, merge_cycles, starts_early
-from .weight_kernels import WeightDepthwise
 
 _MOST_TAPS = 7
 _MOST_STRIDE = 4

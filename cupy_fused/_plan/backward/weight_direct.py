@@ -10,8 +10,8 @@ from ..conv.rates import LAUNCH, instructions_of
 from ..launch import ceil_div, divisor, round_up
 from ..norm.lines import THREADS_TO_FILL
 from .factors import Factors, numbering
+from .kernels import WeightDirect
 from .partials import Partials, Way
-from .weight_kernels import WeightDirect
 
 # What a thread holds: a sum and three coordinates for each tap.
 _MOST_TAPS = 9

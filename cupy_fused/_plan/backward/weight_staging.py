@@ -18,6 +18,7 @@ from ..conv.tile_maps import LEAST_CONVERTED_CHANNELS
 from ..conv.tile_shapes import CACHE_STEP_BYTES, SWIZZLE_BYTES
 from ..launch import ceil_div, round_up
 from .factors import Factor, Factors
+from .kernels import WeightStaged
 from .partials import STORE_RATE, Partials, Way, Work, slots, starts_early
 from .weight_boxes import (
     Box,
@@ -29,7 +30,6 @@ from .weight_boxes import (
     windows_of,
     with_boxes,
 )
-from .weight_kernels import WeightStaged
 
 _WIDTHS = (32, 64, 96, 128, 192)
 _BUNDLED_CHANNELS = 32

@@ -17,6 +17,7 @@ from ..conv.tables import Column
 from ..conv.tile_shapes import CACHE_STEP_BYTES, OPERANDS
 from ..launch import ceil_div, divisor, round_up
 from .factors import Factor, Factors
+from .kernels import WeightTiled
 from .partials import Partials, Way, merge_cycles
 from .weight_boxes import (
     Box,
@@ -28,7 +29,6 @@ from .weight_boxes import (
     windows_of,
     with_boxes,
 )
-from .weight_kernels import WeightTiled
 
 _WARP_SHAPES = ((1, 1), (2, 1), (1, 2), (1, 3), (2, 2))
 _MOST_WARPS = 16

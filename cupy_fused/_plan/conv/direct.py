@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from .. import kernels
 from ..arguments import Arguments
 from ..builder import Builder
 from ..chains import chain_arguments, chain_code
 from ..launch import ceil_div, divisor, power_of_two_from
+from . import kernels
 from .passes import Pass
 
 

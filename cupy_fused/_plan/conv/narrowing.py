@@ -5,10 +5,10 @@ from math import prod
 from ..._problem.functions import multiply
 from ..._problem.operations import Convolution
 from ..._problem.terms import Function
-from .. import kernels
 from ..builder import Builder, copy_axis
 from ..chains import Chain, Step
 from ..views import View
+from . import kernels
 
 _rescale = Function("weight's scale", expression=multiply)
 

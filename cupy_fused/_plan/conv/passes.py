@@ -11,9 +11,10 @@ from ..._problem.layout import Shape, dense_strides
 from ..._problem.operations import Convolution
 from ..arguments import Address, Arguments, Struct
 from ..chains import Chain, chain_arguments, chain_code
-from ..kernels import Enumerator, Shrinker
+from ..kernels import Enumerator
 from ..launch import ceil_div, round_up
 from ..views import CHANNEL, CHANNELS_SECOND, SAMPLE, View
+from .kernels import Shrinker
 from .shrinking import WHOLE, WINDOWS, Shrinking, Shrunk, swapped
 
 # With short phases each column of taps is staged apart, which pays only for a few.

@@ -1,37 +1,19 @@
 """Launches of the rolling convolution kernel."""
 
-from dataclasses import dataclass
-
-from .. import kernels
 from ..arguments import Arguments
 from ..builder import Builder
 from ..chains import chain_arguments, chain_code
 from ..launch import divisor
 from ..views import CHANNEL
+from . import kernels
 from .passes import Pass
-from .strips import MOST_LANES, THREADS, Striping, spacing, strip_stride
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rolling(kernels.Shrinkable):
-    file = "conv/rolling.cu"
-    threads: int = THREADS
-    weight: str = "float"
-    channels: int = 1
-    columns: int = 4
-    group_inputs: int = 1
-    group_outputs: int = 1
-    depth_taps: int = 1
-    row_taps: int = 3
-    column_taps: int = 3
-    row_stride: int = 1
-    column_stride: int = 1
+from .strips import MOST_LANES, Striping, spacing, strip_stride
 
 
 def launch(builder: Builder, one: Pass, striping: Striping, partials: Arguments) -> None:
     depth, height, width = one.axes
     walk = striping.walk
-    kernel = Rolling(
+    kernel = kernels.Rolling(
         **one.configuration(walk.channels),
         **one.shrinking_configuration(walk.channels),
         resident_blocks=walk.resident_blocks,

@@ -1,11 +1,11 @@
 """Launches of the sliding convolution kernel."""
 
-from .. import kernels
 from ..arguments import Arguments
 from ..builder import Builder
 from ..chains import chain_arguments, chain_code
 from ..launch import ceil_div, divisor
 from ..views import CHANNEL
+from . import kernels
 from .boxes import COLUMNS, Box, Boxing, Move, skew
 from .passes import Pass
 from .shrinking import WINDOWS

@@ -11,11 +11,12 @@ from ..chains import Chain, operands_of
 from ..launch import ceil_div, round_up
 from ..views import CHANNEL, INNER
 from .boxes import takes_shrinking
+from .kernels import Rolling
 from .passes import Axis, Pass
 from .shrinking import POSITIONS, WINDOWS
 from .tables import Column, stacked, taken
 
-THREADS = 128
+THREADS = Rolling.threads
 MOST_LANES = 32
 
 _FILE_REGISTERS = 65536

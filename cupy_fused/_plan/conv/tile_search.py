@@ -6,9 +6,9 @@ from functools import cache
 import numpy as np
 
 from ..card import Card
-from ..kernels import Tiled
 from ..launch import ceil_div, round_up
 from . import tile_maps, tile_shrinking
+from .kernels import Tiled
 from .passes import Pass
 from .tables import Column, length, pairs, stacked, taken
 from .tile_cuts import (

@@ -5,15 +5,14 @@ from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from .. import kernels
 from ..arguments import Address, Arguments, Scalar, Struct, TensorMap
 from ..builder import Builder
 from ..chains import Chain, Step, chain_arguments, chain_code, in_primitives, length_of
 from ..code import Code
-from ..kernels import MmaCore, WgmmaCore
 from ..launch import ceil_div, divisor, round_up
 from ..views import CHANNEL, SAMPLE, View, optional_arguments, optional_tensor
-from . import tile_maps, tile_shrinking
+from . import kernels, tile_maps, tile_shrinking
+from .kernels import MmaCore, WgmmaCore
 from .passes import Pass
 from .rates import instructions_of
 from .shrinking import ALL_CHANNELS, SOME_CHANNELS, WINDOWS

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from ..arguments import Arguments
 from ..builder import Builder
-from ..kernels import Summing
 from ..launch import ceil_div, divisor, round_up
 from ..views import CHANNEL, INNER, View
+from .kernels import Summing
 
 # Threads for each multiprocessor that a pass is cut into: enough for two full waves.
 THREADS_TO_FILL = 4096

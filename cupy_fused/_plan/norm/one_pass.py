@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from .. import kernels
 from ..arguments import Scalar
 from ..builder import Builder
 from ..chains import Chain, chain_arguments, chain_code
 from ..launch import ceil_div, divisor, power_of_two_from, round_up
 from ..views import CHANNEL, INNER, SAMPLE, Cuts, View, optional_arguments, optional_tensor
+from . import kernels
 
 BLOCK_THREADS = 512
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from .. import kernels
 from ..arguments import Address, Arguments, Scalar
 from ..builder import Builder, cheapest_cuts
 from ..chains import Chain, chain_arguments, chain_code, operands_of
 from ..launch import ceil_div, divisor
 from ..views import CHANNEL, INNER, SAMPLE, Cuts, View, optional_arguments, optional_tensor
+from . import kernels
 from .lines import THREADS_TO_FILL, lines_of
 
 # An operand above this size that every sample shares would not stay in L2 from one to the next.

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 from .._problem.operations import Convolution, StoredNorm
 from .._problem.problem import Problem
-from .._problem.values import Argument, Node, Number, Operation, Value
+from .._problem.values import Argument, Node, Operation, Value, moved, renumbered
 from .conv.shrinking import over_positions
 
 
 @dataclass(frozen=True, slots=True)
-class Keeping(Operation):
+class Storing(Operation):
     """Stores the value in an array, and passes it on."""
 
     updated: ClassVar[tuple[int, ...]] = (1,)
@@ -40,16 +40,6 @@ def joined(first: Problem, second: Problem, slots: int, numbers: int) -> Problem
     def slot_of(slot: int) -> int:
         return slots + slot - 1 if slot else first.out
 
-    def renamed(each: Any) -> Any:
-        match each:
-            case Value():
-                return Value(len(first.nodes) + 1 + each.index)
-            case Argument():
-                return replace(each, slot=slot_of(each.slot))
-            case Number():
-                return Number(numbers + each.slot)
-        return each
-
-    keeping = Node(Keeping(), (Value(len(first.nodes)), Argument(first.out, 0)))
-    later = (Node(op, tuple(map(renamed, inputs))) for op, inputs in second.nodes)
-    return replace(first, nodes=(*first.nodes, keeping, *later), out=slot_of(second.out))
+    storing = Node(Storing(), (Value(len(first.nodes)), Argument(first.out, 0)))
+    later = moved(renumbered(second.nodes, slot_of, numbers.__add__), len(first.nodes) + 1)
+    return replace(first, nodes=(*first.nodes, storing, *later), out=slot_of(second.out))

@@ -1,9 +1,52 @@
-"""What is compiled into the families of a weight's gradient."""
+"""What is compiled into the families of grad/."""
 
 from dataclasses import dataclass
 
+from ..._problem.values import ENTRY
 from ..code import Code
-from ..kernels import FLOATS, NO_STEPS, Kernel
+from ..kernels import FLOATS, NO_STEPS, PER_CHANNEL, Kernel
+from ..norm.kernels import RowHolding, Summing
+
+_THREE_TIMES_THE_VALUE = Code(results=(ENTRY,) * 3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sums(Summing):
+    file = "grad/sums.cu"
+    steps: Code = _THREE_TIMES_THE_VALUE
+    sum: str = "float"
+    product: str = "float"
+    stores_sums: bool = True
+    stores_products: bool = True
+    measures: bool = False
+    centred: bool = True
+    stores_gradient: bool = False
+    output: str = FLOATS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Correction(Kernel):
+    file = "grad/correction.cu"
+    weight: str = PER_CHANNEL
+    centred: bool = True
+    late: bool = False
+    rewrites: bool = False
+    pooled: bool = True
+    sum: str = "float"
+    product: str = "float"
+    group_threads: int = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowGradients(RowHolding):
+    file = "grad/rows.cu"
+    upstream: str = FLOATS
+    sums: str = FLOATS
+    products: str = FLOATS
+    stores_sums: bool = True
+    stores_products: bool = True
+    surplus: bool = False
+    batch: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +150,9 @@ class WeightMerge(Dependent):
 
 
 FAMILIES: tuple[type[Kernel], ...] = (
+    Sums,
+    Correction,
+    RowGradients,
     WeightDirect,
     WeightTiled,
     WeightCopied,
