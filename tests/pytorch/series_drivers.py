@@ -150,10 +150,9 @@ def _kept_values(problem):
 
 
 def _without_updates(node):
-    updated = node.op.updated
-    return node._replace(
-        inputs=tuple(None if i in updated else a for i, a in enumerate(node.inputs))
-    )
+    """The momentum follows the running statistics."""
+    read = node.inputs[: min(node.op.updated, default=None)]
+    return node._replace(inputs=(*read, *[None] * (len(node.inputs) - len(read))))
 
 
 def _reading_kept(problem):
