@@ -39,7 +39,12 @@ def single_call(node: fx.Node) -> Match | None:
             return None
     x, result = node.all_input_nodes[0], used[0]
     found = _have_elements(x, result) and shaping.shaping_of(node, value_of(result))
-    return Match(found, (x,), node, result, tuple(members)) if found else None
+    if not found:
+        return None
+    # A reduction with indices gives a tie's gradient to one element, and ours shares it.
+    if result is not node and isinstance(found.step, steps.Reduce) and value_of(x).requires_grad:
+        return None
+    return Match(found, (x,), node, result, tuple(members))
 
 
 def flattened(inner: Match, effects: Effects) -> Match | None:
