@@ -33,19 +33,18 @@ def kept_of(
     layouts: Sequence[Layout],
     wanted: Container[int],
     as_pytorch: bool = False,
-    numbers: Sequence[float] = (),
+    numbers: Sequence[float] | None = None,
 ) -> tuple[Kept, ...]:
-    """`as_pytorch` also allows what PyTorch's layers keep: a ReLU's result, and float16 sums.
+    """`as_pytorch` also allows float16 sums, which may overflow as they do in PyTorch's layers.
 
-    A function's caller may overwrite the first, and the second may overflow. With the call's
-    `numbers`, nobody overwrites a leaky ReLU's result either.
+    With the call's `numbers` it may keep a plain or leaky ReLU's result, which nobody overwrites.
     """
     widens = not problem.wide and any(each.dtype in WIDE_TYPES for each in layouts)
     alone = any(node.op.stands_alone for node in problem.nodes)
     if widens or alone or problem.dtype in COMPLEX_TYPES or any(0 in a for a in problem.shapes):
         return ()
     kept = []
-    if as_pytorch and _result_tells_slope(problem, numbers):
+    if numbers is not None and _result_tells_slope(problem, numbers):
         kept.append(Kept(len(problem.nodes), "result", True, problem.dtype))
         problem = with_known_result(problem, _UNKNOWN.slot)
     parts, reached = sections(problem.nodes), problem.dependents(wanted)
@@ -124,7 +123,7 @@ def _result_tells_slope(problem: Problem, numbers: Sequence[float]) -> bool:
     if not problem.nodes:
         return False
     op, (_, *settings) = problem.nodes[-1]
-    slopes = [numbers[each.slot] for each in settings if type(each) is Number and numbers]
+    slopes = [numbers[each.slot] for each in settings if type(each) is Number]
     before = problem.nodes[-2:][0].op
     keeps_sign = op is relu or (op is leaky_relu and min(slopes, default=0) > 0)
     return keeps_sign and (before.pointwise or isinstance(before, Convolution))

@@ -31,7 +31,7 @@ class Needs(NamedTuple):
         checker, _ = checked(form.call, arrays, hint)
         problem, slots = checker.problem(), checker.arguments.arrays
         wanted = {slot for slot, each in enumerate(slots) if each.source.requires_grad}
-        numbers = () if may_change else checker.numbers()
+        numbers = None if may_change else checker.numbers()
         kept = kept_of(problem, [each.layout() for each in slots], wanted, True, numbers)
         unread = unread_slots(problem, wanted, kept)
         read = {id(each.source) for slot, each in enumerate(slots) if slot not in unread}

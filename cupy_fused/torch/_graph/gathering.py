@@ -16,7 +16,7 @@ from .effects import Effects
 from .hoisting import hoist
 from .outline import Join, Outline, Part
 from .region import Form, Region, inputs_of
-from .values import added, bytes_of, is_on_a_card, storages_in, value_of
+from .values import added, bytes_of, is_on_a_card, name_of, storages_in, value_of
 from .views import part_of
 from .warming import Warmer
 
@@ -44,7 +44,9 @@ def add_pending(recipe: Recipe, region: Region, effects: Effects) -> fx.Node:
     staged = sum(bytes_of(value_of(each)) for each in region.staged)
     node.meta |= {"form": Form.of(recipe), "staged_bytes": staged, "parts": [None] * len(inputs)}
     if value_of(last).requires_grad:
-        values, may_change = [*map(value_of, inputs)], effects.may_change_after(last, last)
+        # PyTorch saves a ReLU's own result too, but not a copy of it.
+        may_change = name_of(last) != "relu" and effects.may_change_after(last, last)
+        values = [*map(value_of, inputs)]
         node.meta["needs"] = Needs.of(node.meta["form"], values, value_of(last), may_change)
     effects.writes[node] = storages_in([value_of(each.node) for each in recipe.statistics])
     return node
