@@ -170,7 +170,11 @@ def gradients_through(
         own: list[Any] = [None if each is None else each.view_as(each) for each in arrays]
         result = compute(own)
     wanted = [each for each, needs in zip(own, needed, strict=True) if needs]
-    found = iter(torch.autograd.grad(result, wanted, upstream, create_graph=differentiable))
+    if result.requires_grad:
+        settings = {"create_graph": differentiable, "materialize_grads": True}
+        found = iter(torch.autograd.grad(result, wanted, upstream, **settings))
+    else:  # Here a step such as `sign` is made of conditions, which have no gradients.
+        found = map(torch.zeros_like, wanted)
     return [next(found) if needs else None for needs in needed]
 
 
@@ -295,10 +299,13 @@ class Fused(torch.autograd.Function):
             context.others = [None if isinstance(each, torch.Tensor) else each for each in saved]
             saved = [each if isinstance(each, torch.Tensor) else None for each in saved]
         context.save_for_backward(*saved, *signature.sources[first:])
+        context.set_materialize_grads(False)
         return result
 
     @staticmethod
-    def backward(context: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(context: Any, upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if upstream is None:
+            return (None,) * len(context.needs_input_grad)
         call, uses, _, all_tensors, term, residual, kinds, *_ = context.recording
         saved = context.saved_tensors
         arrays, kept = saved[: len(uses)], [*zip(kinds, saved[len(uses) :], strict=True)]

@@ -86,10 +86,13 @@ class _Recorded(torch.autograd.Function):
     def forward(context: Any, trainer: Trainer, made: list[Tensor], *given: Tensor) -> Tensor:
         context.trainer = trainer
         context.save_for_backward(*trainer.saved(given, made))
+        context.set_materialize_grads(False)
         return made[0]
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if upstream is None:
+            return (None,) * len(context.needs_input_grad)
         trainer, saved = context.trainer, context.saved_tensors
         if is_beyond_kernels(upstream) or is_subclass(upstream):
             return None, None, *trainer.pytorch_gradients(saved, upstream)
