@@ -418,7 +418,11 @@ def test_a_residual_adds_its_gradient_within_the_call(path):
     ours, plain = twins(Net(lambda self, x: x + self.conv(self.bn(x).relu())))
     compare_training(ours.to(path.device), plain, data(*IMAGES), path.device)
     y = ours(data(*IMAGES).to(path.device).requires_grad_())
-    assert y.grad_fn.recording.residual is not None
+    if path.place == "gpu":
+        course = y.grad_fn.trainer.course
+        assert course.needs[-1].term is not None and course.passed is None
+    else:
+        assert y.grad_fn.recording.residual is not None
 
 
 def test_training_a_residual_block(public_path):

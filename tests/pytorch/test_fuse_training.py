@@ -229,6 +229,56 @@ def test_a_frozen_part_gets_no_gradients_and_a_changed_weight_is_noticed(device)
         y.sum().backward()
 
 
+def gradients_of_both(function, loss, device):
+    outcomes = []
+    for model in twins(Net(function).to(device)):
+        torch.manual_seed(1)
+        loss(model, data(2, 4, 5, 6).to(device).requires_grad_()).backward()
+        outcomes.append([each.grad for each in model.parameters()])
+    return outcomes
+
+
+def test_a_maximum_with_indices_gives_a_ties_gradient_to_one_element(device):
+    def function(self, x):
+        y = self.conv(x)
+        ties = y - y.detach()
+        return ties.max(1).values.sum() + F.adaptive_max_pool2d(ties, 1).sum()
+
+    assert_same(*gradients_of_both(function, lambda model, x: model(x), device))
+
+
+def test_a_copy_of_a_relus_result_may_be_overwritten(device):
+    def loss(model, x):
+        return model(x).mul_(2).sum()
+
+    assert_same(*gradients_of_both(lambda self, x: self.conv(x).relu().clone(), loss, device))
+
+
+def test_a_penalty_through_a_step_without_a_slope(device):
+    def function(self, x):
+        return self.other(self.conv(x).sign()) * x
+
+    assert_same(*gradients_of_both(function, penalised, device))
+
+
+class Stop(torch.autograd.Function):
+    forward = staticmethod(lambda _, y: y.clone())
+    backward = staticmethod(lambda *_: None)
+
+
+def test_no_gradient_of_the_result_means_none_of_the_parameters(device):
+    def loss(model, x):
+        return Stop.apply(model(x)).sum()
+
+    def function(self, x):
+        """Stored statistics keep the first layer out of the series."""
+        return self.other(
+            F.batch_norm(self.conv(x), self.bn.running_mean, self.bn.running_var, self.bn.weight)
+        )
+
+    assert_same(*gradients_of_both(function, loss, device))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16], ids=str)
 def test_200_steps_follow_eagers_losses(dtype):
