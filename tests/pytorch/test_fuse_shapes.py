@@ -212,14 +212,14 @@ def test_a_compiler_keeps_what_it_fuses_with_its_neighbours(monkeypatch):
     assert made(compiled) == ["conv2d", "conv2d"]
 
 
-def test_recorded_ones_are_left_to_autograd():
+def test_a_recorded_maximum_with_indices_is_left_to_autograd():
     """Unlike `amax`, `max` gives a tie's gradient to one element."""
     model = Net(
         lambda self, x: F.max_pool2d(self.conv(x).clamp(max=0), 2).max(1).values + x[0, 0, 0, 0]
     )
     ours, plain = twins(model)
     compare_training(ours, plain, data(*IMAGES))
-    assert made(ours) == ["conv2d + clamp"]
+    assert made(ours) == ["conv2d + clamp", "max_pool2d"]
 
 
 @torch.no_grad()

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from series_drivers import GraphDriver, NumPyDriver
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from twins import Net, assert_same, compare_training, data, twins
+from twins import Net, Residual, assert_same, compare_training, data, twins
 
 from cupy_fused._plan.backward import keeping
+from cupy_fused._runtime.execute import plan_of
 from cupy_fused.torch import backend
-from cupy_fused.torch._graph import launcher, private, training
+from cupy_fused.torch._graph import launcher, private, training, warming
 
 
 class Block(nn.Module):
@@ -96,6 +97,23 @@ def test_the_kernels_read_what_the_forward_pass_has_kept(name, monkeypatch, own_
     names = [each.kernel.name for each in driver.started]
     # The group norm follows a convolution that is cheap to compute again.
     assert names.count("norm_finalize") == {"residual": 5, "branches": 2}[name]
+
+
+def test_a_layer_outside_a_series_finds_its_kernels_compiled(monkeypatch, own_plans):
+    driver, stages = emulating(monkeypatch, "direct"), []
+    monkeypatch.setattr(driver, "_emulates", False)
+
+    def warm(own, arguments, _):
+        for each in own._calls(own._sizes(arguments)):
+            stages.extend(plan_of(each, driver._card).stages)
+
+    monkeypatch.setattr(warming.Warmer, "warm", warm)
+    model = Residual().eval()
+    model.conv = nn.Conv2d(4, 4, 5, padding=2)
+    y = twins(model)[0](data(2, 4, 5, 6).requires_grad_())
+    y.backward(torch.ones_like(y))
+    assert y.grad_fn.recording.kept
+    assert {each.kernel for each in driver.started} <= {each.kernel for each in stages}
 
 
 class Wide(nn.Module):

@@ -28,7 +28,7 @@ class Program:
         rewriting = find_regions(graph, inputs, applies=True, gathers=True)
         self._summary = rewriting.summary
         self._replayable = Replayable.of(rewriting.effects)
-        self._warmer, self._is_whole = Warmer(graph), private.is_whole_forward(captured)
+        self._warmer, self._is_whole = Warmer(graph, keeps=True), private.is_whole_forward(captured)
 
         def emit(recipe: Recipe, region: Region) -> fx.Node:
             if is_direct(recipe, region):

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from ..._plan.backward.keeping import kept_of
+from ..._problem.problem import Problem
 from ..._runtime import Prepared
 from ..._runtime.ahead import compile_ahead
 from ..._runtime.rehearsal import Rehearsal
 from ..._runtime.series import Member
 from .. import _operator
+from .._recipe import last_term
 from .._record import Record, running
 from .arranging import Dense, arrange, prepare, shared_memory
 from .course import Course
@@ -60,7 +63,9 @@ class Rehearsed(BaseException):
 class Warmer:
     """It keeps neither fake tensors nor real ones. A wrong guess costs only time."""
 
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, keeps: bool = False) -> None:
+        """If it `keeps`, a region outside a series is a public call, and not an operator."""
+        self._keeps = keeps
         values = map(value_of, graph.find_nodes(op="placeholder"))
         self._symbols = {
             place: value.node.expr
@@ -129,9 +134,10 @@ class Warmer:
                 prepared = prepare(work, given)
                 assert prepared.result is not None
                 strides[results[0]] = prepared.result.strides
-                if prepared.has_work:
+                if prepared.has_work and records:
+                    yield from _recorded(work, given, prepared, self._keeps)
+                elif prepared.has_work:
                     yield prepared
-                    yield from _gradients(work, given, prepared) if records else ()
             else:
                 members, leaving = _members_of(work, given, fill)
                 strides.update(zip(results, (each.strides for each in leaving), strict=False))
@@ -201,10 +207,24 @@ def _sketches(given: Any) -> Any:
     return _sketch(value) if is_known or is_ordinary(value) else None
 
 
-def _gradients(form: Form, given: Sequence[Any], forward: Prepared) -> Iterator[Prepared]:
-    """For a gradient that is laid out as the result."""
+def _recorded(form: Form, given: Sequence[Any], forward: Prepared, keeps: bool) -> list[Prepared]:
+    """Both passes, for a gradient that is laid out as the result."""
     if not all(isinstance(each, Tensor) for each in given):
-        return
+        return [forward]
     arrays, upstream = [given[place] for place in form.arrays], forward.allocate()[0]
-    if wanted := [index for index, each in enumerate(arrays) if each.requires_grad]:
-        yield form.call.prepare_gradients(arrays, upstream, wanted)[0]
+    wanted = [index for index, each in enumerate(arrays) if each.requires_grad]
+    terms, term = [], last_term(form.tree)
+    result = upstream.shape, upstream.dtype
+    if term is not None and term in wanted and (arrays[term].shape, arrays[term].dtype) == result:
+        wanted.remove(term)
+        terms = [upstream] * (keeps and arrays[term] is arrays[0])
+    assert isinstance(forward.problem, Problem)
+    slots = {slot for slot, index in enumerate(forward.slots) if given[index].requires_grad}
+    kinds = kept_of(forward.problem, forward.layouts, slots) if keeps else ()
+    layouts = (Dense.of(forward.layout_of(each)) for each in kinds)
+    made = (upstream.new_empty_strided(*each[:2], dtype=each.dtype) for each in layouts)
+    calls = [forward.keeping(kinds, len(given))]
+    if wanted:
+        kept = [*zip(kinds, made, strict=True)]
+        calls.append(form.call.prepare_gradients(arrays, upstream, wanted, kept, terms)[0])
+    return calls
