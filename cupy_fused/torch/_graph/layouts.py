@@ -67,7 +67,9 @@ def has_doubtful_strides(node: fx.Node) -> bool:
 
 def _keeps_layout(node: fx.Node) -> bool:
     """Whether it is a `cat` of PyTorch's, whose result has the layout that its pieces share."""
-    values = [value_of(node), *inputs_values(node)] if node.target in CATS else [None]
+    if node.target not in CATS:
+        return False
+    values = value_of(node), *inputs_values(node)
     return not node.kwargs.get("out") and all(is_ordinary(a) and a.ndim in (4, 5) for a in values)
 
 
