@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from series_drivers import GraphDriver, NumPyDriver
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from twins import Net, assert_same, compare_training, data, twins
+from twins import Net, Residual, assert_same, compare_training, data, twins
 
 from cupy_fused._plan.backward import keeping
+from cupy_fused._runtime.execute import plan_of
 from cupy_fused.torch import backend
-from cupy_fused.torch._graph import launcher, private, training
+from cupy_fused.torch._graph import launcher, private, training, warming
 
 
 class Block(nn.Module):
@@ -96,6 +97,23 @@ def test_the_kernels_read_what_the_forward_pass_has_kept(name, monkeypatch, own_
     names = [each.kernel.name for each in driver.started]
     # The group norm follows a convolution that is cheap to compute again.
     assert names.count("norm_finalize") == {"residual": 5, "branches": 2}[name]
+
+
+def test_a_layer_outside_a_series_finds_its_kernels_compiled(monkeypatch, own_plans):
+    driver, stages = emulating(monkeypatch, "direct"), []
+    monkeypatch.setattr(driver, "_emulates", False)
+
+    def warm(own, arguments, _):
+        for each in own._calls(own._sizes(arguments)):
+            stages.extend(plan_of(each, driver._card).stages)
+
+    monkeypatch.setattr(warming.Warmer, "warm", warm)
+    model = Residual().eval()
+    model.conv = nn.Conv2d(4, 4, 5, padding=2)
+    y = twins(model)[0](data(2, 4, 5, 6).requires_grad_())
+    y.backward(torch.ones_like(y))
+    assert y.grad_fn.recording.kept
+    assert {each.kernel for each in driver.started} <= {each.kernel for each in stages}
 
 
 class Wide(nn.Module):
@@ -227,6 +245,56 @@ def test_a_frozen_part_gets_no_gradients_and_a_changed_weight_is_noticed(device)
         model[1].first.weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def gradients_of_both(function, loss, device):
+    outcomes = []
+    for model in twins(Net(function).to(device)):
+        torch.manual_seed(1)
+        loss(model, data(2, 4, 5, 6).to(device).requires_grad_()).backward()
+        outcomes.append([each.grad for each in model.parameters()])
+    return outcomes
+
+
+def test_a_maximum_with_indices_gives_a_ties_gradient_to_one_element(device):
+    def function(self, x):
+        y = self.conv(x)
+        ties = y - y.detach()
+        return ties.max(1).values.sum() + F.adaptive_max_pool2d(ties, 1).sum()
+
+    assert_same(*gradients_of_both(function, lambda model, x: model(x), device))
+
+
+def test_a_copy_of_a_relus_result_may_be_overwritten(device):
+    def loss(model, x):
+        return model(x).mul_(2).sum()
+
+    assert_same(*gradients_of_both(lambda self, x: self.conv(x).relu().clone(), loss, device))
+
+
+def test_a_penalty_through_a_step_without_a_slope(device):
+    def function(self, x):
+        return self.other(self.conv(x).sign()) * x
+
+    assert_same(*gradients_of_both(function, penalised, device))
+
+
+class Stop(torch.autograd.Function):
+    forward = staticmethod(lambda _, y: y.clone())
+    backward = staticmethod(lambda *_: None)
+
+
+def test_no_gradient_of_the_result_means_none_of_the_parameters(device):
+    def loss(model, x):
+        return Stop.apply(model(x)).sum()
+
+    def function(self, x):
+        """Stored statistics keep the first layer out of the series."""
+        return self.other(
+            F.batch_norm(self.conv(x), self.bn.running_mean, self.bn.running_var, self.bn.weight)
+        )
+
+    assert_same(*gradients_of_both(function, loss, device))
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from ..._runtime.rehearsal import Rehearsal
 from ..._runtime.series import Member
 from .. import _operator
 from .._autograd import kept_by
+from .._recipe import last_term
 from .._record import Record, running
 from .arranging import Dense, arrange, prepare, shared_memory
 from .course import Course
@@ -62,7 +63,7 @@ class Warmer:
     """It keeps neither fake tensors nor real ones. A wrong guess costs only time."""
 
     def __init__(self, graph: fx.Graph, keeps: bool) -> None:
-        """A recorded region `keeps` values for its gradients, unless it is an operator."""
+        """If it `keeps`, a region outside a series is a public call, and not an operator."""
         self._keeps = keeps
         values = map(value_of, graph.find_nodes(op="placeholder"))
         self._symbols = {
@@ -132,10 +133,10 @@ class Warmer:
                 prepared = prepare(work, given)
                 assert prepared.result is not None
                 strides[results[0]] = prepared.result.strides
-                if prepared.has_work:
-                    yield from (
-                        _passes(work, given, prepared, self._keeps) if records else [prepared]
-                    )
+                if prepared.has_work and records:
+                    yield from _recorded(work, given, prepared, self._keeps)
+                elif prepared.has_work:
+                    yield prepared
             else:
                 members, leaving = _members_of(work, given, fill)
                 strides.update(zip(results, (each.strides for each in leaving), strict=False))
@@ -205,15 +206,20 @@ def _sketches(given: Any) -> Any:
     return _sketch(value) if is_known or is_ordinary(value) else None
 
 
-def _passes(form: Form, given: Sequence[Any], forward: Prepared, keeps: bool) -> list[Prepared]:
-    """Forward, and backward for a gradient that is laid out as the result."""
+def _recorded(form: Form, given: Sequence[Any], forward: Prepared, keeps: bool) -> list[Prepared]:
+    """Both passes, for a gradient that is laid out as the result."""
     if not all(isinstance(each, Tensor) for each in given):
         return [forward]
     arrays, upstream = [given[place] for place in form.arrays], forward.allocate()[0]
     wanted = [index for index, each in enumerate(arrays) if each.requires_grad]
-    if not wanted:
-        return [forward]
+    terms, term = [], last_term(form.tree)
+    result = upstream.shape, upstream.dtype
+    if term is not None and term in wanted and (arrays[term].shape, arrays[term].dtype) == result:
+        wanted.remove(term)
+        terms = [upstream] * (keeps and arrays[term] is arrays[0])
     kinds = kept_by(forward, lambda index: given[index].requires_grad) if keeps else ()
-    kept = [(each, forward.allocator_of(each)()[0]) for each in kinds]
-    backward, _ = form.call.prepare_gradients(arrays, upstream, wanted, kept)
-    return [forward.keeping(kinds, len(given)), backward]
+    calls = [forward.keeping(kinds, len(given))]
+    if wanted:
+        kept = [(each, forward.allocator_of(each)()[0]) for each in kinds]
+        calls.append(form.call.prepare_gradients(arrays, upstream, wanted, kept, terms)[0])
+    return calls
