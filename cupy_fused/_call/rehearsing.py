@@ -50,7 +50,10 @@ def enlist_batches(
                 dtype, shape = arguments[2]
                 arguments[2] = dtype, (size, *shape[1:])
         try:
-            enlist(rehearsal, check(out, arguments, Checker(signature, x)), signature)
+            call = check(out, arguments, Checker(signature, x))
+            if call.recorded and not filters:
+                call = call.library.as_recorded(call, signature)
+            enlist(rehearsal, call, signature)
         except ValueError as error:
             raise ValueError(f"with a batch of {size} along the first axis: {error}") from None
 

@@ -143,6 +143,10 @@ class Library(ABC):
         """Runs a prepared call on tracked arrays."""
         raise NotImplementedError
 
+    def as_recorded(self, prepared: Any, signature: Any) -> Any:
+        """The call that `record` would run."""
+        raise NotImplementedError
+
     def mark_written(self, source: Any) -> None:
         """Tells the library that an array changed behind its back."""
         return None

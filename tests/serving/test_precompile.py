@@ -59,6 +59,11 @@ def block(function, n, **more):
     function(cf.batch_norm_relu_conv1d_residual, torch.ones(n, 8, 50), *arrays, **more)
 
 
+def recorded(function, n, **more):
+    weight = torch.ones(32, 32, 5, requires_grad=True)
+    function(cf.conv1d, torch.ones(n, 32, 300), weight, post=[cf.GroupNorm(2), "silu"], **more)
+
+
 def sliced_norm(function, n, **more):
     x = torch.ones(n, 4, 2000)[:, :, 1::2]
     function(cf.layer_norm, x, 1000, out=torch.ones(4, n, 1000).transpose(0, 1), **more)
@@ -84,7 +89,15 @@ def called(function, *args, **kwargs):
 
 @pytest.mark.parametrize(
     "call",
-    [convolution, block, sliced_norm, filter_in_place, filter_onto_a_shifted_view, resampling],
+    [
+        convolution,
+        block,
+        recorded,
+        sliced_norm,
+        filter_in_place,
+        filter_onto_a_shifted_view,
+        resampling,
+    ],
 )
 def test_exactly_the_kernels_of_each_batch_are_compiled(driver, call):
     sizes = [1, 2, 5, 150]
