@@ -162,7 +162,9 @@ def test_huge_convolution_and_its_gradients(kernel_conv_path):
     settings = {"padding": 1, "groups": groups, "padding_mode": mode}
     names = check_periodic(path, conv, x.half(), weight, bias, axis=2, **settings)
     assert f"conv_{FAMILIES[core]}" in names
-    assert ("grad_weight_tiled" if groups == 1 else "grad_weight_direct") in names
+    # On a card the precision is TF32, which Hopper has a kernel of its own for.
+    dense = "staged" if (path.place, core) == ("gpu", "wgmma") else "tiled"
+    assert f"grad_weight_{dense if groups == 1 else 'direct'}" in names
 
 
 @pytest.mark.parametrize(

@@ -101,8 +101,10 @@ def test_any_tiling_on_a_card(gpu_path, eagerly, choose, seed):
     groups = settings.get("groups", 1)
     conv, x, *arrays = layer(gpu_path, shape, channels, taps, groups, name == "transposed")
     x = channels_last(x) if last else x
-    first = check(conv, x, *arrays, **settings, post=["relu", step])
-    assert torch.equal(first, check(conv, x, *arrays, **settings, post=["relu", step]))
+    # The minimum of a ReLU would be zero nearly everywhere.
+    post = ["tanh" if getattr(step, "kind", None) == "min" else "relu", step]
+    first = check(conv, x, *arrays, **settings, post=post)
+    assert torch.equal(first, check(conv, x, *arrays, **settings, post=post))
 
 
 def test_a_cheap_convolution_before_a_norm_is_computed_twice(hopper_path, eagerly):

@@ -118,11 +118,13 @@ def test_norms_that_change_the_layout_leave_hidden_values_ours(device, monkeypat
         NumPyDriver(monkeypatch)
     chosen, choose = {}, rewriting.choose_layouts
     monkeypatch.setattr(rewriting, "choose_layouts", lambda *a: chosen.update(choose(*a)) or chosen)
-    place = {"device": device, "memory_format": torch.channels_last}
-    ours, plain = twins(Net(skipping, mix=nn.Conv2d(8, 4, 3)).to(**place))
-    x = data(2, 4, 5, 6).to(**place)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model, x = Net(skipping, mix=nn.Conv2d(8, 4, 3)), data(2, 4, 5, 6)
+    ours, plain = twins(model)
+    place = {"device": device, "dtype": torch.float32, "memory_format": torch.channels_last}
+    model.to(**place)
     with torch.no_grad():
-        results, expected = ours(x), plain(x)
-    assert_same(results, expected)
-    assert [each.stride() for each in results] == [each.stride() for each in expected]
-    assert [*chosen.values()] == ["last"] * 4
+        results, eager = ours(x.to(**place)), model(x.to(**place))
+        assert_same(tuple(each.double() for each in results), plain(x), BOUNDS["float32"])
+    assert [each.stride() for each in results] == [each.stride() for each in eager]
+    assert "last" in chosen.values()

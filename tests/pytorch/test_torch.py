@@ -157,15 +157,17 @@ def test_autocast(public_path, compiled):
 def test_activation_checkpointing(public_path, reentrant):
     direct = arguments_of(public_path)
     again = [each.detach().clone().requires_grad_(each.requires_grad) for each in direct]
-    block(*direct).square().sum().backward()
     result = checkpoint(lambda x: block(x, *again[1:]), again[0], use_reentrant=reentrant)
-    result.square().sum().backward()
+    upstream = torch.randn_like(result)
+    block(*direct).backward(upstream)
+    result.backward(upstream)
     assert all(torch.equal(a.grad, b.grad) for a, b in zip(direct[:5], again[:5], strict=True))
 
 
 def test_inference_mode(public_path):
     arguments = arguments_of(public_path)
-    expected = block(*arguments)
+    with torch.no_grad():
+        expected = block(*arguments)
     with torch.inference_mode():
         result = block(*arguments)
     assert result.is_inference() and torch.equal(result, expected)

@@ -92,7 +92,7 @@ def _background(x: Any, axis: Any, padtype: str, pre: Steps, is_wide: bool) -> A
     if is_probe:  # Only the layout matters.
         return x[(slice(None),) * axis + (slice(1),)] * 1.0
     is_wide = is_wide or own in WIDE_TYPES or is_integer_type(own)
-    dtype = (COMPLEX_TYPES if own in COMPLEX_TYPES else ("float32", "float64"))[is_wide]
+    dtype = (COMPLEX_TYPES if own in COMPLEX_TYPES else ("float32", "float64"))[int(is_wide)]
     torch: Any = sys.modules.get("torch")
     is_tensor = isinstance(x, getattr(torch, "Tensor", ()))
     # The mean of two middles is taken in their own type, unless they are integers.
