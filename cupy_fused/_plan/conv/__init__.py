@@ -1,1 +1,1 @@
-"""Plans of convolutions: passes, the three kernels, and the cost model that picks among them."""
+"""Plans of convolutions: passes, the four kernels, and the cost model that picks among them."""

@@ -35,7 +35,7 @@ _SETTINGS = {
     # A counter in a module would else take a capture for each of its values.
     "allow_unspec_int_on_nn_module": True,
     "use_numpy_random_stream": True,
-    # Each region is an autograd node of its own, so DDP's reductions overlap as they are.
+    # A series is an autograd node of a few layers, so DDP's reductions overlap as they are.
     "optimize_ddp": False,
     "suppress_errors": False,
     "run_gc_after_compile": False,
