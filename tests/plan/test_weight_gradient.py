@@ -113,6 +113,11 @@ def test_panels_past_each_edge(kernel_path, use, tile):
     check_weight(*arrays, last=True, stride=(1, 2), padding=(1, 2), dilation=(2, 1))
 
 
+def test_each_slot_of_the_copy_engine_serves_several_slabs(kernel_path, use):
+    use("copied")
+    check_weight(*layer(kernel_path, (3, 8, 3000), 8, (1,), dtype=torch.bfloat16), last=True)
+
+
 def test_a_pass_prepares_a_factor_for_the_copy_engine(kernel_path, use):
     use("copied")
     arrays = layer(kernel_path, (2, 16, 3, 4, 5), 24, (2, 3, 2), transposed=True, dtype=torch.half)
@@ -147,10 +152,10 @@ def test_only_the_taps_that_meet_a_nan_get_it(kernel_path, use, family):
     groups = 8 if family == "depthwise" else 4
     x, upstream = (
         channels_last(kernel_path.random(3, 8, *sizes, dtype=torch.bfloat16))
-        for sizes in ((7, 10), (3, 4))
+        for sizes in ((7, 12), (3, 5))
     )
-    x[2, 4, 6, 8] = x[0, 0, 0, 0] = x[1, 6, 3, 8] = torch.nan
-    x[:, 2, :, 9] = torch.inf  # Which the stride never reaches.
+    x[2, 4, 6, 10] = x[0, 0, 0, 0] = x[1, 6, 3, 10] = torch.nan
+    x[:, 2, :, 11] = torch.inf  # Which the stride never reaches.
     upstream[0, 7, 0, 0] = torch.nan
     size = 8, 8 // groups, 3, 3
     gradient = cf.grad.conv2d_weight(x, size, upstream, 2, groups=groups)
