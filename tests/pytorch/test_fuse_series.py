@@ -128,3 +128,5 @@ def test_norms_that_change_the_layout_leave_hidden_values_ours(device, monkeypat
         assert_same(tuple(each.double() for each in results), plain(x), BOUNDS["float32"])
     assert [each.stride() for each in results] == [each.stride() for each in eager]
     assert "last" in chosen.values()
+    if device == "cpu":
+        assert [*chosen.values()] == ["last"] * 4
