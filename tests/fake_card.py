@@ -253,7 +253,7 @@ class FakeDriver(FakeCard):
             return self.status or 1
         kernel = self._kernels[(function >> 40) - 1]
         arguments = ctypes.string_at(parameters[0], kernel.argument_layout.size)
-        if early and not kernel.waits_by_itself:
+        if early and not kernel.starts_early:
             return 1
         how = config.shared_bytes, bool(cooperative), config.stream or 0
         launch = Started(kernel, blocks, threads, *how, arguments, cluster or 1)

@@ -24,6 +24,12 @@ FAULTS = {
     "dropped group offset": Fault(
         "cuda_src/conv/tiled/stage.cuh", "return tile.group * channels + ", "return ", "conv"
     ),
+    "phases that share their moments": Fault(
+        "cuda_src/conv/phases.cuh", "+ phase.number :", ":", "phases"
+    ),
+    "junk in a gradient's sums": Fault(
+        "cuda_src/conv/patch.cuh", "if (is_output) {", "{", "carried_sums"
+    ),
     "halo one short": Fault(
         "cupy_fused/_plan/conv/tiled.py", "+ cutting.halo\n", "+ cutting.halo - 1\n", "conv"
     ),

@@ -71,6 +71,28 @@ struct LaneGroup {
     return moments(pivoted, counted);
   }
 
+  // That of own_set(). While a lane holds several terms, it hands half of them over at each
+  // exchange.
+  template <int kTerms, int kDistance = kSpacing>
+  static DEVICE Real sum(const Real (&terms)[kTerms]) {
+    if constexpr (kDistance == kLanes * kSpacing) {
+      return terms[0];
+    } else if constexpr (kTerms == 1) {
+      const Real total[1] = {terms[0] + ptx::shuffle_xor(terms[0], kDistance)};
+      return sum<1, kDistance * 2>(total);
+    } else {
+      const bool upper = ptx::lane_index() & kDistance;
+      Real halved[kTerms / 2];
+#pragma unroll
+      for (int i = 0; i < kTerms / 2; ++i) {
+        const Real kept = upper ? terms[2 * i + 1] : terms[2 * i];
+        const Real given = upper ? terms[2 * i] : terms[2 * i + 1];
+        halved[i] = kept + ptx::shuffle_xor(given, kDistance);
+      }
+      return sum<kTerms / 2, kDistance * 2>(halved);
+    }
+  }
+
  private:
   template <bool kCentred, int kCount>
   static DEVICE Moments moments_in(const Real (&units)[kSets], const Real (&values)[kSets][kCount],
@@ -139,27 +161,6 @@ struct LaneGroup {
       const Real lower = own<kStart, 2 * kStep>(terms);
       const Real upper = own<kStart + kStep, 2 * kStep>(terms);
       return ptx::lane_index() & kStep * kSpacing ? upper : lower;
-    }
-  }
-
-  // While a lane holds several terms, it hands half of them over at each exchange.
-  template <int kTerms, int kDistance = kSpacing>
-  static DEVICE Real sum(const Real (&terms)[kTerms]) {
-    if constexpr (kDistance == kLanes * kSpacing) {
-      return terms[0];
-    } else if constexpr (kTerms == 1) {
-      const Real total[1] = {terms[0] + ptx::shuffle_xor(terms[0], kDistance)};
-      return sum<1, kDistance * 2>(total);
-    } else {
-      const bool upper = ptx::lane_index() & kDistance;
-      Real halved[kTerms / 2];
-#pragma unroll
-      for (int i = 0; i < kTerms / 2; ++i) {
-        const Real kept = upper ? terms[2 * i + 1] : terms[2 * i];
-        const Real given = upper ? terms[2 * i] : terms[2 * i + 1];
-        halved[i] = kept + ptx::shuffle_xor(given, kDistance);
-      }
-      return sum<kTerms / 2, kDistance * 2>(halved);
     }
   }
 };

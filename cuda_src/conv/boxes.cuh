@@ -28,6 +28,7 @@ struct Region {
   Index first_channel;
   int channels;
   Point origin;
+  Phase phase;
 };
 
 // A thread's share of one move: kPositions runs in each of kLines lines, where a line is a plane of
@@ -173,7 +174,7 @@ DEVICE void store_box(const Stores& move, const Geometry& geometry, const Sink<C
   for (int p = 0; p < kPositions; ++p) {
     const auto [row, column] = move.box.row_pitch.split(move.position(p));
     const Point point = {0, region.origin.y + row, region.origin.x + column};
-    inners[p] = output_inner(geometry, point);
+    inners[p] = output_inner(geometry, point, region.phase);
     in_plane[p] = move.has(p) && point.y < geometry.height.output_size &&
                   point.x < geometry.width.output_size;
   }

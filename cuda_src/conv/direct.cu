@@ -8,6 +8,7 @@
 template <class Config>
 struct Args {
   Geometry geometry;
+  Phases phases;
   Source x;
   Filter filter;
   typename Config::Pre pre;
@@ -60,6 +61,7 @@ struct Assignment {
   Index group;
   Index position_block;
   Index channel;  // Within the group.
+  Phase phase;
 };
 
 template <class Config>
@@ -81,7 +83,8 @@ DEVICE void add_tap(const Args<Config>& args, const Assignment& own,
   }
   const Input* sample = static_cast<const Input*>(args.x.data) + own.sample * args.x.sample_stride;
   const Weight* filter = static_cast<const Weight*>(args.filter.data) +
-                         own.group * args.filter.group_stride + tap_offset(args.filter, tap);
+                         own.group * args.filter.group_stride +
+                         tap_offset(args.filter, tap, own.phase);
 
   for (Index in = 0; in < geometry.in_channels; ++in) {
     const Index channel = own.group * geometry.in_channels + in;
@@ -106,14 +109,15 @@ DEVICE void add_tap(const Args<Config>& args, const Assignment& own,
 template <class Config>
 DEVICE void run(const Args<Config>& args) {
   const Geometry& geometry = args.geometry;
-  const Index warp = Index(ptx::block_index()) * (Config::kThreads / 32) + ptx::warp_index();
+  Index warp = Index(ptx::block_index()) * (Config::kThreads / 32) + ptx::warp_index();
+  const Phase phase = args.phases.template take<Config>(warp);
   const auto [stretch, channel_block] = args.channel_blocks.split(warp);
   const auto [sample_group, position_block] = args.position_blocks.split(stretch);
   const auto [sample, group] = args.groups.split(sample_group);
   if (sample >= geometry.samples) {
     return;
   }
-  const Assignment own = {sample, group, position_block, channel_block * Config::kChannels};
+  const Assignment own = {sample, group, position_block, channel_block * Config::kChannels, phase};
 
   Point outputs[Config::kPositions];
   Places<Config::kPositions> places;
@@ -124,7 +128,7 @@ DEVICE void run(const Args<Config>& args) {
     const auto [z, y] = args.output_height.split(row);
     outputs[p] = {z, y, x};
     places.sample[p] = sample;
-    places.inner[p] = output_inner(geometry, outputs[p]);
+    places.inner[p] = output_inner(geometry, outputs[p], phase);
     places.valid[p] = position < args.positions;
   }
 
@@ -146,7 +150,8 @@ DEVICE void run(const Args<Config>& args) {
     using Lanes = LaneGroup<32, 1, Config::kChannels>;
     const Moments moments = Lanes::moments(sums.total, places.valid);
     if (Lanes::leads() && channel + Lanes::own_set() < channel_end) {
-      args.sink.partials.at(sample, position_block, channel + Lanes::own_set()) = moments;
+      const Index part = args.phases.template part<Config>(position_block, phase);
+      args.sink.partials.at(sample, part, channel + Lanes::own_set()) = moments;
     }
   }
 }

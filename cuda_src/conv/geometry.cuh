@@ -1,8 +1,8 @@
 // One forward convolution in three dimensions. Lower ranks leave the leading axes at size 1, and a
-// transposed convolution arrives as one of these for each phase of its output.
+// transposed convolution arrives as one of these for each phase of its output; see phases.cuh.
 #pragma once
 
-#include "common/index.cuh"
+#include "conv/phases.cuh"
 
 enum Padding { kZeros, kReflect, kReplicate, kCircular, kSymmetric };
 
@@ -114,11 +114,12 @@ DEVICE InputPlace locate_input(const Geometry& geometry, Point point) {
   return {inside, offset, inside ? inner : 0};
 }
 
-DEVICE Index output_inner(const Geometry& geometry, Point point) {
-  return geometry.first_output + point.z * geometry.depth.output_step +
+DEVICE Index output_inner(const Geometry& geometry, Point point, const Phase& phase = {}) {
+  return geometry.first_output + phase.first_output + point.z * geometry.depth.output_step +
          point.y * geometry.height.output_step + point.x * geometry.width.output_step;
 }
 
-DEVICE Index tap_offset(const Filter& filter, Point tap) {
-  return tap.z * filter.depth_stride + tap.y * filter.height_stride + tap.x * filter.width_stride;
+DEVICE Index tap_offset(const Filter& filter, Point tap, const Phase& phase) {
+  const Index in_plane = tap.y * filter.height_stride + tap.x * filter.width_stride;
+  return phase.first_tap + tap.z * filter.depth_stride + in_plane;
 }

@@ -4,6 +4,7 @@
 template <class Config>
 struct Args {
   Geometry geometry;
+  Phases phases;
   Windows windows;
   Packing packing;
   ARG char* packed;
@@ -12,5 +13,5 @@ struct Args {
 template <class Config>
 DEVICE void run(const Args<Config>& args) {
   const Index index = Index(ptx::block_index()) * Config::kThreads + ptx::thread_index();
-  pack_chunk<Config>(args.packing, args.geometry, args.windows, 0, index, args.packed);
+  pack_chunk<Config>(args.packing, args.geometry, args.phases, args.windows, 0, index, args.packed);
 }

@@ -20,6 +20,11 @@ struct Partials {
     return reinterpret_cast<Real*>(data)[index(panel, part, channel)];
   }
 
+  // `which` is 0 for a sum of terms, and 1 for that of their products.
+  DEVICE Real& sum(Index panel, Index part, Index channel, int which) const {
+    return total(panel, part, channel + which * (channels / 2));
+  }
+
   DEVICE long long index(Index panel, Index part, Index channel) const {
     return (first_part + panel * panel_parts + part) * channels + channel;
   }
@@ -31,6 +36,15 @@ struct Sink {
   typename Config::Post post;
   Partials partials;
 };
+
+// With kSums, `post` has two further results: a term and its factor. The sums of the terms and of
+// their products go to the partials, as grad/sums.cu would give them.
+DEVICE void add_term(const Results<3>& results, bool is_output, Real& sum, Real& product) {
+  if (is_output) {
+    sum += results.value[1];
+    product += results.value[1] * results.value[2];
+  }
+}
 
 // The positions of a patch. Samples exist even where a position is not valid.
 template <int kPositions>
@@ -65,6 +79,13 @@ class PatchStore {
   // Leaves the finished values in `patch`.
   template <bool kStores = true>
   DEVICE void store(Real (&patch)[kChannels][kPositions]) const {
+    Real unused[2 * kChannels];
+    store<kStores>(patch, unused);
+  }
+
+  // With kSums it adds to the `totals` of each channel's terms, and then of their products.
+  template <bool kStores = true>
+  DEVICE void store(Real (&patch)[kChannels][kPositions], Real (&totals)[2 * kChannels]) const {
 #pragma unroll
     for (int p = 0; p < kPositions; ++p) {
 #pragma unroll
@@ -72,9 +93,12 @@ class PatchStore {
         Real run[kRun];
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          run[i] = patch[c + i][p];
+          const auto results = sink.post.results(patch[c + i][p], fetched[p][c / kRun], i);
+          run[i] = results.value[0];
+          if constexpr (Config::kSums) {
+            add_term(results, places.valid[p], totals[c + i], totals[kChannels + c + i]);
+          }
         }
-        sink.post.finish(fetched[p][c / kRun], run);
         if constexpr (kStores) {
           Output::store_if(places.valid[p] && exists(c), sink.out,
                            Output::address(sink.out, site(channel + c, p)), run);

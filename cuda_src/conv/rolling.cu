@@ -8,6 +8,7 @@
 template <class Config>
 struct Args {
   Geometry geometry;
+  Phases phases;
   Source x;
   Filter filter;
   typename Config::Pre pre;
@@ -53,8 +54,9 @@ DEVICE void load_weights(const Args<Config>& args, const Strip<Config>& strip,
   const int sheet = line / Config::kRowTaps;
   const Point tap = {sheet % Config::kDepthTaps, line % Config::kRowTaps,
                      term % Config::kColumnTaps};
-  const Weight* source = static_cast<const Weight*>(filter.data) +
-                         (sheet / Config::kDepthTaps * filter.in_stride + tap_offset(filter, tap));
+  const Weight* source =
+      static_cast<const Weight*>(filter.data) +
+      (sheet / Config::kDepthTaps * filter.in_stride + tap_offset(filter, tap, strip.phase));
   const int end = first < kAtOnce ? strip.block_channels : 0;
 
   Bits<sizeof(Weight)> raw[kRounds];
@@ -292,7 +294,7 @@ class StripTotals {
 template <class Config>
 DEVICE void run(const Args<Config>& args) {
   constexpr int kLast = Window<Config>::kSteps - 1;
-  const Strip<Config> strip(args.striping, args.geometry);
+  const Strip<Config> strip(args.striping, args.geometry, args.phases);
   Reader<Config> reader(args, strip);
   reader.request(0);
   typename Window<Config>::Weights weights;
@@ -307,6 +309,7 @@ DEVICE void run(const Args<Config>& args) {
     roll<false>(reader, weights, step, strip.rows, sums);
   }
   Moments moments[Config::kChannels] = {};
+  Real terms[2 * Config::kChannels] = {};
   StripTotals<Config> totals(args, strip);
 #pragma unroll 1
   for (int row = 0; row < strip.rows; ++row) {
@@ -314,7 +317,7 @@ DEVICE void run(const Args<Config>& args) {
     const PatchStore<Config, Config::kChannels, Config::kColumns> results(
         args.sink, places, strip.channel, strip.channel + Config::kChannels);
     roll<true>(reader, weights, row + kLast, strip.rows, sums);
-    results.template store<kKeepsResult<Config>>(sums[kLast]);
+    results.template store<kKeepsResult<Config>>(sums[kLast], terms);
     if constexpr (kScopeOf<Config> != kNothing) {
       totals.add(row, sums[kLast], places.valid);
     }
@@ -329,6 +332,13 @@ DEVICE void run(const Args<Config>& args) {
 #pragma unroll
     for (int c = 0; c < Config::kChannels; ++c) {
       args.sink.partials.at(strip.sample, strip.part, strip.channel + c) = moments[c];
+    }
+  }
+  if constexpr (Config::kSums) {
+#pragma unroll
+    for (int i = 0; i < 2 * Config::kChannels; ++i) {
+      const Index channel = strip.channel + i % Config::kChannels;
+      args.sink.partials.sum(strip.sample, strip.part, channel, i / Config::kChannels) = terms[i];
     }
   }
 }

@@ -9,6 +9,7 @@
 template <class Config>
 struct Args {
   Geometry geometry;
+  Phases phases;
   Source x;
   Filter filter;
   typename Config::Pre pre;
@@ -75,7 +76,7 @@ DEVICE void load_weights(const Args<Config>& args, const Region& results) {
     const Filter& filter = args.filter;
     shared_at<Real>(index * sizeof(Real)) = to_real(static_cast<const typename Config::Weight*>(
         filter.data)[group * filter.group_stride + out * filter.out_stride + in * filter.in_stride +
-                     tap_offset(filter, point)]);
+                     tap_offset(filter, point, results.phase)]);
   }
 }
 
@@ -227,7 +228,9 @@ DEVICE void run(const Args<Config>& args) {
   using Loads = typename Config::Loads;
   using Stores = typename Config::Stores;
   constexpr int kWarps = Config::kThreads / 32;
-  const auto [place, channel_tile] = args.channel_tiles.split(ptx::block_index());
+  int block = ptx::block_index();
+  const Phase phase = args.phases.template take<Config>(block);
+  const auto [place, channel_tile] = args.channel_tiles.split(block);
   const auto [line, column_tile] = args.column_tiles.split(place);
   const auto [sheet, row_tile] = args.row_tiles.split(line);
   const auto [sample, plane_tile] = args.plane_tiles.split(sheet);
@@ -237,7 +240,8 @@ DEVICE void run(const Args<Config>& args) {
       first_channel,
       int(lesser(Index(args.block_channels), args.channels - first_channel)),
       {plane_tile * Index(args.outputs.planes.value), Index(row_tile) * args.block_rows,
-       column_tile * Index(args.outputs.row_pitch.value)}};
+       column_tile * Index(args.outputs.row_pitch.value)},
+      phase};
   const Region read = region_read_for(args, results);
 
   load_weights(args, results);
@@ -252,7 +256,8 @@ DEVICE void run(const Args<Config>& args) {
   } else {
     const Index tile =
         (plane_tile * args.row_tiles.value + row_tile) * args.column_tiles.value + column_tile;
-    const Index first_part = tile * args.outputs.planes.value * args.outputs.stretches.value;
+    const Index first_part = args.phases.template part<Config>(tile, phase) *
+                             args.outputs.planes.value * args.outputs.stretches.value;
     for (int i = ptx::warp_index(); i < Stores::count(args.outputs, results.channels);
          i += kWarps) {
       store_box(Stores::at(args.outputs, i), args.geometry, args.sink, results, first_part);

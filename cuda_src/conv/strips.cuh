@@ -37,13 +37,16 @@ class Strip {
   int block_channels;
   Index channel;
   Index sample;
+  Phase phase;
   Index part;  // Of the sample's moments or totals.
   int rows;
   bool exists;
 
-  DEVICE Strip(const Striping& striping, const Geometry& geometry)
+  DEVICE Strip(const Striping& striping, const Geometry& geometry, const Phases& phases)
       : striping(striping), geometry(geometry) {
-    const auto [place, channel_tile] = striping.channel_tiles.split(ptx::block_index());
+    int block = ptx::block_index();
+    phase = phases.take<Config>(block);
+    const auto [place, channel_tile] = striping.channel_tiles.split(block);
     const auto [batch, row_tile] = striping.row_tiles.split(place);
     const auto [in_block, lane] = striping.lanes.split(ptx::thread_index());
     const Index tile_channels = Index(striping.lanes.value) * Config::kChannels;
@@ -60,8 +63,8 @@ class Strip {
     first_row = start_of_strip(row_tile, striping.row_spacing, striping.strip_rows);
     const Index later_rows = striping.row_spacing.split(striping.rows - 1 - first_row).quotient;
     rows = lesser(later_rows + 1, Index(striping.strip_rows));
-    part = (plane * Index(striping.row_tiles.value) + row_tile) * Index(striping.row_strips.value) +
-           across;
+    const Index band = plane * Index(striping.row_tiles.value) + row_tile;
+    part = phases.part<Config>(band * Index(striping.row_strips.value) + across, phase);
     exists = in_block < striping.block_strips && channel < striping.channels &&
              sample < geometry.samples;
   }
@@ -80,7 +83,7 @@ class Strip {
     for (int p = 0; p < Config::kColumns; ++p) {
       const Point point = output(row, p);
       places.sample[p] = sample;
-      places.inner[p] = output_inner(geometry, point);
+      places.inner[p] = output_inner(geometry, point, phase);
       places.valid[p] = point.x < geometry.width.output_size;
     }
     return places;

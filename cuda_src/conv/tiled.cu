@@ -21,7 +21,7 @@ DEVICE void pack_resident_weights(const Args<Config>& args) {
 #pragma unroll
   for (int round = 0; round < Config::kPackRounds; ++round) {
     const Index index = round * Config::kThreads + ptx::thread_index();
-    pack_chunk<Config>(args.packing, args.geometry, args.windows, first_slab, index,
+    pack_chunk<Config>(args.packing, args.geometry, args.phases, args.windows, first_slab, index,
                        &shared_at<char>(args.shared.weights));
   }
 }
@@ -50,10 +50,7 @@ DEVICE void fill_shared_memory(const Args<Config>& args) {
 template <class Config>
 DEVICE void load_tiles(const Args<Config>& args) {
   if (Config::Loader::takes_part()) {
-    typename Config::Loader loader(args);
-    for (int index = first_tile(args); index < args.tiling.count; index += ptx::block_count()) {
-      loader.load_tile(tile_at(args, index));
-    }
+    typename Config::Loader(args).load_tiles();
   }
   if (is_in_cluster(args)) {
     ptx::sync_warp();

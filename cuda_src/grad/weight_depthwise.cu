@@ -216,7 +216,7 @@ DEVICE void run(const Args<Config>& args) {
       args.runs.split(Index(ptx::block_index()) * Config::kThreads + ptx::thread_index());
   const Point window = args.windows.template take<Config::Dense::kRank>(part);
   const Point tap = {window.z, window.y * Config::kRowTaps, window.x * Config::kColumnTaps};
-  if ((Config::kStartsEarly && !ptx::take_turn()) || part >= args.parts) {
+  if (part >= args.parts) {
     return;
   }
   typename Window<Config>::Sums sums = {};

@@ -72,9 +72,6 @@ DEVICE void run(const Args<Config>& args) {
     target += index * axis.target_stride;
     rest = outer;
   }
-  if (Config::kStartsEarly && !ptx::take_turn()) {
-    return;
-  }
 
   auto sums = sum_of_parts(args, source, sharer, exists ? args.parts : 0);
   for (int half = args.sharers / 2; half > 0; half /= 2) {

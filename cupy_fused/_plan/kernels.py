@@ -34,6 +34,8 @@ class Part:
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
     file: ClassVar[str]
+    takes_its_turn: ClassVar[bool] = False
+    """Whether it sets up before it waits. Any other that starts early waits first."""
 
     index: str = "int"
     real: str = "float"
@@ -42,6 +44,8 @@ class Kernel:
     """Caps the registers, so that this many blocks fit on a multiprocessor."""
     in_place: bool = False
     """Whether it writes an array that it also reads."""
+    starts_early: bool = False
+    """Whether it may start before the kernel that it follows has ended, and waits for that."""
     argument_layout: ArgumentLayout | None = field(default=None, repr=False)
     """Of the launch's arguments, which the source checks against `Args`. Defaults have none."""
 
@@ -55,11 +59,6 @@ class Kernel:
 
     @property
     def cooperative(self) -> bool:
-        return False
-
-    @property
-    def waits_by_itself(self) -> bool:
-        """For the kernel before it to end. It may then be started sooner."""
         return False
 
     @property
@@ -84,13 +83,15 @@ class Kernel:
         )
         formulas = "".join(code.formula(_formula(name)) for name, code in self._codes().items())
         checks = self.argument_layout.checks() if self.argument_layout else ""
+        waits = self.starts_early and not self.takes_its_turn
+        body = "if (ptx::take_turn()) {\n    run(args);\n  }" if waits else "run(args);"
         return (
             f"{self.preamble()}using Index = {self.index};\n"
             f"[[maybe_unused]] constexpr bool kInPlace = {str(self.in_place).lower()};\n{text}\n"
             f"{formulas}struct Config {{\n{members}}};\n{checks}"
             'extern "C" __global__ void '
             f"__launch_bounds__({self.threads}, {self.resident_blocks})\n"
-            f"{self.name}(const __grid_constant__ Args<Config> args) {{\n  run(args);\n}}\n"
+            f"{self.name}(const __grid_constant__ Args<Config> args) {{\n  {body}\n}}\n"
         )
 
     def _codes(self) -> dict[str, Code]:

@@ -42,9 +42,7 @@ class DriverGraph:
                 for stage in plan.stages:
                     node = c_void_p()
                     early = (
-                        follows_kernel
-                        and isinstance(stage, Launch)
-                        and stage.kernel.waits_by_itself
+                        follows_kernel and isinstance(stage, Launch) and stage.kernel.starts_early
                     )
                     waits = bool(last) and not early
                     place = byref(node), graph, byref(last) if waits else None, c_size_t(waits)

@@ -112,7 +112,7 @@ def _launch(launch: Launch, scalars: Sequence[float], kernel: Any, constants: An
     # As in CuPy's launches, an empty grid gets one block, which finds nothing to do.
     geometry = max(launch.blocks, 1), 1, 1, launch.threads, 1, 1, launch.shared_bytes
     started = Started(launch.kernel.name, geometry[:3], geometry[3:6], launch.shared_bytes)
-    early = _Attribute(_EARLY_START, 0, 1) if launch.kernel.waits_by_itself else None
+    early = _Attribute(_EARLY_START, 0, 1) if launch.kernel.starts_early else None
     wanted = [*filter(None, (attribute_of(launch), early))]
     attributes = (_Attribute * len(wanted))(*wanted)
 

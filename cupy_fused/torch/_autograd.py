@@ -243,9 +243,7 @@ class Recording(NamedTuple):
         term = last_term(recipe.tree)
         adds_x = term is not None and recipe.arrays[term] is x and x.requires_grad
         alike = (result.shape, result.dtype) == (like.shape, like.dtype)
-        kept = (
-            () if describe in _FILTERS else kept_by(prepared, lambda a: signature.array(a).tracked)
-        )
+        kept, keeper = ((), prepared) if describe in _FILTERS else keeper_in(prepared, signature)
         return cls(
             Call(describe, recipe.tree, autocast_type(x)),
             [signature.indices.get(id(each)) for each in recipe.arrays],
@@ -254,18 +252,23 @@ class Recording(NamedTuple):
             term,
             term if adds_x and alike else None,
             kept,
-            prepared.keeping(kept, len(signature.sources)) if kept else prepared,
+            keeper,
             [*map(prepared.allocator_of, kept)],
         )
 
 
-def kept_by(prepared: Prepared, is_tracked: Callable[[int], bool]) -> tuple[Kept, ...]:
-    """`is_tracked` takes an array's index in the call's signature."""
+def keeper_of(prepared: Prepared, tracked: Sequence[bool]) -> tuple[tuple[Kept, ...], Prepared]:
+    """What a call keeps, and the call that writes it. `tracked` is for each given array."""
     if not _is_whole(prepared):
-        return ()
+        return (), prepared
     assert isinstance(prepared.problem, Problem)
-    wanted = {slot for slot, index in enumerate(prepared.slots) if is_tracked(index)}
-    return kept_of(prepared.problem, prepared.layouts, wanted)
+    wanted = {slot for slot, index in enumerate(prepared.slots) if tracked[index]}
+    kept = kept_of(prepared.problem, prepared.layouts, wanted)
+    return kept, prepared.keeping(kept, len(tracked)) if kept else prepared
+
+
+def keeper_in(prepared: Prepared, signature: Signature) -> tuple[tuple[Kept, ...], Prepared]:
+    return keeper_of(prepared, [signature.array(a).tracked for a in range(len(signature.sources))])
 
 
 def _is_whole(prepared: Prepared) -> bool:

@@ -25,7 +25,7 @@ from .._problem.values import Argument, Node, Operation, Value
 from .._runtime import Prepared, dlpack
 from .._runtime.arrays import Allocate, Array, Library
 from . import _compat
-from ._autograd import kept_by, record
+from ._autograd import keeper_in, record
 from ._tensors import PLAIN, check_ordinary, has_memory, is_wrapped, last_byte, refuse_transform
 
 _AUTOCAST_WIDENS = ("exp", "expm1", "log", "log1p", "power", "square", "rsqrt", "softplus")
@@ -154,8 +154,7 @@ class _Torch(Library):
         return record(prepared, signature, describe, arguments)
 
     def as_recorded(self, prepared: Prepared, signature: Signature) -> Prepared:
-        kept = kept_by(prepared, lambda index: signature.array(index).tracked)
-        return prepared.keeping(kept, len(signature.sources)) if kept else prepared
+        return keeper_in(prepared, signature)[1]
 
     def may_be_mapped(self, source: Any) -> bool:
         storage = source.untyped_storage()

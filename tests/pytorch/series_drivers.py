@@ -68,7 +68,7 @@ class GraphDriver(FakeDriver):
     def _add(self, node, graph, earlier, count, settings):
         nodes, settings = self.graphs[graph - 1], settings[0]
         kernel = self._kernels[(settings.function >> 40) - 1]
-        self._lacks_edge = bool(nodes) and not count and kernel.waits_by_itself
+        self._lacks_edge = bool(nodes) and not count and kernel.starts_early
         follows = self._lacks_edge or earlier[:count] == [len(nodes)][: len(nodes)]
         if not follows or any(settings.unused):
             return 1

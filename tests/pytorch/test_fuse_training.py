@@ -163,8 +163,7 @@ def test_the_next_layers_kernel_takes_a_norms_sums(norm, monkeypatch, own_plans)
     driver = emulating(monkeypatch, "wgmma")
     monkeypatch.setattr(keeping, "_PASSES_BEFORE_NORM", 0)
     check_against_float64(Wide(norm), data(2, 16, 9, 11))
-    epilogues = [getattr(each.kernel, "epilogue", None) for each in driver.started]
-    summing = [each.operands for each in epilogues if getattr(each, "sums", False)]
+    summing = [a.kernel.epilogue.operands for a in driver.started if getattr(a.kernel, "sums", 0)]
     assert summing == [0, 1, 3, 1]
 
 

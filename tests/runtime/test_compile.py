@@ -134,14 +134,17 @@ def test_headline_kernels_keep_their_products_asynchronous(workload):
         assert "Potential Performance Loss" not in log
 
 
-def test_a_pool_beside_the_copy_engine_keeps_its_products_asynchronous():
-    x, weight = (channels_last(torch.empty(*a)) for a in ((64, 64, 112, 112), (128, 64, 3, 3)))
-    call = partial(cf.conv2d, x, weight, post=cf.MaxPool(2), precision="tf32")
-    (kernel,) = kernels_of(plan_of(call))
-    assert kernel.least_width < kernel.width and kernel.shrink.rows == 2
-    assert (
-        "serialized" not in nvrtc.compile_cubin(kernel.source(), "sm_90a", "--ptxas-options=-v")[1]
-    )
+@pytest.mark.parametrize(
+    ("dtype", "post"),
+    [(torch.float32, cf.MaxPool(2)), (torch.bfloat16, cf.BatchNorm(None, None, training=True))],
+)
+def test_several_widths_keep_their_products_asynchronous(dtype, post):
+    shapes = (64, 64, 112, 112), (128, 64, 3, 3)
+    x, weight = (channels_last(torch.empty(shape, dtype=dtype)) for shape in shapes)
+    kernel, *_ = kernels_of(plan_of(partial(cf.conv2d, x, weight, post=post, precision="tf32")))
+    assert kernel.least_width < kernel.width and (kernel.shrink.rows == 2 or kernel.measures_sums)
+    _, log = nvrtc.compile_cubin(kernel.source(), "sm_90a", "--ptxas-options=-v")
+    assert "serialized" not in log
 
 
 ARGS = """

@@ -216,6 +216,19 @@ def _upsampling(layer, stride):
     )
 
 
+def _in_phases(layer, stride):
+    """Along every axis, several phases have equally many taps."""
+    stride = min(stride, 3) if layer.rank == 3 else stride
+    taps = tuple(stride + each % (stride + 1) for each in layer.taps)
+    few = {"channels": min(layer.channels, 8 * layer.groups), "positions": 300}
+    extra = tuple(each % stride for each in layer.output_padding)
+    return replace(layer, taps=taps, stride=(stride,) * layer.rank, output_padding=extra, **few)
+
+
+def _after_a_norm(layer):
+    return replace(layer, pre=("batch_norm", *layer.pre[:1]), gradients="all", padding_mode="zeros")
+
+
 def _rows_in_one_pass(layer, row):
     """The longest are more than the small card holds."""
     long = {"rank": 0, "channels": 1, "small_card": True} if row[0] > 900 else {}
@@ -353,6 +366,14 @@ SORTS += [
         _rolled, convolutions("sliding", *way), one_of((1, 1), (1, 1), (1, 2), (2, 2), (4, 4))
     )
     for way in ((False, False), (False, True), (True, False))
+]
+SORTS += [
+    st.builds(
+        _in_phases,
+        one_of("wgmma", "mma", "sliding", "direct").flatmap(lambda a: convolutions(a, True, False)),
+        one_of(3, 4, 6),
+    ),
+    st.builds(_rolled, convolutions("sliding", False, True).map(_after_a_norm), st.just((1, 1))),
 ]
 
 

@@ -10,10 +10,10 @@ FAMILIES = [each for each in _plan.FAMILIES if not each.file.startswith(("filter
 # A switch is two kinds, on and off. Any other field is followed by the texts that it may contain.
 _SWITCHES = {
     "Tiled": "measures measures_sums normalizes spans_samples resident_weights flushes splits "
-    "pack_rounds unbroken_output phases_outermost staggers",
-    "Sliding": "measures flushes skew",
-    "Rolling": "measures",
-    "Direct": "measures",
+    "pack_rounds unbroken_output phases_outermost staggers phased sums",
+    "Sliding": "measures flushes skew phased",
+    "Rolling": "measures phased sums",
+    "Direct": "measures phased",
     "Rows": "centred many_channels across_blocks across_warps remembered_runs early_runs",
     "Statistics": "pooled across_channels",
     "Apply": "across_channels long_lines",
@@ -32,8 +32,8 @@ _TEXTS = [
     ("Tiled", "loader", "channels_last=True channels_last=False"),
     ("Tiled", "loader", "maps_weights=True maps_weights=False"),
     ("Tiled", "epilogue", "channels_last=True channels_last=False"),
-    ("Tiled", "epilogue", "operands=0 operands=1 operands=2 sums=True has_long_steps=True"),
-    ("Tiled", "epilogue", "PoolEpilogue PlainEpilogue"),
+    ("Tiled", "epilogue", "operands=0 operands=1 operands=2 has_long_steps=True"),
+    ("Tiled", "epilogue", "PoolEpilogue PlainEpilogue prefetches=True"),
     ("Tiled", "shrink", "positions windows some softmax layer rms rows=2"),
     ("Sliding", "shrink", "positions windows"),
     ("Rolling", "shrink", "positions windows"),

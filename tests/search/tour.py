@@ -38,6 +38,10 @@ TOUR = {
     "wgmma, held norm": _conv("wgmma", "float16", (4, 16, 19, 21), 24, (3, 3), **_HELD, **_LAST),
     "wgmma, bundles": _conv("wgmma", "bfloat16", (3, 20, 99), 10, (8,), 4, transposed=True),
     "wgmma, short phases": _conv("wgmma", "tf32", (2, 20, 5, 40), 10, (3, 3), 2, transposed=True),
+    "wgmma, phases": _conv("wgmma", "tf32", (2, 20, 5, 40), 10, (8, 4), 4, transposed=True),
+    "wgmma, sums of gradients": _conv(
+        "wgmma", "tf32", (2, 22, 150), 24, (3,), pre=("batch_norm",), gradients="all"
+    ),
     "wgmma, pool": _conv(
         "wgmma", "tf32", (2, 8, 9, 70), 22, (3, 3), post=("max_pool halves",), shrinks=True
     ),

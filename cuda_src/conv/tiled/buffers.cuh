@@ -4,9 +4,6 @@
 // one of its buffers. The engine stores that while the next pass is finished, or the next tile is
 // multiplied. Operands of the result's size, such as a residual, arrive in the same buffer some
 // passes ahead, and the result takes the place of the first.
-//
-// With kSums, `post` has two further results: a term and its factor. The sums of the terms and of
-// the products go to the partials, as grad/sums.cu would give them.
 #pragma once
 
 #include "conv/tiled/copy.cuh"
@@ -38,7 +35,7 @@ class BufferedEpilogue {
   using Element = typename Output::Element;
   static constexpr int kOperands = Config::EpilogueSettings::kOperands;
   static constexpr bool kHasOperand = kOperands > 0;
-  static constexpr bool kSums = Config::EpilogueSettings::kSums;
+  static constexpr bool kSums = Config::kSums;
   static constexpr bool kHasLongSteps = Config::EpilogueSettings::kHasLongSteps;
 
   // A buffer is [operand][sheet][position][128 bytes of channels], swizzled.
@@ -174,10 +171,7 @@ class BufferedEpilogue {
         args.sink.post.fetch(site(i), fetched);
         const auto results = args.sink.post.results(values[i][0], fetched, 0);
         values[i][0] = results.value[0];
-        if (outputs.is_output(i)) {
-          totals.sums[i / 2 % 2] += results.value[1];
-          totals.products[i / 2 % 2] += results.value[1] * results.value[2];
-        }
+        add_term(results, outputs.is_output(i), totals.sums[i / 2 % 2], totals.products[i / 2 % 2]);
       }
     } else {
 #pragma unroll
@@ -217,9 +211,8 @@ class BufferedEpilogue {
     for (int half = 0; half < 2; ++half) {
       sum_pair<4>(totals.sums[half], totals.products[half]);
       if (ptx::lane_index() % 4 == 0 && share.channel(half) < share.channel_end) {
-        Real* sum = &partials.total(tile.panel, share.part, share.channel(half));
-        sum[0] = totals.sums[half];
-        sum[partials.channels / 2] = totals.products[half];
+        partials.sum(tile.panel, share.part, share.channel(half), 0) = totals.sums[half];
+        partials.sum(tile.panel, share.part, share.channel(half), 1) = totals.products[half];
       }
     }
   }

@@ -145,6 +145,12 @@ class ThreadMoments {
   }
 
  private:
+  // A second pass reads the values as they were stored. Rounding the sums in place would make the
+  // assembler wait for each product.
+  static DEVICE float measured(float sum) {
+    return Config::kNormalizes ? sum : Config::Output::as_stored(sum);
+  }
+
   // For squares that overflow. It loops over a copy in local memory, since a second unrolled pass
   // would take registers from the first.
   DEVICE void merge_singly(Moments (&of_half)[2]) const {
@@ -159,7 +165,7 @@ class ThreadMoments {
 #pragma unroll 1
     for (int sum = 0; sum < Config::kWidth / 2; ++sum) {
       if (words[sum / 16] >> outputs.bit_of(sum) & 1) {
-        totals[sum / 2 % 2] = merge(totals[sum / 2 % 2], {1, values[sum], 0, 0});
+        totals[sum / 2 % 2] = merge(totals[sum / 2 % 2], {1, measured(values[sum]), 0, 0});
       }
     }
     of_half[0] = totals[0];
@@ -188,6 +194,8 @@ class ThreadMoments {
     if (take_output<0, kLeadWords>() == 0 && own_outputs<kLeadWords, kWords>() != 0) {
       take_output<kLeadWords, kWords>();
     }
+    centres[0] = measured(centres[0]);
+    centres[1] = measured(centres[1]);
   }
 
   template <int kFirst, int kEnd>
@@ -213,8 +221,8 @@ class ThreadMoments {
 #pragma unroll
     for (int sum = 16 * word; sum < 16 * word + 16; ++sum) {
       const int half = sum / 2 % 2;
-      ptx::add_with_square_if(outputs.is_output(sum), sums[sum] - centres[half], offsets[half],
-                              squares[half]);
+      ptx::add_with_square_if(outputs.is_output(sum), measured(sums[sum]) - centres[half],
+                              offsets[half], squares[half]);
     }
   }
 
@@ -229,14 +237,7 @@ class ThreadMoments {
 // Leaves the moments of the warp's channels in the partials, each phase of a bundle as a part.
 template <class Config>
 DEVICE void measure_sums(const Args<Config>& args, const Tile& tile, const WarpShare& share,
-                         Sums<Config>& sums) {
-  // A second pass reads the values as they were stored.
-  if constexpr (!Config::kNormalizes) {
-#pragma unroll
-    for (int i = 0; i < Config::kWidth / 2; ++i) {
-      sums[i] = Config::Output::as_stored(sums[i]);
-    }
-  }
+                         const Sums<Config>& sums) {
   Moments of_half[2];
   ThreadMoments<Config>(args, tile, share, sums).read(of_half);
 

@@ -19,8 +19,8 @@ struct Packing {
 // Makes one chunk of the slabs from `first_slab`. Neighbouring indices are two output channels,
 // which fill a sector of `packed`, and then taps, which are neighbours in most filters.
 template <class Config>
-DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const Windows& windows,
-                       Index first_slab, Index index, char* packed) {
+DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const Phases& phases,
+                       const Windows& windows, Index first_slab, Index index, char* packed) {
   using Operands = typename Config::Operands;
   using Steps = StepLayout<Config>;
   constexpr int kPairs = Config::kChannelBlocks * kBlockChannels / 2;
@@ -31,7 +31,8 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const W
   const int half = half_step % 2;
   const auto [window_index, slab] = packing.window_slabs.split(first_slab + pair / kPairs);
   const auto [tile_index, window_in_tile] = packing.tile_windows.split(window_index);
-  const auto [group, tile] = packing.group_tiles.split(tile_index);
+  auto [group, tile] = packing.group_tiles.split(tile_index);
+  const Phase of_tile = phases.take<Config>(group);
   const Window window = windows.at<Config>(window_in_tile, geometry);
 
   const int tap = Steps::kPairsTaps ? half_step : step / Steps::kPerTap;
@@ -43,7 +44,7 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const W
   const auto [channel, phase] = unbundled<Config>(geometry, out);
   const Index start = group * filter.group_stride + channel * filter.out_stride +
                       phase / Config::kPhaseSpacing * packing.bundle_stride +
-                      tap_offset(filter, point);
+                      tap_offset(filter, point, of_tile);
   const bool lacks_tap =
       (kHasShortPhases<Config> && point.x == 0 && phase >= Config::kLongPhases) ||
       is_empty_phase<Config>(phase);

@@ -48,7 +48,8 @@ class Sources {
   }
 
   DEVICE Site site(Index channel, int p) const {
-    return {samples[p], channel, inners[Settings::kUnbroken ? 0 : p], true, ahead(p)};
+    return {samples[p], channel, inners[Settings::kUnbroken ? 0 : p], true, ahead(p),
+            false,      kAtOnce};
   }
 
   // The byte offset in a staged chunk.

@@ -101,9 +101,13 @@ class TileStore {
       for (int i = 0; i < kChannels * kPositions; ++i) {
         patch[i % kChannels][i / kChannels] = sources[i / kChannels][i % kChannels * kPitch];
       }
-      store.store(patch);
+      Real totals[2 * kChannels] = {};
+      store.store(patch, totals);
       if constexpr (Config::kMeasures) {
         record<Lanes>(Lanes::moments(patch, places.valid, outputs.size()), channel);
+      }
+      if constexpr (Config::kSums) {
+        record_sums(totals, channel);
       }
     }
   }
@@ -229,6 +233,15 @@ class TileStore {
     }
   }
 
+  DEVICE void record_sums(const Real (&totals)[2 * kChannels], Index patch_channel) const {
+    using Lanes = LaneGroup<32, 1, 2 * kChannels>;
+    const Real total = Lanes::sum(totals);
+    const Index channel = patch_channel + Lanes::own_set() % kChannels;
+    if (Lanes::leads() && channel < share.channel_end) {
+      args.sink.partials.sum(tile.panel, share.part, channel, Lanes::own_set() / kChannels) = total;
+    }
+  }
+
   const Args<Config>& args;
   const Tile& tile;
   const WarpShare& share;
@@ -258,6 +271,29 @@ struct PlainEpilogue {
 template <class Config>
 struct PatchEpilogue : PlainEpilogue<Config> {
   using PlainEpilogue<Config>::PlainEpilogue;
+
+  // A pass would wait for its operands as long as memory takes. Each lane asks for a channel's.
+  DEVICE void expect(int tile_index, const Seat& seat) const {
+#ifndef NOEXPECT
+    if constexpr (Config::EpilogueSettings::kPrefetches) {
+      const Args<Config>& args = this->args;
+      const Tile tile = tile_at(args, tile_index);
+      const WarpShare share = share_of(args, tile, seat);
+      const Outputs<Config> outputs(args, tile, share.first_position, width_of(args));
+      const Index channel =
+          lesser(share.first_channel + ptx::lane_index() % 16, share.channel_end - 1);
+      Places<Config::kWidth / 32> places;
+#pragma unroll
+      for (int p = 0; p < Config::kWidth / 32; ++p) {
+        outputs.locate(ptx::lane_index() / 16 * 31, 32 * p, places, p);
+        Site site = {places.sample[p], channel, places.inner[p], places.valid[p], places.ahead[p]};
+        site.urgency = kForLater;
+        typename Config::Post::template Fetched<1> unused;
+        args.sink.post.fetch(site, unused);
+      }
+    }
+#endif
+  }
 
   DEVICE void store(const Tile& tile, const WarpShare& share, const Sums<Config>& sums) const {
     TileStore<Config>(this->args, tile, share).store(sums);

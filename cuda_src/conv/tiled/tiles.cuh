@@ -15,7 +15,7 @@
 constexpr int kWarpgroup = 128;
 
 struct Tiling {
-  Divisor channel_tiles;  // Of all groups.
+  Divisor channel_tiles;  // Of all groups and phases.
   Divisor group_tiles;
   Divisor strips;
   Divisor panel_tiles;
@@ -80,6 +80,7 @@ template <class Config>
 struct Args {
   typename Config::Maps maps;
   Geometry geometry;
+  Phases phases;
   Windows windows;
   Tiling tiling;
   SharedLayout shared;
@@ -146,7 +147,8 @@ struct Tile {
   Index column;   // The strip's first.
   Index panel;
   int position;  // The first, within the panel.
-  int part;      // Numbers the panel's tiles in all strips.
+  int part;      // Numbers the panel's tiles in all strips and phases.
+  Phase phase;
 };
 
 // Tiles that run at the same time differ in channels first, so they share their input in L2, and
@@ -155,7 +157,8 @@ template <class Config>
 DEVICE Tile tile_at(const Args<Config>& args, int index) {
   const Tiling& tiling = args.tiling;
   const auto [place, channel_tile] = tiling.channel_tiles.split(index);
-  const auto [group, tile_in_group] = tiling.group_tiles.split(channel_tile);
+  auto [group, tile_in_group] = tiling.group_tiles.split(channel_tile);
+  const Phase phase = args.phases.template take<Config>(group);
   const auto [stretch, strip] = tiling.strips.split(place);
   const auto [panel, tile_in_panel] = tiling.panel_tiles.split(stretch);
   return {channel_tile,
@@ -164,7 +167,9 @@ DEVICE Tile tile_at(const Args<Config>& args, int index) {
           Index(strip) * Index(tiling.strip_width.value),
           panel,
           tile_in_panel * (Config::kPositionBlocks * step_of(args)),
-          tile_in_panel * int(tiling.strips.value) + strip};
+          int(args.phases.template part<Config>(tile_in_panel * int(tiling.strips.value) + strip,
+                                                phase)),
+          phase};
 }
 
 // A position, taken apart. `point.x` counts from the strip's first column.
@@ -233,9 +238,10 @@ class Outputs {
     places.sample[p] =
         Config::kSpansSamples ? lesser(Index(sample), args.geometry.samples - 1) : tile.panel;
     // Where outputs follow each other, a thread's stores differ by constants and share an address.
-    places.inner[p] = Config::kUnbrokenOutput
-                          ? tile.column + first + own
-                          : output_inner(args.geometry, {z, y, tile.column + x}) + phase;
+    places.inner[p] =
+        Config::kUnbrokenOutput
+            ? tile.column + first + own
+            : output_inner(args.geometry, {z, y, tile.column + x}, tile.phase) + phase;
     places.ahead[p] = Config::kUnbrokenOutput ? ahead : 0;
     const int position =
         (plane * int(tiling.plane_rows.value) + y) * int(tiling.row_pitch.value) + x;

@@ -1,12 +1,11 @@
-"""The gradient of a convolution's input, by a kernel that also sums over each channel of it."""
+"""Gradients that a convolution's kernel makes, and also sums over each channel."""
 
 from dataclasses import replace
-from functools import partial
 
 from ..._problem.operations import Convolution
 from ..adjoint import input_gradient, plain_adjoint
 from ..builder import Builder
-from ..chains import MOST_FUSED_STEPS, Step, length_of
+from ..chains import MOST_FUSED_STEPS, Chain, Step, length_of
 from ..conv.dispatch import Convolver
 from ..views import CHANNELS_SECOND, View
 from . import sums
@@ -14,6 +13,27 @@ from .sums import Pair
 
 # A warp adds up more parts than this no sooner than another launch shortens them.
 _MOST_PARTS = 512
+
+
+def summed_convolution(
+    builder: Builder,
+    op: Convolution,
+    x: View,
+    weight: View,
+    pre: Chain,
+    post: Chain,
+    step: Step,
+    target: View,
+    per_sample: bool,
+) -> Pair | None:
+    """A `Produce` of tape.py. The step's results are what is stored, a term, and its factor."""
+    arguments = op, x, weight, pre, [*post, step], target, None
+    if not _fits([*post, step], target):
+        return None
+    if not Convolver(builder.trial(), *arguments, sums_samples=per_sample).can_sum:
+        return None
+    parts = Convolver(builder, *arguments, sums_samples=per_sample).launch_summing()
+    return _halves(builder, parts)
 
 
 def summed_input_gradient(
@@ -25,28 +45,20 @@ def summed_input_gradient(
     target: View,
     per_sample: bool,
 ) -> Pair | None:
-    """A `Produce` of tape.py. The step's results are what is stored, a term, and its factor."""
-    if not target.fold(CHANNELS_SECOND) or length_of([step]) > MOST_FUSED_STEPS:
-        return None
+    """Likewise. Where only the stored gradient is summed, a pass over that does it."""
     if transposed := plain_adjoint(builder, op, weight.shape, target.shape):
-        convolver = partial(
-            Convolver,
-            op=transposed,
-            x=gradient,
-            weight=weight,
-            pre=[],
-            post=[step],
-            result=target,
-            norm=None,
-            sums_samples=per_sample,
-        )
-        if convolver(builder.trial()).buffers:
-            return _halves(builder, convolver(builder).launch_summing())
+        arguments = transposed, gradient, weight, (), (), step, target, per_sample
+        if parts := summed_convolution(builder, *arguments):
+            return parts
     stored, term, factor = step.results
-    if term != stored or factor != 0:
+    if term != stored or factor != 0 or not _fits([step], target):
         return None
     input_gradient(builder, op, gradient, weight, target, [replace(step, results=(stored,))])
     return sums.over_channels(builder, target, per_sample), None
+
+
+def _fits(post: Chain, target: View) -> bool:
+    return bool(target.fold(CHANNELS_SECOND)) and length_of(post) <= MOST_FUSED_STEPS
 
 
 def _halves(builder: Builder, parts: View) -> Pair:

@@ -78,19 +78,9 @@ class WeightTiled(Factoring):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dependent(Kernel):
-    """A kernel that can set up while the one before it ends."""
-
-    starts_early: bool = False
-
-    @property
-    def waits_by_itself(self) -> bool:
-        return self.starts_early
-
-
-@dataclass(frozen=True, kw_only=True)
-class WeightCopied(Dependent):
+class WeightCopied(Kernel):
     file = "grad/weight_copied.cu"
+    takes_its_turn = True
     threads: int = 288
     operands: str = "HalfOperands<Format::kHalf>"
     rank: int = 2
@@ -112,8 +102,9 @@ class WeightTurn(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WeightStaged(Factoring, Dependent):
+class WeightStaged(Factoring):
     file = "grad/weight_staged.cu"
+    takes_its_turn = True
     threads: int = 512
     producers: int = 1
     producer_registers: int = 104
@@ -130,7 +121,7 @@ class WeightStaged(Factoring, Dependent):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WeightDepthwise(Factoring, Dependent):
+class WeightDepthwise(Factoring):
     file = "grad/weight_depthwise.cu"
     threads: int = 128
     row_taps: int = 3
@@ -141,7 +132,7 @@ class WeightDepthwise(Factoring, Dependent):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WeightMerge(Dependent):
+class WeightMerge(Kernel):
     file = "grad/weight_merge.cu"
     output: str = "float"
     rank: int = 3

@@ -62,7 +62,6 @@ class Partials(NamedTuple):
         wanted = min(ceil_div(parts, _MERGED_AT_ONCE), 1024 * card.multiprocessors // runs)
         sharers = min(power_of_two_from(wanted), threads * run // 8)  # Whole sectors are read.
         kernel = WeightMerge(
-            starts_early=starts_early(card),
             output=target.element,
             rank=len(axes),
             run=run,
@@ -114,10 +113,6 @@ def _packs(target: View, run: int) -> bool:
         stride * (size > 1) for size, stride in zip(target.shape, target.strides, strict=True)
     )
     return run > 1 and target._replace(strides=tuple(strides)).packs(CHANNEL, run)
-
-
-def starts_early(card: Card) -> bool:
-    return "wgmma" in card.cores and card.starts_early
 
 
 def merge_cycles(factors: Factors, card: Card, parts: Column) -> Column:

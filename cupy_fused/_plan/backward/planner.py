@@ -32,7 +32,7 @@ from ..norm import two_pass
 from ..planner import computed, is_step
 from ..slots import Slots
 from ..views import CHANNELS_SECOND, View
-from .carrying import summed_input_gradient
+from .carrying import summed_convolution, summed_input_gradient
 from .complex_values import ComplexBackward
 from .keeping import is_bias, needs_value, only_adds, summed_type
 from .shapes import go_back, is_linear
@@ -206,7 +206,12 @@ class _Backward:
         if not result and size <= _MOST_FUSED_OPERATIONS and all(map(self.only_passes, rest)):
             gradient = self.temporary(like, dtype, op.result_shape)
             (tape,) = self.record(gradient, rest)
-            self.convolve(op, x, pre, [*added, *tape.backward(upstream)], gradient)
+            steps = [*added, *tape.backward(upstream)]
+            produce = partial(summed_convolution, self.builder, op, x, self.weight, pre, steps)
+            if self.record(gradient, biases[:1])[0].start_in(produce, gradient):
+                biases = biases[1:]
+            else:
+                self.convolve(op, x, pre, steps, gradient)
         else:
             if not result:
                 result = self.temporary(like, shape=op.result_shape)

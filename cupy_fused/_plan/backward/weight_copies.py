@@ -19,7 +19,7 @@ from ..norm import two_pass
 from ..views import CHANNEL, CHANNELS_SECOND, INNER, SAMPLE, View
 from .factors import Factor, Factors, numbering
 from .kernels import WeightCopied, WeightTurn
-from .partials import STORE_RATE, Partials, Way, Work, slots, starts_early
+from .partials import STORE_RATE, Partials, Way, Work, slots
 
 _PANEL_CHANNELS = 64
 _MOST_SLOTS = 12
@@ -170,7 +170,6 @@ def _launch(factors: Factors, tile: Tile, parts: int, builder: Builder) -> Parti
     partials = Partials.of(builder, factors, parts)
     kernel = WeightCopied(
         threads=128 * (2 if tile.panels == 4 else 3) + 32,
-        starts_early=starts_early(builder.card),
         operands=OPERANDS[factors.precision].name,
         rank=factors.rank,
         panels=tile.panels,

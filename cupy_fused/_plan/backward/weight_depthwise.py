@@ -13,7 +13,7 @@ from ..launch import ceil_div, divisor, round_up
 from ..views import CHANNEL
 from .factors import Factors, numbering
 from .kernels import WeightDepthwise
-from .partials import Partials, Way, merge_cycles, starts_early
+from .partials import Partials, Way, merge_cycles
 
 _MOST_TAPS = 7
 _MOST_STRIDE = 4
@@ -167,7 +167,6 @@ def _launch(factors: Factors, striping: Striping, builder: Builder) -> Partials:
     dense, shifted, window, parts = factors.dense, factors.shifted, striping.window, striping.parts
     kernel = WeightDepthwise(
         resident_blocks=striping.resident_blocks,
-        starts_early=starts_early(builder.card),
         **dense.configuration("dense", window.run),
         **shifted.configuration("shifted", window.run),
         row_taps=window.down.taps,

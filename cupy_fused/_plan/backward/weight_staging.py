@@ -19,7 +19,7 @@ from ..conv.tile_shapes import CACHE_STEP_BYTES, SWIZZLE_BYTES
 from ..launch import ceil_div, round_up
 from .factors import Factor, Factors
 from .kernels import WeightStaged
-from .partials import STORE_RATE, Partials, Way, Work, slots, starts_early
+from .partials import STORE_RATE, Partials, Way, Work, slots
 from .weight_boxes import (
     Box,
     Placing,
@@ -237,7 +237,6 @@ def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partial
     partials = Partials.of(builder, factors, tiling.parts)
     kernel = WeightStaged(
         threads=128 * (crew.consumers + crew.producers),
-        starts_early=starts_early(builder.card),
         **dense.configuration("dense", dense.longest_run),
         **shifted.configuration("shifted", shifted.longest_run),
         producers=crew.producers,

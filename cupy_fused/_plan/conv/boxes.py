@@ -93,12 +93,13 @@ class Boxing(NamedTuple):
     tiles: tuple[int, ...]
     """How many boxes cover a sample's channels, planes, rows and columns."""
     panels: int
+    phases: int
     weights: int
     shared_bytes: int
 
     @property
     def blocks(self) -> int:
-        return self.panels * prod(self.tiles)
+        return self.panels * self.phases * prod(self.tiles)
 
     @property
     def panel_parts(self) -> int:
@@ -140,7 +141,7 @@ def boxings(one: Pass, card: Card, real_bytes: int) -> Boxing | None:
     whole_moves = (read % loads.channels == 0) & (channels % stores.channels == 0)
     # With huge strides `shared_bytes` overflows, which a product of floats does not.
     fits = (prod(spans, start=1.0) <= card.shared_bytes) & (shared_bytes <= card.shared_bytes)
-    table = Boxing(patch, inputs, outputs, tiles, one.samples, weights, shared_bytes)
+    table = Boxing(patch, inputs, outputs, tiles, one.samples, one.phases, weights, shared_bytes)
     return taken(table, whole_moves & fits & (table.blocks < 2**31))
 
 

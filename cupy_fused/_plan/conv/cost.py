@@ -50,10 +50,12 @@ def cycles(one: Pass, card: Card, choice: Choice) -> Column:
     if isinstance(choice, Tiling):
         return tiled_cycles(one, choice, card)
     if one.bundle > 1:
-        # The others take a pass for each phase, and each of those touches all the result's sectors.
+        # The others store each phase apart, and each of those touches all the result's sectors.
         touched = _PARTLY_FILLED * min(one.bundle, 8) if one.out.strides[INNER] == 1 else 1
         strided = memory_cycles(one, card, one.stored * touched)
-        return overlapped(_plain_cycles(one, card, choice), strided) + (one.bundle - 1) * LAUNCH
+        return (
+            overlapped(_plain_cycles(one, card, choice), strided) + min(one.bundle - 1, 3) * LAUNCH
+        )
     return _plain_cycles(one, card, choice)
 
 
@@ -135,7 +137,7 @@ def rolling_cycles(one: Pass, striping: Striping, card: Card) -> Column:
     scattered = 1 + (striping.channel_tiles > 1) * (8 - np.gcd(stretch, 32) / 8) / stretch
     loaded = each * THREADS * steps * walk.loads * walk.inputs * one.x.item_size
     # A part's moments are written, and then read with a stride.
-    part_bytes = 64 if one.measures else 8 * (one.shrinking.scope == POSITIONS)
+    part_bytes = 64 if one.measures else 8 * (one.shrinking.scope == POSITIONS) + 16 * one.sums
     parts = part_bytes / (rows * walk.columns * one.out.item_size)
     memory = memory_cycles(one, card, one.stored + parts), loaded / one.out_channels / L2_RATE
     return scattered * overlapped(on_chip, *memory) + LAUNCH + second_pass_cycles(one, card)
@@ -166,7 +168,7 @@ def row_end_cycles(one: Pass, card: Card) -> float:
         return 0
     columns = one.op.result_shape[-1]
     ends = 2 * one.samples * one.out.shape[CHANNEL] * one.positions // one.axes[2].output_size
-    shared = ends * (1 - gcd(columns * one.out.item_size, SECTOR_BYTES) / SECTOR_BYTES)
+    shared = one.phases * ends * (1 - gcd(columns * one.out.item_size, SECTOR_BYTES) / SECTOR_BYTES)
     is_cached = prod(one.out.shape) * one.out.item_size < CACHED_BYTES
     return 0 if is_cached else moving_cycles(card, shared * _LONE_SECTOR_BYTES) - LAUNCH
 

@@ -24,7 +24,7 @@ def blocking(one: Pass) -> Blocking:
     channels = min(4, power_of_two_from(one.out_channels))
     positions = 4 if one.positions > 32 else 1
     parts = ceil_div(one.positions, 32 * positions)
-    warps = one.samples * one.op.groups * parts * ceil_div(one.out_channels, channels)
+    warps = one.samples * one.filters * parts * ceil_div(one.out_channels, channels)
     return Blocking(channels, positions, one.samples, parts, warps)
 
 
@@ -41,6 +41,7 @@ def launch(builder: Builder, one: Pass, blocks: Blocking, partials: Arguments) -
     _, height, width = one.axes
     arguments = {
         "geometry": one.geometry(),
+        "phases": one.phasing(),
         "x": one.source(),
         "filter": one.filter(),
         "pre": chain_arguments(one.pre),

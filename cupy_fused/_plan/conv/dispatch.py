@@ -18,8 +18,9 @@ from ..views import CHANNEL, CHANNELS_SECOND, SAMPLE, View
 from . import cost, direct, menu, rolling, sliding, tiled
 from .boxes import Boxing
 from .cost import Choice
-from .passes import Bundle, Pass, axes_of_passes, bundles_of, for_shrinking
-from .shrinking import POSITIONS, WHOLE, Shrinking, Shrunk
+from .passes import Pass, for_shrinking
+from .phases import Bundle, axes_of_passes, bundles_of, joins_phases
+from .shrinking import POSITIONS, WHOLE, WINDOWS, Shrinking, Shrunk
 from .strips import Striping
 from .tile_shapes import Tiling, reads_channels_last
 
@@ -63,8 +64,10 @@ class Convolver:
             x: View, pre: Chain, bundles: list[Bundle]
         ) -> tuple[list[Pass], Iterable[Choice]]:
             common = x, weight, builder.fold_chain(pre, CHANNELS_SECOND), post, out, *roles
-            each = axes_of_passes(op, x, weight, bundles)
-            passes = [Pass(op, for_shrinking(op, axes, shrinking), *common) for axes in each]
+            joins = shrinking.scope != WINDOWS and joins_phases(op, out, bundles)
+            each = list(axes_of_passes(op, x, weight, bundles, joins))
+            phased = any(axis.phases > 1 for axes in each for axis in axes)
+            passes = [Pass(op, for_shrinking(op, a, shrinking), *common, phased) for a in each]
             # Not yet chosen, since it takes time that is lost if `pre` gets a pass of its own.
             choices = (_choose(target, one, builder.rank) for one in passes)
             if all(one.bundle == 1 for one in passes):
@@ -78,7 +81,7 @@ class Convolver:
         self._builder, self._target, self._preparing = builder, target, 0.0
         passes, choices = passes_for(x, pre, bundles)
         reading = [one for one in passes if one.taps] or passes
-        turns = menu.turns_input(target, reading[0], len(reading))
+        turns = menu.turns_input(target, reading[0], sum(one.phases for one in reading))
         if turns or menu.separates_pre(target, reading[0]):
             self._preparing = cost.pre_pass_cycles(passes[0], builder.card)
             order = axis_order(len(x.shape), turns or reads_channels_last(passes[0]))
@@ -101,11 +104,11 @@ class Convolver:
         return not any(isinstance(choice, direct.Blocking) for choice in self._choices)
 
     @property
-    def buffers(self) -> bool:
-        """Whether all passes have the epilogue that can sum the further results of `post`."""
-        pairs = zip(self._passes, self._choices, strict=True)
+    def can_sum(self) -> bool:
+        """Whether the kernels of all passes can sum the further results of `post`."""
         return all(
-            isinstance(choice, Tiling) and tiled.buffers(one, choice) for one, choice in pairs
+            tiled.can_sum(one, choice) if isinstance(choice, Tiling) else type(choice) is Striping
+            for one, choice in zip(self._passes, self._choices, strict=True)
         )
 
     @property
@@ -123,7 +126,7 @@ class Convolver:
     def parts(self) -> list[int]:
         """For each pass, how many moments or totals it leaves of a set."""
         return [
-            one.bundle * choice.panel_parts * (1 if one.per_sample else choice.panels)
+            _panel_parts(one, choice) * (1 if one.per_sample else choice.panels)
             for one, choice in zip(self._passes, self._choices, strict=True)
         ]
 
@@ -176,7 +179,7 @@ class Convolver:
             if filled and not chosen_for.taps:
                 continue
             one = replace(chosen_for, shrunk=shrunk)
-            panel_parts = sum(counts) if one.per_sample else one.bundle * choice.panel_parts
+            panel_parts = sum(counts) if one.per_sample else _panel_parts(one, choice)
             partials = _partials(address, width or one.out.shape[CHANNEL], start, panel_parts)
             with self._costing(chosen_for, choice), builder.temporaries():
                 if isinstance(choice, Tiling):
@@ -209,6 +212,10 @@ def _choose(target: menu.Target, one: Pass, rank: int | None) -> Choice:
         return menu.choose(target, one)
     choices = menu.ranked(target, replace(one, pre=tuple(one.pre), post=tuple(one.post)))
     return choices[min(rank, len(choices) - 1)]
+
+
+def _panel_parts(one: Pass, choice: Choice) -> int:
+    return one.bundle * one.phases * choice.panel_parts
 
 
 def _partials(

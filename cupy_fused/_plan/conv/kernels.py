@@ -35,6 +35,8 @@ class Convolving(Kernel):
     output_run: int = 1
     whole_patches: bool = True
     measures: bool = False
+    sums: bool = False
+    phased: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,9 +109,11 @@ class Narrow(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pack(Kernel):
-    file = "conv/pack.cu"
+class Packing(Kernel):
+    """What decides the order of packed weights."""
+
     weight: str = "float"
+    phased: bool = False
     bundle: int = 1
     long_phases: int = 1
     phase_spacing: int = 1
@@ -120,6 +124,11 @@ class Pack(Kernel):
     slab_chunks: int = 2
     channel_blocks: int = 1
     resident_weights: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pack(Packing):
+    file = "conv/pack.cu"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +153,7 @@ class PatchEpilogue(Part):
     channels_last: bool = False
     transpose_bytes: int = 2176
     channel_warps: int = 0
+    prefetches: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,27 +171,19 @@ class PlainEpilogue(Part):
 @dataclass(frozen=True, kw_only=True)
 class BufferedEpilogue(Part):
     operands: int
-    sums: bool = False
     has_long_steps: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tiled(Shrinkable):
+class Tiled(Shrinkable, Packing):
     file = "conv/tiled.cu"
+    takes_its_turn = True
     threads: int = 384
     loader: Stager | Copier = Stager()
     core: MmaCore | WgmmaCore = MmaCore()
     epilogue: PatchEpilogue | BufferedEpilogue | PoolEpilogue | PlainEpilogue = PatchEpilogue()
     maps: str = "NoMaps"
-    weight: str = "float"
-    bundle: int = 1
-    long_phases: int = 1
-    phase_spacing: int = 1
-    last_phase: int = 0
-    phases_outermost: bool = False
-    staggers: bool = False
     pack_rounds: int = 0
-    operands: str = "Tf32Operands"
     early: Code = NO_STEPS
     measures_sums: bool = False
     normalizes: bool = False
@@ -191,15 +193,11 @@ class Tiled(Shrinkable):
     width: int = 128
     least_width: int = 128
     splits: bool = False
-    starts_early: bool = False
     fetches_ahead: bool = False
     crews: int = 2
-    channel_blocks: int = 1
     position_blocks: int = 1
     spans_samples: bool = False
-    resident_weights: bool = False
     flushes: bool = False
-    slab_chunks: int = 2
     unbroken_output: bool = False
 
     @property
@@ -209,10 +207,6 @@ class Tiled(Shrinkable):
     @property
     def cooperative(self) -> bool:
         return self.normalizes
-
-    @property
-    def waits_by_itself(self) -> bool:
-        return self.starts_early
 
 
 FAMILIES: tuple[type[Kernel], ...] = (Direct, Sliding, Rolling, Narrow, Pack, Tiled)

@@ -1,10 +1,8 @@
 """A convolution as forward passes in three dimensions, the one form that the kernels know."""
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, prod
+from math import prod
 from typing import Any, NamedTuple
 
 from ..._problem.layout import Shape, dense_strides
@@ -12,16 +10,10 @@ from ..._problem.operations import Convolution
 from ..arguments import Address, Arguments, Struct
 from ..chains import Chain, chain_arguments, chain_code
 from ..kernels import Enumerator
-from ..launch import ceil_div, round_up
+from ..launch import ceil_div, divisor
 from ..views import CHANNEL, CHANNELS_SECOND, SAMPLE, View
 from .kernels import Shrinker
 from .shrinking import WHOLE, WINDOWS, Shrinking, Shrunk, swapped
-
-# With short phases each column of taps is staged apart, which pays only for a few.
-_MOST_LONE_COLUMNS = 3
-
-# Of a result. Up to here the products of empty phases take less time than strided stores would.
-_MOST_WASTED_TERMS = 512
 
 
 class Axis(NamedTuple):
@@ -44,6 +36,10 @@ class Axis(NamedTuple):
     """So many phases are computed at once; see conv/tiled/bundles.cuh."""
     short_phases: int = 0
     """Those of them that lack the first tap."""
+    phases: int = 1
+    """So many phases or bundles share a launch; see conv/phases.cuh."""
+    phase_tap_step: int = 0
+    phase_output_step: int = 0
 
     def arguments(self) -> Arguments:
         return Struct(
@@ -77,12 +73,19 @@ class Pass:
     group_channels: int
     """How many channels share their statistics in that norm."""
     shrinking: Shrinking = WHOLE
+    phased: bool = False
+    """Whether any pass of its layer has several `phases`. They then all share their kernels."""
     shrunk: Shrunk | None = None
     """From the launch on. Where there is one, `out` is only a shape and a layout."""
 
     @property
     def shrinks(self) -> bool:
         return self.shrinking != WHOLE
+
+    @property
+    def sums(self) -> bool:
+        """Whether `post` has terms to sum beside its result; see conv/patch.cuh."""
+        return any(len(step.results) > 1 for step in self.post)
 
     @property
     def stored(self) -> float:
@@ -111,6 +114,15 @@ class Pass:
     @property
     def bundle(self) -> int:
         return self.axes[2].bundle
+
+    @cached_property
+    def phases(self) -> int:
+        return prod(axis.phases for axis in self.axes)
+
+    @property
+    def filters(self) -> int:
+        """Each has `out_channels`."""
+        return self.op.groups * self.phases
 
     @cached_property
     def samples(self) -> int:
@@ -143,6 +155,8 @@ class Pass:
             "padding": Enumerator(self.op.padding_mode),
             "output_run": output_run,
             "measures": self.measures,
+            "sums": self.sums,
+            "phased": self.phased,
         }
 
     def shrinking_configuration(self, output_run: int) -> dict[str, Any]:
@@ -192,6 +206,18 @@ class Pass:
         return geometry_arguments(
             self.axes, self.samples, self.in_channels, self.out_channels, first_output
         )
+
+    def phasing(self) -> Arguments:
+        axes = [
+            Struct(
+                "PhaseAxis",
+                count=divisor(axis.phases),
+                tap_step=axis.phase_tap_step,
+                output_step=axis.phase_output_step,
+            )
+            for axis in self.axes
+        ]
+        return Struct("Phases", count=divisor(self.phases), axes=axes)
 
     def bundle_ends(self) -> Arguments:
         width = self.axes[2]
@@ -248,75 +274,6 @@ def source_arguments(x: View) -> Arguments:
     }
 
 
-class Bundle(NamedTuple):
-    """Phases of the columns, which are counted as their first taps are."""
-
-    first: int
-    size: int
-    short: int = 0
-
-
-def bundles_of(op: Convolution, weight: View, out: View, measures: bool) -> list[Bundle]:
-    """Phases can share their products if their taps are a column apart. None, if they cannot."""
-    stride, taps = op.stride[-1], weight.shape[-1]
-    if not op.transposed or stride == 1:
-        return []
-    if op.dilation[-1] > 1:
-        return [Bundle(0, stride)] if _bundles_empty_phases(op, weight, out, measures) else []
-    longer = taps % stride
-    if out.strides[CHANNEL] == 1:
-        # A few passes through the copy engine's buffers beat one through patches.
-        if measures or stride < 4 or op.groups > 1 or out.shape[CHANNEL] % 16:
-            return []
-    elif 8 % stride == 0 and (not longer or taps < _MOST_LONE_COLUMNS * stride):
-        return [Bundle(0, stride, -taps % stride)]
-    elif measures or stride <= 2 * gcd(stride, taps, 8):
-        size = gcd(stride, taps, 8)
-        return [Bundle(first, size) for first in range(0, stride, size)]
-    # The packed weights of a third of the phases take less room than the filter, in any precision.
-    most = round_up(ceil_div(stride, 3), 64)
-    alike = [(0, longer), (longer, stride)] if taps >= stride else []
-    return [
-        Bundle(at, min(most, end - at)) for start, end in alike for at in range(start, end, most)
-    ]
-
-
-def _bundles_empty_phases(op: Convolution, weight: View, out: View, measures: bool) -> bool:
-    """For a dilated filter, whose phases must each have all the taps of the first, or none."""
-    stride, dilation = op.stride[-1], op.dilation[-1]
-    alike = dilation % stride == 0 or (weight.shape[-1] - 1) * dilation < stride
-    terms = weight.shape[0] // op.groups * prod(weight.shape[2:])
-    fits = 8 % stride == 0 if measures else stride <= 8
-    return alike and fits and terms <= _MOST_WASTED_TERMS and out.strides[CHANNEL] != 1
-
-
-def axes_of_passes(
-    op: Convolution, x: View, weight: View, bundles: list[Bundle]
-) -> Iterator[tuple[Axis, ...]]:
-    sizes = op.result_shape[2:]
-    choices = [[Axis()]] * (3 - len(sizes))
-    for i, step in enumerate(dense_strides(sizes)):
-        axis = Axis(
-            input_size=x.shape[2 + i],
-            output_size=sizes[i],
-            taps=weight.shape[2 + i],
-            stride=op.stride[i],
-            dilation=op.dilation[i],
-            padding=op.padding[i][0],
-            input_stride=x.strides[2 + i],
-            output_step=step,
-            tap_stride=weight.strides[2 + i],
-            tap_counts=(weight.shape[2 + i],),
-        )
-        together = bundles if i == len(sizes) - 1 else []
-        choices.append(list(_phases(axis, together)) if op.transposed else [axis])
-    # Rows that no tap reaches are filled as a whole.
-    untouched = axis._replace(taps=0, stride=1, dilation=1, padding=0)
-    for depth, height in itertools.product(*choices[:2]):
-        for width in choices[2] if depth.taps * height.taps or not op.transposed else [untouched]:
-            yield depth, height, width
-
-
 def has_phased_rows(op: Convolution) -> bool:
     """Whether neighbouring rows of its result come from different passes."""
     return op.transposed and op.stride[-2:-1] > (1,)
@@ -340,42 +297,3 @@ def for_shrinking(
         first_output_offset=width.first_output_offset - more * width.output_step,
     )
     return depth, height, width
-
-
-def _phases(axis: Axis, bundles: list[Bundle]) -> Iterator[Axis]:
-    """Splits a transposed axis by output phase, so that no product meets an inserted zero.
-
-    Outputs phase + u * stride are reached only by every `period`-th tap. Taken from the last to the
-    first, those taps are an ordinary convolution of stride 1. A bundle is given by its first phase.
-    """
-    common = gcd(axis.stride, axis.dilation)
-    period = axis.stride // common
-    singles = (
-        Bundle(phase + axis.padding, 1) for phase in range(min(axis.stride, axis.output_size))
-    )
-    for first, size, short in bundles or singles:
-        phase = (first - axis.padding + size - 1) % axis.stride - (size - 1)
-        if phase >= axis.output_size:
-            continue
-        origin = phase + axis.padding
-        firsts = (
-            t
-            for t in range(min(period, axis.taps))
-            if (origin - t * axis.dilation) % axis.stride == 0
-        )
-        taps = range(next(firsts, axis.taps), axis.taps, period)
-        last = taps[-1] if taps else 0
-        yield axis._replace(
-            output_size=ceil_div(axis.output_size - phase, axis.stride),
-            taps=len(taps),
-            stride=1,
-            dilation=axis.dilation // common,
-            padding=(last * axis.dilation - origin) // axis.stride,
-            output_step=axis.output_step * axis.stride,
-            tap_stride=-period * axis.tap_stride,
-            first_tap_offset=last * axis.tap_stride,
-            first_output_offset=phase * axis.output_step,
-            tap_counts=(max(1, axis.taps // period), ceil_div(axis.taps, period)),
-            bundle=size,
-            short_phases=short,
-        )

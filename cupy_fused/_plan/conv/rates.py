@@ -32,7 +32,7 @@ _CALL = 20
 
 def memory_cycles(one: Pass, card: Card, results: Column = 1) -> Column:
     """Reading x, and moving the result's size `results` times."""
-    result = one.samples * one.out.shape[1] * one.positions * one.bundle * one.out.item_size
+    result = one.samples * one.filters * one.out_channels * one.positions * one.out.item_size
     moved = prod(one.x.shape) * one.x.item_size + result * results
     return moved / (MEMORY_RATE * card.multiprocessors)
 

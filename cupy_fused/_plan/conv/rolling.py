@@ -31,6 +31,7 @@ def launch(builder: Builder, one: Pass, striping: Striping, partials: Arguments)
     )
     arguments = {
         "geometry": one.geometry(),
+        "phases": one.phasing(),
         "x": one.source(),
         "filter": one.filter(),
         "pre": chain_arguments(one.pre),

@@ -40,6 +40,7 @@ def launch(builder: Builder, one: Pass, boxing: Boxing, partials: Arguments) -> 
     planes, rows, columns = one.shrinking.windows
     arguments = {
         "geometry": one.geometry(),
+        "phases": one.phasing(),
         "x": one.source(),
         "filter": one.filter(),
         "pre": chain_arguments(one.pre),

@@ -54,6 +54,7 @@ class Striping(NamedTuple):
     row_strips: int
     planes: int
     panels: int
+    phases: int
 
     @property
     def block_strips(self) -> int:
@@ -62,7 +63,7 @@ class Striping(NamedTuple):
     @property
     def blocks(self) -> int:
         batches = ceil_div(self.panels * self.planes * self.row_strips, self.block_strips)
-        return batches * self.row_tiles * self.channel_tiles
+        return batches * self.row_tiles * self.channel_tiles * self.phases
 
     @property
     def panel_parts(self) -> int:
@@ -105,7 +106,15 @@ def stripings(one: Pass, card: Card, real_bytes: int) -> Striping | None:
     strip_rows = round_up(strip_rows, one.shrinking.windows[1].taps)
     tiles = ceil_div(runs, lanes), _strips_along(rows, spacing(height), strip_rows)
     table = Striping(
-        walk, lanes, rows, strip_rows, *tiles, row_strips, depth.output_size, one.samples
+        walk,
+        lanes,
+        rows,
+        strip_rows,
+        *tiles,
+        row_strips,
+        depth.output_size,
+        one.samples,
+        one.phases,
     )
     _, distinct = np.unique((index * 64 + lanes) * 128 + strip_rows, return_index=True)
     table = taken(table, np.sort(distinct))
@@ -154,7 +163,9 @@ def _registers(one: Pass, walk: Walk) -> int:
     sums = walk.channels * walk.columns * steps_of_a_result(one)
     loads = walk.loads * (walk.inputs + ceil_div(walk.inputs * one.x.item_size, 4))
     pre = walk.inputs * _operand_words(one.pre, walk.loads)
-    post = walk.channels * (_operand_words(one.post, walk.columns) + 4 * one.measures)
+    post = walk.channels * (
+        _operand_words(one.post, walk.columns) + 4 * one.measures + 2 * one.sums
+    )
     windows = walk.columns // one.shrinking.windows[2].taps
     post += walk.channels * {POSITIONS: 1, WINDOWS: windows}.get(one.shrinking.scope, 0)
     return weights + sums + loads + pre + post + walk.columns + _SPARE_REGISTERS

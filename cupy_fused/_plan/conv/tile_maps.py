@@ -54,6 +54,7 @@ def suits_buffers(one: Pass) -> bool:
         and one.shrinking.keeps
         and one.shrinking.scope != ALL_CHANNELS
         and one.bundle == 1
+        and not one.phased
         and one.out_channels * out.item_size % 16 == 0
         and (one.op.groups == 1 or one.out_channels % BLOCK_CHANNELS == 0)
         and len(whole) <= (MOST_OPERANDS if copies_input(one) and not one.may_normalize else 1)

@@ -189,7 +189,7 @@ def _seated(
         cuttings = [each._replace(buffered=tile_maps.can_buffer(one, each)) for each in cuttings]
     cutting = stacked(cuttings)
     channel_tiles = ceil_div(one.out_channels, BLOCK_CHANNELS * seating.channel_blocks)
-    sums = one.samples * one.positions * one.out_channels * one.op.groups
+    sums = one.samples * one.positions * one.out_channels * one.filters
     # With more, the narrowest tiles fill the card as they are.
     is_small = sums <= card.multiprocessors * 128 * _SPLIT_WIDTH
     panel, halo = (np.reshape(each, (-1, 1)) for each in (cutting.panel_positions, cutting.halo))
@@ -241,7 +241,7 @@ def _fitted(
     room = card.shared_bytes - fixed_bytes(seating, staging, buffers, epilogue_bytes)
 
     group_tiles = ceil_div(one.out_channels, BLOCK_CHANNELS * seating.channel_blocks)
-    channel_tiles = group_tiles * one.op.groups
+    channel_tiles = group_tiles * one.filters
     panels: Column = np.where(cutting.spans_samples, 1, one.samples)
     step = tile_shrinking.step(one, cutting, seating)
     panel_tiles = ceil_div(cutting.panel_positions, np.maximum(step, 1) * seating.position_blocks)

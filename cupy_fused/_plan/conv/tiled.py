@@ -64,12 +64,10 @@ def launch(
     one = replace(one, post=norm.after if norm else late, measures=one.measures and bool(late))
     kernel = replace(_kernel(one, tiling), early=chain_code(early), measures_sums=measures_sums)
     weight, bias = (norm.weight, norm.bias) if norm else (None, None)
-    # Where a tile takes little time, setting up is much of it. Cooperative grids start as a whole.
+    # Where a tile takes little time, waiting for its operands is much of it.
     quick = isinstance(tiling.staging, Copying) or tiling.seating.splits > 1
-    starts_early = quick and builder.card.starts_early and not tiling.normalizes
     kernel = replace(
         kernel,
-        starts_early=starts_early,
         fetches_ahead=quick and length_of(early) <= _MOST_FETCHED_AHEAD,
         norm_weight=optional_tensor(weight, 1),
         norm_bias=optional_tensor(bias, 0),
@@ -78,6 +76,7 @@ def launch(
     arguments = {
         "maps": _maps(one, tiling, kernel),
         "geometry": one.geometry(),
+        "phases": one.phasing(),
         "windows": _windows(one, tiling),
         "tiling": _tiling(one, tiling),
         "shared": _shared(tiling),
@@ -107,7 +106,11 @@ def launch(
     builder.launch(kernel, tiling.blocks, arguments, tiling.shared_bytes, cluster=cluster)
 
 
-def buffers(one: Pass, tiling: Tiling) -> bool:
+def can_sum(one: Pass, tiling: Tiling) -> bool:
+    return _buffers(one, tiling) or not turns_quarters(one)
+
+
+def _buffers(one: Pass, tiling: Tiling) -> bool:
     """Whether its epilogue is that of conv/tiled/buffers.cuh."""
     return tiling.buffers > 0 and tile_maps.can_buffer(one, tiling.cutting)
 
@@ -117,7 +120,7 @@ def _tiling(one: Pass, tiling: Tiling) -> Arguments:
     depth, height, width = one.axes
     staged = seating.positions + cutting.halo
     return {
-        "channel_tiles": divisor(tiling.group_tiles * one.op.groups),
+        "channel_tiles": divisor(tiling.group_tiles * one.filters),
         "group_tiles": divisor(tiling.group_tiles),
         "strips": divisor(cutting.strips),
         "panel_tiles": divisor(tiling.panel_tiles),
@@ -188,17 +191,20 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
     # A full set of sums leaves the multiplying threads no registers to spare.
     full = width * (2 if tiling.slabs_per_flush else 1) == 256
     loader_registers = 56 if copies else 104 if full else 152
-    converts = one.op.precision == "tf32" and one.in_channels >= tile_maps.LEAST_CONVERTED_CHANNELS
-    buffered = buffers(one, tiling)
+    packing = _packing_configuration(one, tiling)
+    if one.op.precision == "tf32" and one.in_channels >= tile_maps.LEAST_CONVERTED_CHANNELS:
+        packing["operands"] = "ConvertedTf32Operands"
+    buffered = _buffers(one, tiling)
     patches = kernels.PatchEpilogue(
         channels_last=writes_channels_last(one),
         transpose_bytes=transpose_bytes(one, seating),
         channel_warps=tile_shrinking.channel_warps(one),
+        prefetches=bool(tile_maps.whole_operands(one)) and not turns_quarters(one),
     )
     channels = tile_shrinking.lane_channels(one, width) if one.shrinking.scope == WINDOWS else 4
     run = _output_run(one, channels)
     kernel = kernels.Tiled(
-        **one.configuration(run),
+        **one.configuration(run) | packing,
         **one.shrinking_configuration(run),
         pre=chain_code(one.pre, CHANNEL, staging.run if isinstance(staging, Staging) else 1),
         loader=_loader(one, staging),
@@ -208,20 +214,13 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         width=width,
         least_width=width // 2 + 32 if copies else width,
         crews=seating.crews,
-        channel_blocks=seating.channel_blocks,
         position_blocks=seating.position_blocks,
         splits=seating.splits > 1,
         normalizes=tiling.normalizes,
-        weight=one.weight.element,
-        **_bundling(one),
-        staggers=_staggers(one, tiling),
         pack_rounds=tiling.pack_rounds,
-        operands="ConvertedTf32Operands" if converts else OPERANDS[one.op.precision].name,
         window_sizes="SizeList<>" if copies else f"SizeList<{', '.join(sizes)}>",
         spans_samples=cutting.spans_samples,
-        resident_weights=tiling.resident_bytes > 0,
         flushes=tiling.slabs_per_flush > 0,
-        slab_chunks=staging.slab_chunks,
         whole_patches=one.out_channels % (16 if turns_quarters(one) or patches.channels_last else 4)
         == 0,
         unbroken_output=cutting.unbroken and not copies,
@@ -240,7 +239,6 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         return kernel
     epilogue = kernels.BufferedEpilogue(
         operands=len(tile_maps.whole_operands(one)),
-        sums=any(len(step.results) > 1 for step in one.post),
         has_long_steps=instructions_of(one.post) > _MOST_UNROLLED_INSTRUCTIONS,
     )
     return replace(kernel, epilogue=epilogue, post=_buffered_code(one))
@@ -281,15 +279,22 @@ def _buffered_code(one: Pass) -> Code:
     return replace(code, loads=tuple(loads))
 
 
-def _bundling(one: Pass) -> dict[str, Any]:
-    """See conv/tiled/bundles.cuh."""
+def _packing_configuration(one: Pass, tiling: Tiling) -> dict[str, Any]:
+    """The fields of `kernels.Packing`; see conv/tiled/bundles.cuh."""
     spacing = one.op.dilation[-1] if one.bundle > 1 else 1
     return {
+        "weight": one.weight.element,
+        "phased": one.phased,
         "bundle": one.bundle,
         "long_phases": one.bundle - one.axes[2].short_phases,
         "phase_spacing": spacing,
         "last_phase": (one.weight.shape[-1] - 1) * spacing * (spacing > 1),
         "phases_outermost": one.bundle > 1 and writes_channels_last(one),
+        "staggers": _staggers(one, tiling),
+        "operands": OPERANDS[one.op.precision].name,
+        "slab_chunks": tiling.staging.slab_chunks,
+        "channel_blocks": tiling.seating.channel_blocks,
+        "resident_weights": tiling.resident_bytes > 0,
     }
 
 
@@ -300,19 +305,12 @@ def _staggers(one: Pass, tiling: Tiling) -> bool:
 
 
 def _pack(builder: Builder, one: Pass, tiling: Tiling) -> Address:
-    channel_tiles = one.op.groups * tiling.group_tiles
+    channel_tiles = one.filters * tiling.group_tiles
     packed = builder.allocate(channel_tiles * _tile_bytes(one, tiling))
-    kernel = kernels.Pack(
-        weight=one.weight.element,
-        **_bundling(one),
-        staggers=_staggers(one, tiling),
-        operands=OPERANDS[one.op.precision].name,
-        slab_chunks=tiling.staging.slab_chunks,
-        channel_blocks=tiling.seating.channel_blocks,
-        resident_weights=tiling.resident_bytes > 0,
-    )
+    kernel = kernels.Pack(**_packing_configuration(one, tiling))
     arguments = {
         "geometry": one.geometry(),
+        "phases": one.phasing(),
         "windows": _windows(one, tiling),
         "packing": _packing(one, tiling, channel_tiles),
         "packed": packed,

@@ -12,7 +12,7 @@ from ..._runtime.ahead import compile_ahead
 from ..._runtime.rehearsal import Rehearsal
 from ..._runtime.series import Member
 from .. import _operator
-from .._autograd import kept_by
+from .._autograd import keeper_of
 from .._recipe import last_term
 from .._record import Record, running
 from .arranging import Dense, arrange, prepare, shared_memory
@@ -217,8 +217,8 @@ def _recorded(form: Form, given: Sequence[Any], forward: Prepared, keeps: bool) 
     if term is not None and term in wanted and (arrays[term].shape, arrays[term].dtype) == result:
         wanted.remove(term)
         terms = [upstream] * (keeps and arrays[term] is arrays[0])
-    kinds = kept_by(forward, lambda index: given[index].requires_grad) if keeps else ()
-    calls = [forward.keeping(kinds, len(given))]
+    kinds, keeper = keeper_of(forward, [a.requires_grad for a in given]) if keeps else ((), forward)
+    calls = [keeper]
     if wanted:
         kept = [(each, forward.allocator_of(each)()[0]) for each in kinds]
         calls.append(form.call.prepare_gradients(arrays, upstream, wanted, kept, terms)[0])
