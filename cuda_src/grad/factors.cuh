@@ -65,6 +65,7 @@ struct Factor {
 // Sums over parts of the batch, as [part][group][dense channel][tap][shifted channel].
 struct Partials {
   ARG float* data;
+  ARG float* dense_sums;  // With kSumsDense, for a bias: [row][group][dense channel].
   ARG Index groups;
   ARG Index channels;  // The dense ones of a group.
   ARG Index filter;    // Elements from one of those to the next.
@@ -73,6 +74,33 @@ struct Partials {
   DEVICE float* filters(int part, Index group) const {
     return data + (1ll * part * groups + group) * channels * filter;
   }
+
+  DEVICE float* dense_row(int row, Index group) const {
+    return dense_sums + (1ll * row * groups + group) * channels;
+  }
+};
+
+// Those who read the same dense terms take turns to sum them.
+class Rota {
+ public:
+  DEVICE Rota(int own, int members) : own(own), members(members), until(own) {}
+
+  // Asked once for each step of the part.
+  DEVICE bool takes_step() {
+    const bool takes = until == 0;
+    until = (takes ? members : until) - 1;
+    return takes;
+  }
+
+  // Each warp of each member has one.
+  DEVICE int row(int part, int warp, int warps) const {
+    return (part * members + own) * warps + warp;
+  }
+
+ private:
+  int own;
+  int members;
+  int until;
 };
 
 // Numbers the points of a box, columns first. Axes above kRank have size 1.

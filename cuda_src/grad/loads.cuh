@@ -1,6 +1,7 @@
 // How a producer warp of weight_staged.cu takes a piece of a box to shared memory, as TF32.
 #pragma once
 
+#include "common/lane_group.cuh"
 #include "conv/operands.cuh"
 #include "grad/boxes.cuh"
 
@@ -90,6 +91,36 @@ class Load {
       store_each(store);
     }
     store_zeros(store);
+  }
+
+  // To the warp's own total of each channel in shared memory. Nothing is rounded.
+  DEVICE void add_to(int totals) const {
+    constexpr int kTerms = lesser(kAlong, 4 * (kChunks & -kChunks));
+    using Lanes = LaneGroup<kAlong, 1, kTerms>;
+    Real terms[4 * kChunks / kTerms][kTerms] = {};
+#pragma unroll
+    for (int i = 0; i < kRounds * kAcross; ++i) {
+      const int round = i / kAcross;
+      const bool is_term = ptx::lanes_where(exists[round]) >> in_round(i % kAcross) & 1;
+#pragma unroll
+      for (int first = 0; first < 4 * kChunks; first += kRun) {
+        float run[kRun];
+        factor.finish(raw[round][i % kAcross][first / 4][first % 4 / kRun], 0, 0, {is_term, 0, 0},
+                      run);
+#pragma unroll
+        for (int c = first; c < first + kRun; ++c) {
+          terms[c / kTerms][c % kTerms] += run[c - first];
+        }
+      }
+    }
+#pragma unroll
+    for (int set = 0; set < 4 * kChunks / kTerms; ++set) {
+      const Real total = Lanes::sum(terms[set]);
+      const int own = set * kTerms + Lanes::own_set();
+      if (Lanes::leads()) {
+        shared_at<Real>(totals + (4 * own_chunk(own / 4) + own % 4) * sizeof(Real)) += total;
+      }
+    }
   }
 
  private:

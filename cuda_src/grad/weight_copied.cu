@@ -97,10 +97,55 @@ DEVICE void load_slabs(const Args<Config>& args, const PanelTile& tile) {
   }
 }
 
+// A thread sums eight channels of a dense panel, at every 16th position.
+template <class Config>
+class PanelSums {
+ public:
+  DEVICE PanelSums(const Args<Config>& args, int across)
+      : rota(args.shifted_tiles.split(ptx::block_index()).remainder * args.shifted_warpgroups +
+                 across,
+             args.shifted_tiles.value * args.shifted_warpgroups) {}
+
+  DEVICE void add(int panel) {
+    if (!rota.takes_step()) {
+      return;
+    }
+    const int own = panel + swizzled(ptx::thread_index() % 128 * sizeof(Chunk), 2 * kPanelChannels);
+#pragma unroll
+    for (int position = 0; position < Config::kDepth; position += 16) {
+      Real run[8];
+      unpack_factor<typename Config::Element>(shared_at<Chunk>(own + position * 2 * kPanelChannels),
+                                              run);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        totals[i] += run[i];
+      }
+    }
+  }
+
+  DEVICE void store(const Partials& partials, const PanelTile& tile) {
+    const int lane = ptx::lane_index();
+    const Index first = tile.dense_panel * kPanelChannels + 8 * lane;
+    float* row = partials.dense_row(rota.row(tile.part, ptx::warp_index() % 4, 4), tile.group);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      totals[i] += ptx::shuffle_xor(totals[i], 8);
+      totals[i] += ptx::shuffle_xor(totals[i], 16);
+      if (lane < 8 && first < partials.channels) {
+        row[first + i] = totals[i];
+      }
+    }
+  }
+
+ private:
+  Rota rota;
+  Real totals[8] = {};
+};
+
 // The panels count from the start of a slot.
 template <class Config, int kCount>
 DEVICE void multiply_slabs(const Args<Config>& args, int part, int dense_panel, int shifted_panel,
-                           float (&sums)[kCount]) {
+                           float (&sums)[kCount], PanelSums<Config>& dense_sums) {
   // Descriptors count 16 bytes.
   constexpr int kPosition = 2 * kPanelChannels / 16;
   constexpr int kPanel = Config::kDepth * kPosition;
@@ -123,6 +168,9 @@ DEVICE void multiply_slabs(const Args<Config>& args, int part, int dense_panel, 
     ptx::wgmma_wait<1>();
     if (slab != part) {
       previous.pass_on(previous.emptied());
+    }
+    if constexpr (Config::kSumsDense) {
+      dense_sums.add(cursor.offset() + 16 * dense_panel * kPanel);
     }
     cursor.advance();
     slab += args.parts;
@@ -182,8 +230,13 @@ DEVICE void run(const Args<Config>& args) {
   }
   const auto [across, down] = args.dense_warpgroups.split(ptx::warp_index() / 4);
   float sums[32 * Config::kPanels] = {};
-  multiply_slabs(args, tile.part, down, dense_warpgroups + across * Config::kPanels, sums);
+  PanelSums<Config> dense_sums(args, across);
+  multiply_slabs(args, tile.part, down, dense_warpgroups + across * Config::kPanels, sums,
+                 dense_sums);
   tile.dense_panel += down;
   tile.shifted_panel += across * Config::kPanels;
   store_sums(args, tile, sums);
+  if constexpr (Config::kSumsDense) {
+    dense_sums.store(args.partials, tile);
+  }
 }

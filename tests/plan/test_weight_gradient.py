@@ -18,6 +18,7 @@ from cupy_fused import _host
 from cupy_fused._plan import H100, batches
 from cupy_fused._plan.backward import (
     partials,
+    planner,
     weight_copies,
     weight_depthwise,
     weight_direct,
@@ -122,6 +123,33 @@ def test_a_pass_prepares_a_factor_for_the_copy_engine(kernel_path, use):
     use("copied")
     arrays = layer(kernel_path, (2, 16, 3, 4, 5), 24, (2, 3, 2), transposed=True, dtype=torch.half)
     check_weight(*arrays, stride=2, padding=1, pre="sigmoid")
+
+
+@pytest.mark.parametrize(
+    ("family", "mode", "last", "channels", "groups"),
+    [
+        ("staged", "tf32", False, (70, 45), 1),
+        ("staged", "tf32", True, (40, 200), 2),
+        ("staged", "float16", False, (12, 24), 6),
+        ("copied", "bfloat16", True, (136, 72), 1),
+        ("copied", "float16", False, (32, 48), 2),
+    ],
+)
+def test_the_kernel_sums_for_a_bias(
+    kernel_path, use, monkeypatch, family, mode, last, channels, groups
+):
+    use(family)
+    monkeypatch.setattr(planner, "add_up_channels", spy := mock.Mock(wraps=planner.add_up_channels))
+    dtype, precision = MODES[mode]
+    shape = 3, channels[0], 17, 21
+    conv, x, weight, bias = layer(kernel_path, shape, channels[1], (3, 3), groups, dtype=dtype)
+    bias = bias.float().requires_grad_()
+    upstream = kernel_path.random(3, channels[1], 15, 19, dtype=dtype)
+    x, upstream = map(channels_last, (x, upstream)) if last else (x, upstream)
+    y = conv(x, weight.requires_grad_(), bias, groups=groups, precision=precision)
+    _, found = torch.autograd.grad(y, [weight, bias], upstream)
+    assert_close(found, upstream.cpu().double().sum((0, 2, 3)), BOUNDS["float32"], upstream)
+    assert spy.called
 
 
 @pytest.mark.parametrize("family", ["staged", "copied"])

@@ -21,6 +21,8 @@ _SWITCHES = {
     "Correction": "centred",
     "RowGradients": "centred across_blocks surplus remembered_runs stores_sums stores_products",
     "Gather": "across_channels",
+    "WeightCopied": "sums_dense",
+    "WeightStaged": "sums_dense",
     "WeightMerge": "packed",
     "Pool": "across_channels slides",
     "Spread": "across_channels aligns_corners",

@@ -33,7 +33,7 @@ PREFIX = "========= "
 def tour(command, share, shares, limit):
     """The output of one process, and whether it ended in time and without a complaint."""
     command = [*command, sys.executable, "-m", "search.touring", "gpu", str(share), str(shares)]
-    command += ["--racecheck"] * ("racecheck" in command)
+    command += [f"--tool={tool}" for tool in TOOLS if tool in command]
     # Each array is then an allocation of its own, with bounds that the tools know.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     with tempfile.TemporaryFile("a+", errors="replace") as log:
@@ -94,7 +94,7 @@ def main():
         def launch(command, shares, limit):
             return pool.map(lambda share: tour(command, share, shares, limit), range(shares))
 
-        # This run compiles the kernels, so that only racecheck has to.
+        # This run compiles the kernels, but for those that a tool gets changed.
         clean = [summarize("plain", launch([], options.processes, 2 * options.limit), folder)]
         print(f"Compiled after {time.monotonic() - start:.0f} s", flush=True)
         shares = max(1, options.processes // len(options.tools))

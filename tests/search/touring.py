@@ -32,10 +32,14 @@ FOR_RACECHECK = {
     },
 }
 
+# Initcheck does not count the copy engine's stores, so the threads make them all.
+FOR_INITCHECK = {"conv/tiled/buffers.cuh": {"if (outputs.size() < kPositions) {": "if (true) {"}}
+CHANGES = {"racecheck": FOR_RACECHECK, "initcheck": FOR_INITCHECK}
 
-def read_for_racecheck(read, file):
+
+def read_for(tool, read, file):
     text = read(file)
-    for old, new in FOR_RACECHECK.get(file, {}).items():
+    for old, new in CHANGES.get(tool, {}).get(file, {}).items():
         assert old in text, f"{file} no longer has {old}"
         text = text.replace(old, new)
     return text
@@ -46,14 +50,13 @@ def main():
     parser.add_argument("place", choices=("gpu", "emulated"))
     parser.add_argument("share", type=int, help="counted from 0")
     parser.add_argument("shares", type=int)
-    parser.add_argument("--racecheck", action="store_true")
+    parser.add_argument("--tool", help="the sanitizer that watches")
     options = parser.parse_args()
     torch.set_num_threads(1)
     on_card, failed = options.place == "gpu", False
     if on_card:
-        if options.racecheck:
-            sources.read = partial(read_for_racecheck, sources.read)
-            sources.text_of.cache_clear()
+        sources.read = partial(read_for, options.tool, sources.read)
+        sources.text_of.cache_clear()
         nvrtc.OPTIONS += ("-lineinfo",)
         modules.module_of.cache_clear()
     for name in list(TOUR)[options.share :: options.shares]:

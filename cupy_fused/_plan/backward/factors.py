@@ -67,6 +67,8 @@ class Factors:
     samples: int
     bundle: int = 1
     """So many of the layer's groups count as one. Only the sums within each of them are kept."""
+    sums_dense: bool = False
+    """Whether a bias wants the sums of the dense factor alone."""
 
     @classmethod
     def of(cls, op: Convolution, x: View, pre: Chain, gradient: View, taps: Shape) -> "Factors":

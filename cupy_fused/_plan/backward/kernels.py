@@ -86,6 +86,8 @@ class WeightCopied(Kernel):
     rank: int = 2
     panels: int = 4
     depth: int = 64
+    element: str = "Half"
+    sums_dense: bool = False
 
     @property
     def needs_hopper(self) -> bool:
@@ -114,6 +116,7 @@ class WeightStaged(Factoring):
     at_once: int = 1
     dense_load: str = "LoadShape<1, 8, 1, false, kCarefully>"
     shifted_load: str = "LoadShape<1, 8, 1, false, kCarefully>"
+    sums_dense: bool = False
 
     @property
     def needs_hopper(self) -> bool:

@@ -37,6 +37,8 @@ class Partials(NamedTuple):
     sums: View
     """As [part][group][dense channel][tap][shifted channel]."""
     bundle: int = 1
+    dense_sums: View | None = None
+    """As [1][row][channel]."""
 
     @classmethod
     def of(cls, builder: Builder, factors: Factors, parts: int, multiple: int = 4) -> "Partials":
@@ -45,11 +47,22 @@ class Partials(NamedTuple):
         builder.widen_index(prod(shape[3:]))
         return cls(builder.dense(shape, builder.real_type), factors.bundle)
 
+    def with_dense_sums(self, builder: Builder, rows: int) -> "Partials":
+        """Each part has so many rows."""
+        parts, groups, channels, *_ = self.sums.shape
+        sums = builder.dense((1, parts * rows, groups * channels), builder.real_type)
+        return self._replace(dense_sums=sums)
+
     def arguments(self) -> Arguments:
         _, groups, channels, taps, tap = self.sums.shape
-        data = self.sums.address
         return Struct(
-            "Partials", data=data, groups=groups, channels=channels, filter=taps * tap, tap=tap
+            "Partials",
+            data=self.sums.address,
+            dense_sums=self.dense_sums and self.dense_sums.address,
+            groups=groups,
+            channels=channels,
+            filter=taps * tap,
+            tap=tap,
         )
 
     def merge(self, builder: Builder, target: View) -> None:

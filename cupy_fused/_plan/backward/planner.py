@@ -31,11 +31,12 @@ from ..conv.dispatch import Convolver
 from ..norm import two_pass
 from ..planner import computed, is_step
 from ..slots import Slots
-from ..views import CHANNELS_SECOND, View
+from ..views import CHANNEL, CHANNELS_SECOND, View
 from .carrying import summed_convolution, summed_input_gradient
 from .complex_values import ComplexBackward
 from .keeping import is_bias, needs_value, only_adds, summed_type
 from .shapes import go_back, is_linear
+from .sums import add_up_channels
 from .tape import Tape
 from .weights import weight_gradient
 
@@ -98,14 +99,22 @@ class _Backward:
         is_skipped = 0 in self.x.shape or (kept and self.first >= at)
         head = self.record(self.x, places[: 0 if is_skipped else at])
         x, pre = (kept, []) if kept else (head[-1].x, head[-1].forward)
-        gradient = self.through_post(op, x, pre, places[at + 1 :], upstream)
-        if self.first > at or 0 in self.x.shape:
-            return
-        if weight.slot in self.targets:
+        gradient, terms = self.through_post(op, x, pre, places[at + 1 :], upstream)
+        if weight.slot in self.targets and 0 not in self.x.shape:
             target = self.slots.views[self.targets[weight.slot]]
+            biases = [
+                a for i in terms[:1] if is_bias(self.sections[i]) for a in self.wanted_arrays(i)
+            ]
             dtype = summed_type(self.problem, op)
-            weight_gradient(self.builder, op, x, pre, gradient, target, dtype)
-        if self.first < at:
+            if parts := weight_gradient(
+                self.builder, op, x, pre, gradient, target, dtype, bool(biases)
+            ):
+                total = self.slots.view(self.targets[biases[0].slot], gradient.shape, CHANNEL)
+                add_up_channels(self.builder, (total, None), (parts, None))
+                terms = terms[1:]
+        for i in terms:
+            self.record(gradient, range(i, i + 1))[0].go_back(gradient)
+        if self.first < at and 0 not in self.x.shape:
             self.through_pre(op, head, gradient)
 
     def through_pre(self, op: Convolution, head: list[Tape], gradient: View) -> None:
@@ -187,14 +196,15 @@ class _Backward:
 
     def through_post(
         self, op: Convolution, x: View, pre: Chain, post: range, upstream: View
-    ) -> View:
-        """The gradient at the convolution's own result."""
+    ) -> tuple[View, range]:
+        """The gradient at the convolution's own result, and the sections that are yet to sum it."""
         dtype, needed = summed_type(self.problem, op), self.first < post.start
         biases = post[: len(list(takewhile(lambda i: only_adds(self.sections[i]), post)))]
+        own_bias = post[: bool(post) and is_bias(self.sections[post.start])]
         if not any(map(self.needs_value, post)):
-            tapes = self.record(upstream, post[max(0, self.first - post.start) :])
-            return self.pull_back(tapes, upstream, needed, dtype)
-        own_bias = post[: is_bias(self.sections[post.start])]
+            left = own_bias if needed and biases == post else post[:0]
+            tapes = self.record(upstream, post[max(len(left), self.first - post.start) :])
+            return self.pull_back(tapes, upstream, needed, dtype), left
         if result := self.kept.get(self.ends[own_bias.stop - 1]):
             biases = own_bias
         added = [self.slots.step(self.sections[index], op.result_shape) for index in biases]
@@ -221,9 +231,7 @@ class _Backward:
                 tapes[0].recall_term(*terms)
                 biases = biases[1:]
             gradient = self.pull_back(tapes, upstream, self.first < rest.start, dtype)
-        for i in biases:
-            self.record(gradient, range(i, i + 1))[0].go_back(gradient)
-        return gradient
+        return gradient, biases
 
     def wanted_arrays(self, index: int) -> list[Argument]:
         return [

@@ -167,15 +167,19 @@ def _launch(factors: Factors, tile: Tile, parts: int, builder: Builder) -> Parti
     dense, shifted = (
         _map(builder, a, factors, tile.depth) for a in (factors.dense, factors.shifted)
     )
+    groups, dense_tiles, shifted_tiles = tiles = _tiles(factors, tile)
     partials = Partials.of(builder, factors, parts)
+    if factors.sums_dense and factors.dense.x.dtype == factors.precision:
+        partials = partials.with_dense_sums(builder, 4 * shifted_tiles * tile.shifted_warpgroups)
     kernel = WeightCopied(
         threads=128 * (2 if tile.panels == 4 else 3) + 32,
         operands=OPERANDS[factors.precision].name,
         rank=factors.rank,
         panels=tile.panels,
         depth=tile.depth,
+        element=factors.dense.x._replace(dtype=factors.precision).element,
+        sums_dense=partials.dense_sums is not None,
     )
-    groups, dense_tiles, shifted_tiles = tiles = _tiles(factors, tile)
     slot_bytes = tile.loaded_panels * tile.depth * 2 * _PANEL_CHANNELS
     count = min(_MOST_SLOTS, (builder.card.shared_bytes - SWIZZLE_BYTES) // slot_bytes)
     arguments = {

@@ -234,7 +234,9 @@ def _fetched_bytes(side: Factor, chunks: Column, row: Column) -> Column:
 def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partials:
     dense, shifted, layout, box = factors.dense, factors.shifted, tiling.layout, tiling.box
     crew = layout.crew
-    partials = Partials.of(builder, factors, tiling.parts)
+    partials, warps = Partials.of(builder, factors, tiling.parts), 4 * crew.producers
+    if factors.sums_dense:
+        partials = partials.with_dense_sums(builder, warps * prod(tiling.tiles[2:]))
     kernel = WeightStaged(
         threads=128 * (crew.consumers + crew.producers),
         **dense.configuration("dense", dense.longest_run),
@@ -247,6 +249,7 @@ def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partial
         at_once=layout.at_once,
         dense_load=layout.dense_load.shape(factors, dense, layout.dense_chunks),
         shifted_load=layout.shifted_load.shape(factors, shifted, layout.shifted_chunks),
+        sums_dense=factors.sums_dense,
     )
     shifted_start, places, slot_bytes = _places(layout, box)
     count = min(_MOST_SLOTS, _room(builder.card) // slot_bytes)
@@ -261,5 +264,6 @@ def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partial
         "slots": slots(SWIZZLE_BYTES, slot_bytes, count),
         "places": places,
     }
-    builder.launch(kernel, prod(tiling.tiles) * tiling.parts, arguments, zeros + 16)
+    shared_bytes = zeros + 16 + factors.sums_dense * warps * 4 * layout.width
+    builder.launch(kernel, prod(tiling.tiles) * tiling.parts, arguments, shared_bytes)
     return partials

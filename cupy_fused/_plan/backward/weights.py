@@ -1,5 +1,7 @@
 """A weight's gradient: the quickest of the kernels that can take it, and the merge of its parts."""
 
+from dataclasses import replace
+
 from ..._problem.layout import axis_order, is_channels_last
 from ..._problem.operations import Convolution
 from ..builder import Builder
@@ -13,9 +15,19 @@ from .partials import Way
 
 
 def weight_gradient(
-    builder: Builder, op: Convolution, x: View, pre: Chain, gradient: View, target: View, dtype: str
-) -> None:
-    """`dtype` is that of the convolution's result."""
+    builder: Builder,
+    op: Convolution,
+    x: View,
+    pre: Chain,
+    gradient: View,
+    target: View,
+    dtype: str,
+    sums: bool = False,
+) -> View | None:
+    """`dtype` is that of the convolution's result.
+
+    With `sums` it returns those of the gradient's channels, in parts, if its kernel can take them.
+    """
     # These kernels have no registers to load operands ahead. Waiting for each one takes nearly
     # twice as long as a pass over x.
     if operands_of(pre):
@@ -24,7 +36,10 @@ def weight_gradient(
         two_pass.apply(builder, x, pre, applied)
         x, pre = applied, []
     factors = Factors.of(op, x, pre, gradient, target.shape[2:])
-    choose(ways(factors, builder.card)).launch(builder).merge(builder, target)
+    factors = replace(factors, sums_dense=sums and not op.transposed)
+    partials = choose(ways(factors, builder.card)).launch(builder)
+    partials.merge(builder, target)
+    return partials.dense_sums
 
 
 def ways(factors: Factors, card: Card) -> list[Way]:
