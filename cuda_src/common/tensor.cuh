@@ -5,9 +5,6 @@
 #include "common/index.cuh"
 #include "ptx/memory.cuh"
 
-// When a load is made. One for later only asks L2 for an array that follows the position.
-enum Urgency { kWhenUsed, kAtOnce, kForLater };
-
 // An element, or the first of a run. When it is not `wanted`, `inner` may be out of range, and what
 // is loaded there is junk. Its sample and channel always exist.
 struct Site {
@@ -19,7 +16,6 @@ struct Site {
   // Whether the same registers were last loaded at this sample and channel. An array that ignores
   // the position is then left as it is. The compiler would not move its loads out of a loop.
   bool again = false;
-  Urgency urgency = kWhenUsed;
 };
 
 // The part of an array's description that is passed at run time. Strides count elements.
@@ -56,21 +52,13 @@ struct Tensor {
       return;
     }
     const T* first = address(view, site);
-    if (site.urgency == kForLater) {
-      if (kInner != kZero && site.wanted) {
-        ptx::prefetch_to_l2(first);
-      }
-      return;
-    }
-    const bool at_once = site.urgency == kAtOnce;
     if constexpr (kRun == kPacked) {
-      unpack<T>(ptx::load_operand<sizeof(T) * kCount>(first, needs(site), at_once), run);
+      unpack<T>(ptx::load_operand<sizeof(T) * kCount>(first, needs(site)), run);
     } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const T* element = first + i * run_stride(view);
         run[i] = convert<Value>(
-            bit_cast<T>(ptx::load_operand<sizeof(T)>(element, needs(site), at_once)));
+            bit_cast<T>(ptx::load_operand<sizeof(T)>(first + i * run_stride(view), needs(site))));
       }
     }
   }

@@ -309,7 +309,6 @@ DEVICE void run(const Args<Config>& args) {
     roll<false>(reader, weights, step, strip.rows, sums);
   }
   Moments moments[Config::kChannels] = {};
-  Real terms[2 * Config::kChannels] = {};
   StripTotals<Config> totals(args, strip);
 #pragma unroll 1
   for (int row = 0; row < strip.rows; ++row) {
@@ -317,7 +316,7 @@ DEVICE void run(const Args<Config>& args) {
     const PatchStore<Config, Config::kChannels, Config::kColumns> results(
         args.sink, places, strip.channel, strip.channel + Config::kChannels);
     roll<true>(reader, weights, row + kLast, strip.rows, sums);
-    results.template store<kKeepsResult<Config>>(sums[kLast], terms);
+    results.template store<kKeepsResult<Config>>(sums[kLast]);
     if constexpr (kScopeOf<Config> != kNothing) {
       totals.add(row, sums[kLast], places.valid);
     }
@@ -332,13 +331,6 @@ DEVICE void run(const Args<Config>& args) {
 #pragma unroll
     for (int c = 0; c < Config::kChannels; ++c) {
       args.sink.partials.at(strip.sample, strip.part, strip.channel + c) = moments[c];
-    }
-  }
-  if constexpr (Config::kSums) {
-#pragma unroll
-    for (int i = 0; i < 2 * Config::kChannels; ++i) {
-      const Index channel = strip.channel + i % Config::kChannels;
-      args.sink.partials.sum(strip.sample, strip.part, channel, i / Config::kChannels) = terms[i];
     }
   }
 }

@@ -50,7 +50,10 @@ DEVICE void fill_shared_memory(const Args<Config>& args) {
 template <class Config>
 DEVICE void load_tiles(const Args<Config>& args) {
   if (Config::Loader::takes_part()) {
-    typename Config::Loader(args).load_tiles();
+    typename Config::Loader loader(args);
+    for (int index = first_tile(args); index < args.tiling.count; index += ptx::block_count()) {
+      loader.load_tile(tile_at(args, index));
+    }
   }
   if (is_in_cluster(args)) {
     ptx::sync_warp();

@@ -39,10 +39,9 @@ namespace ptx {
 //
 // The compiler may move these loads and merge equal ones, so a per-channel operand costs one load
 // however many positions ask for it. Non-coherent loads are undefined on what the kernel writes.
-// The assembler may put them off until they are used, even past a barrier, unless `at_once`.
 template <int kBytes>
-DEVICE Bits<kBytes> load_operand(const void* address, bool wanted = true, bool at_once = false) {
-  if (kInPlace || at_once) {
+DEVICE Bits<kBytes> load_operand(const void* address, bool wanted = true) {
+  if constexpr (kInPlace) {
     LOAD_BITS(asm, "ld.global");
   } else {
     LOAD_BITS(asm, "ld.global.nc");

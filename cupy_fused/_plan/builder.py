@@ -83,7 +83,7 @@ class Builder:
             index=self.index,
             real=self.real,
             in_place=in_place,
-            starts_early=self.card.starts_early and not kernel.cooperative,
+            starts_early=kernel.starts_early and self.card.starts_early and not kernel.cooperative,
             argument_layout=ArgumentLayout(arguments, self.real_bytes),
         )
         self._stages.append(

@@ -18,12 +18,8 @@ class Card:
     """What may convolve. "direct" also serves whatever the others cannot, listed or not."""
     largest_cluster: int = 8
     """Of blocks, where there is "wgmma". A part of a card can only count on pairs."""
-    has_recent_driver: bool = True
-
-    @property
-    def starts_early(self) -> bool:
-        """Whether a kernel can start before the one that it follows ends."""
-        return self.architecture == 90 and self.has_recent_driver
+    starts_early: bool = True
+    """Whether, with "wgmma", its driver can start a kernel before the one that it follows ends."""
 
     @property
     def has_tensor_cores(self) -> bool:

@@ -34,8 +34,6 @@ class Part:
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
     file: ClassVar[str]
-    takes_its_turn: ClassVar[bool] = False
-    """Whether it sets up before it waits. Any other that starts early waits first."""
 
     index: str = "int"
     real: str = "float"
@@ -45,7 +43,8 @@ class Kernel:
     in_place: bool = False
     """Whether it writes an array that it also reads."""
     starts_early: bool = False
-    """Whether it may start before the kernel that it follows has ended, and waits for that."""
+    """Whether it sets up while the kernel before it ends, and then waits for that. Kernels of small
+    blocks must not: those would crowd onto the first multiprocessors that become free."""
     argument_layout: ArgumentLayout | None = field(default=None, repr=False)
     """Of the launch's arguments, which the source checks against `Args`. Defaults have none."""
 
@@ -83,15 +82,13 @@ class Kernel:
         )
         formulas = "".join(code.formula(_formula(name)) for name, code in self._codes().items())
         checks = self.argument_layout.checks() if self.argument_layout else ""
-        waits = self.starts_early and not self.takes_its_turn
-        body = "if (ptx::take_turn()) {\n    run(args);\n  }" if waits else "run(args);"
         return (
             f"{self.preamble()}using Index = {self.index};\n"
             f"[[maybe_unused]] constexpr bool kInPlace = {str(self.in_place).lower()};\n{text}\n"
             f"{formulas}struct Config {{\n{members}}};\n{checks}"
             'extern "C" __global__ void '
             f"__launch_bounds__({self.threads}, {self.resident_blocks})\n"
-            f"{self.name}(const __grid_constant__ Args<Config> args) {{\n  {body}\n}}\n"
+            f"{self.name}(const __grid_constant__ Args<Config> args) {{\n  run(args);\n}}\n"
         )
 
     def _codes(self) -> dict[str, Code]:

@@ -91,4 +91,4 @@ def _read_card(device: int) -> Card:
         facts["multiProcessorCount"],
         facts["sharedMemPerBlockOptin"],
     )
-    return replace(card, has_recent_driver=cupy.cuda.runtime.driverGetVersion() >= _EARLY_STARTS)
+    return replace(card, starts_early=cupy.cuda.runtime.driverGetVersion() >= _EARLY_STARTS)

@@ -373,7 +373,7 @@ SORTS += [
         one_of("wgmma", "mma", "sliding", "direct").flatmap(lambda a: convolutions(a, True, False)),
         one_of(3, 4, 6),
     ),
-    st.builds(_rolled, convolutions("sliding", False, True).map(_after_a_norm), st.just((1, 1))),
+    convolutions("wgmma", False, True).map(_after_a_norm),
 ]
 
 

@@ -12,7 +12,7 @@ _SWITCHES = {
     "Tiled": "measures measures_sums normalizes spans_samples resident_weights flushes splits "
     "pack_rounds unbroken_output phases_outermost staggers phased sums",
     "Sliding": "measures flushes skew phased",
-    "Rolling": "measures phased sums",
+    "Rolling": "measures phased",
     "Direct": "measures phased",
     "Rows": "centred many_channels across_blocks across_warps remembered_runs early_runs",
     "Statistics": "pooled across_channels",
@@ -35,7 +35,7 @@ _TEXTS = [
     ("Tiled", "loader", "maps_weights=True maps_weights=False"),
     ("Tiled", "epilogue", "channels_last=True channels_last=False"),
     ("Tiled", "epilogue", "operands=0 operands=1 operands=2 has_long_steps=True"),
-    ("Tiled", "epilogue", "PoolEpilogue PlainEpilogue prefetches=True"),
+    ("Tiled", "epilogue", "PoolEpilogue PlainEpilogue"),
     ("Tiled", "shrink", "positions windows some softmax layer rms rows=2"),
     ("Sliding", "shrink", "positions windows"),
     ("Rolling", "shrink", "positions windows"),

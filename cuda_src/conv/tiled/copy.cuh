@@ -50,13 +50,6 @@ class Copier {
 
   DEVICE explicit Copier(const Args<Config>& args) : args(args), ring{args.shared} {}
 
-  DEVICE void load_tiles() {
-    for (int index = first_tile(args); index < args.tiling.count; index += ptx::block_count()) {
-      load_tile(tile_at(args, index));
-    }
-  }
-
- private:
   DEVICE void load_tile(const Tile& tile) {
     const Geometry& geometry = args.geometry;
     const bool for_pair = is_paired(args);
@@ -87,6 +80,7 @@ class Copier {
     wants_weights = !Config::kResidentWeights;
   }
 
+ private:
   DEVICE PixelShift shift_of(const Window& window) const {
     const auto shift = [](Index tap, const Axis& axis) {
       return static_cast<unsigned short>(tap * axis.dilation);

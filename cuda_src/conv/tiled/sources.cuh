@@ -48,8 +48,7 @@ class Sources {
   }
 
   DEVICE Site site(Index channel, int p) const {
-    return {samples[p], channel, inners[Settings::kUnbroken ? 0 : p], true, ahead(p),
-            false,      kAtOnce};
+    return {samples[p], channel, inners[Settings::kUnbroken ? 0 : p], true, ahead(p)};
   }
 
   // The byte offset in a staged chunk.

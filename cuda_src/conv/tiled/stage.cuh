@@ -28,13 +28,6 @@ class Stager {
     typename Config::Pre::template Fetched<kRun> fetched[Own::kCount][kRuns];
   };
 
-  // Where a batch of turns starts.
-  struct Batch {
-    int tile_index;
-    int window_index;
-    int turn;
-  };
-
  public:
   static constexpr int kArrivals = 4;
   static constexpr bool kWritesSlabs = true;
@@ -75,55 +68,33 @@ class Stager {
     first_position = Settings::kChannelsLast ? thread / kWays : thread % Own::kSpacing;
   }
 
-  // Memory latency is hidden by the size of the batch: all its loads go out before any is used, and
-  // before the wait for a free slot. Meanwhile the next batch is located, and asked of L2.
-  //
-  // Loads for a later round of the loop would gain nothing. The assembler waits for them at once.
-  DEVICE void load_tiles() {
-    Batch batch = {first_tile(args), 0, 0};
-    Tile tile = tile_at(args, batch.tile_index);
-    Window window = args.windows.template at<Config>(0, args.geometry);
-    Own reading(args, tile, window, first_position);
-    Own writing = reading;
-    while (batch.tile_index < args.tiling.count) {
-      Turn turns[kBatch];
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        load(tile, reading, batch.turn + b, turns[b]);
+  DEVICE void load_tile(const Tile& tile) {
+    weights = weights_of(args, tile.channel_tile);
+    for (int index = 0; index < args.windows.count; ++index) {
+      const Window window = args.windows.template at<Config>(index, args.geometry);
+      const Own own(args, tile, window, first_position);
+      if constexpr (Config::kSplits) {
+        weights =
+            weights_of(args, tile.channel_tile) +
+            Steps::slab_start(args.windows, args.geometry, window, index, own_slabs(args).first);
       }
-      if (batch.turn == 0) {
-        find_weights(tile, window, batch.window_index);
-        // Made anew, the targets of two windows need not take registers at once.
-        writing = Settings::kUnbroken ? Own(args, tile, window, first_position) : reading;
+      for (int turn = 0; turn < turns_per_window(); turn += kBatch) {
+        stage_batch(tile, window, own, turn);
       }
-      const int first_turn = batch.turn;
-      batch = after(batch);
-      if (batch.tile_index < args.tiling.count) {
-        if (batch.turn == 0) {
-          tile = tile_at(args, batch.tile_index);
-          window = args.windows.template at<Config>(batch.window_index, args.geometry);
-          reading = Own(args, tile, window, first_position);
-        }
-#ifndef NOPREFETCH
-        prefetch(tile, reading, batch.turn);
-#endif
-      }
-      write_batch(writing, first_turn, turns);
     }
   }
 
  private:
-  DEVICE Batch after(const Batch& batch) const {
-    if (batch.turn + kBatch < turns_per_window()) {
-      return {batch.tile_index, batch.window_index, batch.turn + kBatch};
+  // Memory latency is hidden by the size of the batch: all its loads go out before any is used, and
+  // before the wait for a free slot. Loads for a later batch would gain nothing, since the
+  // assembler waits for them at the top of the loop.
+  DEVICE void stage_batch(const Tile& tile, const Window& window, const Own& own, int first_turn) {
+    Turn turns[kBatch];
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      load(tile, own, first_turn + b, turns[b]);
     }
-    if (batch.window_index + 1 < args.windows.count) {
-      return {batch.tile_index, batch.window_index + 1, 0};
-    }
-    return {batch.tile_index + ptx::block_count(), 0, 0};
-  }
-
-  DEVICE void write_batch(const Own& own, int first_turn, const Turn (&turns)[kBatch]) {
+    prefetch(tile, own, first_turn + kBatch);
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
       const int turn = first_turn + b;
@@ -132,7 +103,7 @@ class Stager {
       }
       if (turn % kTurnsPerSlab == 0) {
         ring.wait_until_empty();
-        request_weights();
+        request_weights(window);
       }
       write(own, turn, turns[b]);
       if (turn % kTurnsPerSlab == kTurnsPerSlab - 1) {
@@ -160,9 +131,9 @@ class Stager {
     }
   }
 
-  // Each lane asks for one of the batch's channels, at its own positions.
+  // Asks L2 for the next batch. Each lane asks for one of its channels, at its own positions.
   DEVICE void prefetch(const Tile& tile, const Own& own, int first_turn) const {
-    if (Settings::kChannelsLast) {
+    if (Settings::kChannelsLast || first_turn >= turns_per_window()) {
       return;
     }
     const int index = ptx::lane_index() % (kBatch * Operands::kChannels);
@@ -205,18 +176,12 @@ class Stager {
     own.for_padding([&](int target) { put(target, {}); });
   }
 
-  DEVICE void find_weights(const Tile& tile, const Window& window, int index) {
-    const int slab = own_slabs(args).first;
-    weights = weights_of(args, tile.channel_tile) +
-              Steps::slab_start(args.windows, args.geometry, window, index, slab);
-    weight_bytes = Steps::count(window) * Steps::kBytes;
-  }
-
-  DEVICE void request_weights() {
+  DEVICE void request_weights(const Window& window) {
     if constexpr (!Config::kResidentWeights) {
+      const int bytes = Steps::count(window) * Steps::kBytes;
       const unsigned target = ptx::shared_address(ring.offset() + slab_bytes(args));
-      Config::Core::request_weights(target, weights, weight_bytes, filled_barrier(ring.slot));
-      weights += Steps::kTight ? weight_bytes : args.windows.slab_bytes;
+      Config::Core::request_weights(target, weights, bytes, filled_barrier(ring.slot));
+      weights += Steps::kTight ? bytes : args.windows.slab_bytes;
     }
   }
 
@@ -242,8 +207,7 @@ class Stager {
 
   const Args<Config>& args;
   RingCursor ring;
-  const char* weights = nullptr;
-  int weight_bytes = 0;
+  const char* weights;
   int way;
   int first_position;
 };

@@ -272,29 +272,6 @@ template <class Config>
 struct PatchEpilogue : PlainEpilogue<Config> {
   using PlainEpilogue<Config>::PlainEpilogue;
 
-  // A pass would wait for its operands as long as memory takes. Each lane asks for a channel's.
-  DEVICE void expect(int tile_index, const Seat& seat) const {
-#ifndef NOEXPECT
-    if constexpr (Config::EpilogueSettings::kPrefetches) {
-      const Args<Config>& args = this->args;
-      const Tile tile = tile_at(args, tile_index);
-      const WarpShare share = share_of(args, tile, seat);
-      const Outputs<Config> outputs(args, tile, share.first_position, width_of(args));
-      const Index channel =
-          lesser(share.first_channel + ptx::lane_index() % 16, share.channel_end - 1);
-      Places<Config::kWidth / 32> places;
-#pragma unroll
-      for (int p = 0; p < Config::kWidth / 32; ++p) {
-        outputs.locate(ptx::lane_index() / 16 * 31, 32 * p, places, p);
-        Site site = {places.sample[p], channel, places.inner[p], places.valid[p], places.ahead[p]};
-        site.urgency = kForLater;
-        typename Config::Post::template Fetched<1> unused;
-        args.sink.post.fetch(site, unused);
-      }
-    }
-#endif
-  }
-
   DEVICE void store(const Tile& tile, const WarpShare& share, const Sums<Config>& sums) const {
     TileStore<Config>(this->args, tile, share).store(sums);
   }

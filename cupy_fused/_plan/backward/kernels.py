@@ -80,7 +80,7 @@ class WeightTiled(Factoring):
 @dataclass(frozen=True, kw_only=True)
 class WeightCopied(Kernel):
     file = "grad/weight_copied.cu"
-    takes_its_turn = True
+    starts_early: bool = True
     threads: int = 288
     operands: str = "HalfOperands<Format::kHalf>"
     rank: int = 2
@@ -106,7 +106,7 @@ class WeightTurn(Kernel):
 @dataclass(frozen=True, kw_only=True)
 class WeightStaged(Factoring):
     file = "grad/weight_staged.cu"
-    takes_its_turn = True
+    starts_early: bool = True
     threads: int = 512
     producers: int = 1
     producer_registers: int = 104

@@ -105,9 +105,12 @@ class Convolver:
 
     @property
     def can_sum(self) -> bool:
-        """Whether the kernels of all passes can sum the further results of `post`."""
+        """Whether the kernels of all passes can sum the further results of `post`.
+
+        In the rolling kernel that would take longer than a pass does.
+        """
         return all(
-            tiled.can_sum(one, choice) if isinstance(choice, Tiling) else type(choice) is Striping
+            isinstance(choice, Tiling) and tiled.can_sum(one, choice)
             for one, choice in zip(self._passes, self._choices, strict=True)
         )
 

@@ -153,7 +153,6 @@ class PatchEpilogue(Part):
     channels_last: bool = False
     transpose_bytes: int = 2176
     channel_warps: int = 0
-    prefetches: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,7 +176,6 @@ class BufferedEpilogue(Part):
 @dataclass(frozen=True, kw_only=True)
 class Tiled(Shrinkable, Packing):
     file = "conv/tiled.cu"
-    takes_its_turn = True
     threads: int = 384
     loader: Stager | Copier = Stager()
     core: MmaCore | WgmmaCore = MmaCore()

@@ -42,6 +42,8 @@ _SPILLING = 2
 _EVICTED = 0.35  # More for each load of lines that left L2 since the previous phase read them.
 _STAGE_INSTRUCTION = 1.7
 _FILL_SLAB = 310
+_BEHIND_WEIGHTS = 0.7  # Loads queue behind streamed weights, unless one crew's stores give a pause.
+_RESTAGED = 0.2  # What memory pays for an input that several tiles of channels stage.
 
 # With the tensor copy engine, which leaves the multiprocessor less to do at once.
 _COPY_ROW = 0.43
@@ -106,6 +108,8 @@ def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> Column:
     slabs, crews = tiling.cutting.windows * tiling.staging.slabs / seating.splits, seating.crews
     multiply, store = _multiply(one, tiling) / seating.splits, _store(one, tiling)
     stage = (_copy if copies else _stage)(one, tiling) / seating.splits
+    if not copies:
+        stage += (crews == 2) * _BEHIND_WEIGHTS * _streamed_bytes(one, tiling) / L2_RATE
     # Two crews that wait for one sample work in step, as one crew does.
     in_step = tiling.normalizes & (tiling.tiles > one.samples * tiling.blocks)
     # While both warpgroups store, staging only runs as far ahead as the ring is long.
@@ -229,11 +233,16 @@ def _shrinking_instructions(one: Pass) -> int:
     return _TOTAL_INSTRUCTIONS * (one.shrinking.scope != NOTHING)
 
 
+def _streamed_bytes(one: Pass, tiling: Tiling) -> Column:
+    """Of weights, for one tile."""
+    return (tiling.resident_bytes == 0) * _steps(one, tiling) * tiling.seating.channel_blocks * 2048
+
+
 def _traffic(one: Pass, tiling: Tiling) -> tuple[Column, Column]:
     """One tile's time on the way from L2, and in shared memory."""
     cutting, seating = tiling.cutting, tiling.seating
     steps = _steps(one, tiling)
-    streamed = (tiling.resident_bytes == 0) * steps * seating.channel_blocks * 2048
+    streamed = _streamed_bytes(one, tiling)
     staged = (seating.positions + cutting.halo) * cutting.windows * one.in_channels
     copies = isinstance(tiling.staging, Copying)
     waste = 1 if copies else min(one.axes[2].stride, 8)
@@ -259,8 +268,10 @@ def _tiled_memory(one: Pass, tiling: Tiling, card: Card) -> Column:
             * one.out.item_size
         )
         results += np.minimum(1, tile_bytes / _L2_TILE_BYTES) if again else 1
-    engine = _COPY_MEMORY * _rereading(one, tiling) if isinstance(tiling.staging, Copying) else 1
-    return memory_cycles(one, card, results) * np.where(seating.crews == 1, _BURSTS, 1) * engine
+    cycles = memory_cycles(one, card, results) * np.where(seating.crews == 1, _BURSTS, 1)
+    if isinstance(tiling.staging, Copying):
+        return cycles * _COPY_MEMORY * _rereading(one, tiling)
+    return cycles + (tiling.group_tiles > 1) * _RESTAGED * memory_cycles(one, card, 0)
 
 
 def _rereading(one: Pass, tiling: Tiling) -> Column:

@@ -64,10 +64,11 @@ def launch(
     one = replace(one, post=norm.after if norm else late, measures=one.measures and bool(late))
     kernel = replace(_kernel(one, tiling), early=chain_code(early), measures_sums=measures_sums)
     weight, bias = (norm.weight, norm.bias) if norm else (None, None)
-    # Where a tile takes little time, waiting for its operands is much of it.
+    # Where a tile takes little time, setting up is much of it.
     quick = isinstance(tiling.staging, Copying) or tiling.seating.splits > 1
     kernel = replace(
         kernel,
+        starts_early=quick,
         fetches_ahead=quick and length_of(early) <= _MOST_FETCHED_AHEAD,
         norm_weight=optional_tensor(weight, 1),
         norm_bias=optional_tensor(bias, 0),
@@ -199,7 +200,6 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         channels_last=writes_channels_last(one),
         transpose_bytes=transpose_bytes(one, seating),
         channel_warps=tile_shrinking.channel_warps(one),
-        prefetches=bool(tile_maps.whole_operands(one)) and not turns_quarters(one),
     )
     channels = tile_shrinking.lane_channels(one, width) if one.shrinking.scope == WINDOWS else 4
     run = _output_run(one, channels)

@@ -14,9 +14,9 @@ DEVICE Bits<kBytes> load_as(machine::Access access, const void* address, bool wa
 }
 
 template <int kBytes>
-DEVICE Bits<kBytes> load_operand(const void* address, bool wanted = true, bool at_once = false) {
-  return load_as<kBytes>(kInPlace || at_once ? machine::kCoherentLoad : machine::kNonCoherentLoad,
-                         address, wanted);
+DEVICE Bits<kBytes> load_operand(const void* address, bool wanted = true) {
+  return load_as<kBytes>(kInPlace ? machine::kCoherentLoad : machine::kNonCoherentLoad, address,
+                         wanted);
 }
 
 template <int kBytes>
