@@ -118,7 +118,9 @@ def _warm_up(network: Network, ways: Sequence[str], timings: Timings) -> dict[st
     model = network.model.build().to("cuda", **place).train(network.trains)
     x = torch.randn(network.x).to("cuda", **place)
     with _turn():
+        torch.backends.cudnn.benchmark = False  # In float64 its search would take most of the time.
         exact = _in_float64(network, model, x)
+        torch.backends.cudnn.benchmark = True
         timings.errors["eager"] = _error(model, _step(network, model, model, x), exact)
     calls = {}
     for way in ways:
@@ -138,10 +140,7 @@ def _warm_up(network: Network, ways: Sequence[str], timings: Timings) -> dict[st
 
 def _in_float64(network: Network, model: Any, x: Tensor) -> list[Tensor]:
     double = copy.deepcopy(model).double()
-    torch.backends.cudnn.benchmark = False  # Its search would take most of the benchmark's time.
-    exact = _outcome(double, _step(network._replace(autocast=False), double, double, x.double()))
-    torch.backends.cudnn.benchmark = True
-    return exact
+    return _outcome(double, _step(network._replace(autocast=False), double, double, x.double()))
 
 
 def _step(network: Network, model: Any, forward: Any, x: Tensor) -> Callable[..., Tensor]:

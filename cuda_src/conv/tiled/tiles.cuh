@@ -161,14 +161,14 @@ DEVICE Tile tile_at(const Args<Config>& args, int index) {
   const Phase phase = args.phases.template take<Config>(group);
   const auto [stretch, strip] = tiling.strips.split(place);
   const auto [panel, tile_in_panel] = tiling.panel_tiles.split(stretch);
+  const int in_strips = tile_in_panel * int(tiling.strips.value) + strip;
   return {channel_tile,
           group,
           Index(tile_in_group) * (Config::kChannelBlocks * kBlockChannels),
           Index(strip) * Index(tiling.strip_width.value),
           panel,
           tile_in_panel * (Config::kPositionBlocks * step_of(args)),
-          int(args.phases.template part<Config>(tile_in_panel * int(tiling.strips.value) + strip,
-                                                phase)),
+          int(args.phases.template part<Config>(in_strips, phase)),
           phase};
 }
 

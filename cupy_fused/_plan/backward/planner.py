@@ -101,21 +101,24 @@ class _Backward:
         x, pre = (kept, []) if kept else (head[-1].x, head[-1].forward)
         gradient, terms = self.through_post(op, x, pre, places[at + 1 :], upstream)
         if weight.slot in self.targets and 0 not in self.x.shape:
-            target = self.slots.views[self.targets[weight.slot]]
-            biases = [
-                a for i in terms[:1] if is_bias(self.sections[i]) for a in self.wanted_arrays(i)
-            ]
-            dtype = summed_type(self.problem, op)
-            if parts := weight_gradient(
-                self.builder, op, x, pre, gradient, target, dtype, bool(biases)
-            ):
-                total = self.slots.view(self.targets[biases[0].slot], gradient.shape, CHANNEL)
-                add_up_channels(self.builder, (total, None), (parts, None))
-                terms = terms[1:]
+            terms = self.through_weight(op, x, pre, gradient, self.targets[weight.slot], terms)
         for i in terms:
             self.record(gradient, range(i, i + 1))[0].go_back(gradient)
         if self.first < at and 0 not in self.x.shape:
             self.through_pre(op, head, gradient)
+
+    def through_weight(
+        self, op: Convolution, x: View, pre: Chain, gradient: View, target: int, terms: range
+    ) -> range:
+        """Its kernel may also sum for a bias. Returns the other `terms`."""
+        biases = self.wanted_arrays(terms[0]) if terms and is_bias(self.sections[terms[0]]) else []
+        arguments = op, x, pre, gradient, self.slots.views[target], summed_type(self.problem, op)
+        parts = weight_gradient(self.builder, *arguments, sums=bool(biases))
+        if parts is None:
+            return terms
+        total = self.slots.view(self.targets[biases[0].slot], gradient.shape, CHANNEL)
+        add_up_channels(self.builder, (total, None), (parts, None))
+        return terms[1:]
 
     def through_pre(self, op: Convolution, head: list[Tape], gradient: View) -> None:
         """The convolution's kernel goes back through as many of the steps as it can."""

@@ -140,8 +140,7 @@ def _phases(axis: Axis, bundles: list[Bundle]) -> Iterator[Axis]:
 def _joined(phases: Iterable[Axis], whole: Axis) -> list[Axis]:
     """Those that read the same inputs for as many outputs, and start at even steps, become one.
 
-    Without a dilation that leaves at most four, since the padding, the number of taps and the size
-    each change once.
+    Without a dilation that leaves at most four, since padding, taps and size each change once.
     """
     joined: list[Axis] = []
     latest: dict[object, int] = {}
