@@ -90,7 +90,7 @@ TOUR = {
         gradients="all",
     ),
     "weight gradient": _conv(
-        "wgmma", "float32", (3, 10, 9, 11), 22, (3, 3), gradients="parameters"
+        "wgmma", "float32", (3, 10, 9, 11), 22, (3, 3), gradients="parameters", result_view="gapped"
     ),
     "weight gradient of halves": _conv(
         "mma", "bfloat16", (3, 16, 77), 24, (3,), 2, gradients="parameters", **_LAST
