@@ -80,7 +80,7 @@ class Reference:
                 case formulas.Formula(formulas.hardswish):
                     self._map(step, 1.5, [-3, 3])
                 case formulas.Formula(formulas.elu):  # Its clamp has no slope at 0 in PyTorch 2.14.
-                    self._map(step, 1, [0])
+                    self._map(F.elu, 1, [])
                 case formulas.Formula(formulas.shift_and_scale, (operand,)):
                     self._combine(False, operand)
                     self._combine(True, operand)
