@@ -459,3 +459,10 @@ SORTS += [
         (_SLIDING | st.builds(_rolled, _SLIDING, st.just((1, 1))), _ALONG_POSITIONS),
     )
 ]
+SORTS.append(
+    st.builds(
+        _in_phases,
+        st.builds(_rolled, convolutions("sliding", True, False), one_of((1, 1), (2, 2))),
+        one_of(4, 6),
+    )
+)
