@@ -90,3 +90,21 @@ DEVICE void unpack(const Bits<sizeof(T) * kCount>& bits, Value (&run)[kCount]) {
     run[i] = convert<Value>(pack.element[i]);
   }
 }
+
+template <class T>
+constexpr bool kIsBfloat = false;
+template <>
+[[maybe_unused]] constexpr bool kIsBfloat<Bfloat> = true;
+
+// As `unpack`, whose upper half of a bfloat16 pair would take two instructions.
+template <class Input, int kCount>
+DEVICE void unpack_factors(const Bits<sizeof(Input) * kCount>& bits, Real (&run)[kCount]) {
+  if constexpr (kIsBfloat<Input> && kCount > 1) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      run[i] = bit_cast<float>(i % 2 ? bits.word[i / 2] & 0xffff0000u : bits.word[i / 2] << 16);
+    }
+  } else {
+    unpack<Input>(bits, run);
+  }
+}

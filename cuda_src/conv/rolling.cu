@@ -84,21 +84,6 @@ DEVICE void load_weights(const Args<Config>& args, const Strip<Config>& strip,
   }
 }
 
-// As `unpack`, whose upper half of a bfloat16 pair would take two instructions.
-template <class T, int kCount>
-DEVICE void unpack_inputs(const Bits<sizeof(T) * kCount>& bits, const T*, Real (&run)[kCount]) {
-  unpack<T>(bits, run);
-}
-
-template <int kCount>
-DEVICE void unpack_inputs(const Bits<2 * kCount>& bits, const Bfloat*, Real (&run)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const unsigned pair = bits.word[i / 2];
-    run[i] = bit_cast<float>(i % 2 ? pair & 0xffff0000u : pair << 16);
-  }
-}
-
 // The rows of x for one step, which are on their way while the step before is computed.
 template <class Config>
 class Reader {
@@ -139,7 +124,7 @@ class Reader {
       for (int column = 0; column < Shape::kSpan; ++column) {
         const InputPlace place = locate(step, line, column);
         Real(&run)[Shape::kInputs] = inputs[line][column];
-        unpack_inputs(raw[line][column], x, run);
+        unpack_factors<Input>(raw[line][column], run);
         args.pre.apply({strip.sample, channel, place.inner, place.inside}, run);
 #pragma unroll
         for (Real& value : run) {

@@ -6,24 +6,6 @@
 #include "conv/geometry.cuh"
 #include "steps/steps.cuh"
 
-template <class T>
-constexpr bool kIsBfloat = false;
-template <>
-[[maybe_unused]] constexpr bool kIsBfloat<Bfloat> = true;
-
-// As `unpack`, whose upper half of a bfloat16 pair would take two instructions.
-template <class Input, int kCount>
-DEVICE void unpack_factor(const Bits<sizeof(Input) * kCount>& bits, Real (&run)[kCount]) {
-  if constexpr (kIsBfloat<Input> && kCount > 1) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      run[i] = bit_cast<float>(i % 2 ? bits.word[i / 2] & 0xffff0000u : bits.word[i / 2] << 16);
-    }
-  } else {
-    unpack<Input>(bits, run);
-  }
-}
-
 template <class Input, class Pre, int kSpatialRank, Padding kPaddingMode, int kChannelRun>
 struct Factor {
   static constexpr int kRank = kSpatialRank;
@@ -53,7 +35,7 @@ struct Factor {
   // Padding becomes zero after `pre`.
   DEVICE void finish(const Raw& raw, Index sample, Index channel, const InputPlace& place,
                      Real (&run)[kRun]) const {
-    unpack_factor<Input>(raw, run);
+    unpack_factors<Input>(raw, run);
     pre.apply({sample, channel, place.inner}, run);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {

@@ -114,8 +114,8 @@ class PanelSums {
 #pragma unroll
     for (int position = 0; position < Config::kDepth; position += 16) {
       Real run[8];
-      unpack_factor<typename Config::Element>(shared_at<Chunk>(own + position * 2 * kPanelChannels),
-                                              run);
+      unpack_factors<typename Config::Element>(
+          shared_at<Chunk>(own + position * 2 * kPanelChannels), run);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         totals[i] += run[i];
