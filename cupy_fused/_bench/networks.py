@@ -121,7 +121,8 @@ def _warm_up(network: Network, ways: Sequence[str], timings: Timings) -> dict[st
         torch.backends.cudnn.benchmark = False  # In float64 its search would take most of the time.
         exact = _in_float64(network, model, x)
         torch.backends.cudnn.benchmark = True
-        timings.errors["eager"] = _error(model, _step(network, model, model, x), exact)
+        of_eager = _errors(model, _step(network, model, model, x), exact)
+    timings.errors["eager"] = max(of_eager)
     calls = {}
     for way in ways:
         start = time.perf_counter() - _company.waited
@@ -132,8 +133,9 @@ def _warm_up(network: Network, ways: Sequence[str], timings: Timings) -> dict[st
         torch.cuda.empty_cache()
         with _turn():
             call()  # The next replays a CUDA graph, where there is one.
-            timings.errors[way] = _error(model, call, exact)
-        if timings.errors[way] <= _MOST_ERROR * timings.errors["eager"]:
+            errors = _errors(model, call, exact)
+        timings.errors[way] = max(errors)
+        if _is_right(errors, of_eager):
             calls[way] = call
     return calls
 
@@ -164,9 +166,14 @@ def _outcome(model: Any, call: Callable[..., Tensor]) -> list[Tensor]:
     return outcome
 
 
-def _error(model: Any, call: Callable[..., Tensor], exact: list[Tensor]) -> float:
+def _errors(model: Any, call: Callable[..., Tensor], exact: list[Tensor]) -> list[float]:
     pairs = zip(_outcome(model, call), exact, strict=True)
-    return max(peers.relative_error(found, right.clone()) for found, right in pairs)
+    return [peers.relative_error(found, right.clone()) for found, right in pairs]
+
+
+def _is_right(errors: list[float], of_eager: list[float]) -> bool:
+    """Each apart, since a deep network's gradients may be so far off as to hide a wrong result."""
+    return all(own <= _MOST_ERROR * other for own, other in zip(errors, of_eager, strict=True))
 
 
 def _compiled(model: Any, compiler: Callable[..., Any]) -> Any:

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from cupy_fused._bench import contests, report
+from cupy_fused._bench import contests, networks, report
 from cupy_fused._bench.workloads import Workload, workload_sets
 from cupy_fused._cli import bench, main
 from cupy_fused._runtime.gpu import why_no_gpu
@@ -118,6 +118,13 @@ def test_report(tmp_path):
     assert wrong.replace(" ", "") == "|wrong|1.0e-01|WRONG||||||||"
     report.draw(rows, machine, tmp_path / "chart.svg")
     assert "best PyTorch peer" in (tmp_path / "chart.svg").read_text()
+
+
+def test_gradients_that_are_far_off_hide_no_wrong_result_of_a_network():
+    of_eager = [1e-2, 0.9]  # Of the result, and of the gradients.
+    assert networks._is_right([2e-2, 1.0], of_eager)
+    for errors in ([0.5, 0.9], [1e-2, 3.0], [1e-2, float("nan")]):
+        assert not networks._is_right(errors, of_eager)
 
 
 def test_the_table_of_networks():
