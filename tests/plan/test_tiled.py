@@ -128,7 +128,7 @@ def test_outputs_without_taps_are_filled_along_the_channels(hopper_path):
 def test_bundles_with_the_channels_last(tiled_path, taps, stride):
     conv, x, weight, bias = layer(tiled_path, (2, 16, 45), 48, (taps,), transposed=True)
     call = partial(conv, channels_last(x), weight, bias, stride, 3, precision="tf32")
-    assert any(a.phases_outermost for a in kernels_of(plan_of(call, card_with(tiled_path.core))))
+    assert kernels_of(plan_of(call, card_with(tiled_path.core)))[0].phases_outermost
     post = [batch_norm(tiled_path, 48, False), cf.Add(torch.randn_like(call()))]
     check_last(conv, channels_last(x), weight, bias, stride, 3, post=post, precision="tf32")
 

@@ -135,14 +135,21 @@ def test_headline_kernels_keep_their_products_asynchronous(workload):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "post"),
-    [(torch.float32, cf.MaxPool(2)), (torch.bfloat16, cf.BatchNorm(None, None, training=True))],
+    ("dtype", "post", "pooled_rows", "measures", "launches"),
+    [
+        (torch.float32, cf.MaxPool(2), 2, False, 1),
+        (torch.bfloat16, cf.BatchNorm(None, None, training=True), 1, True, 3),
+    ],
 )
-def test_several_widths_keep_their_products_asynchronous(dtype, post):
+def test_several_widths_keep_their_products_asynchronous(
+    dtype, post, pooled_rows, measures, launches
+):
     shapes = (64, 64, 112, 112), (128, 64, 3, 3)
     x, weight = (channels_last(torch.empty(shape, dtype=dtype)) for shape in shapes)
-    kernel, *_ = kernels_of(plan_of(partial(cf.conv2d, x, weight, post=post, precision="tf32")))
-    assert kernel.least_width < kernel.width and (kernel.shrink.rows == 2 or kernel.measures_sums)
+    kernels = kernels_of(plan_of(partial(cf.conv2d, x, weight, post=post, precision="tf32")))
+    kernel = kernels[0]
+    assert kernel.least_width < kernel.width and len(kernels) == launches
+    assert (kernel.shrink.rows, kernel.measures_sums) == (pooled_rows, measures)
     _, log = nvrtc.compile_cubin(kernel.source(), "sm_90a", "--ptxas-options=-v")
     assert "serialized" not in log
 
