@@ -161,7 +161,8 @@ DEVICE void load_box(const Loads& move, const Geometry& geometry, const Source& 
   }
 }
 
-// Each stretch of each plane is one part of the moments or totals, numbered from `first_part`.
+// Each stretch of each plane is one part of the moments, totals or sums, numbered from
+// `first_part`.
 template <class Config, class Stores>
 DEVICE void store_box(const Stores& move, const Geometry& geometry, const Sink<Config>& sink,
                       const Region& region, Index first_part) {
@@ -175,8 +176,8 @@ DEVICE void store_box(const Stores& move, const Geometry& geometry, const Sink<C
     const auto [row, column] = move.box.row_pitch.split(move.position(p));
     const Point point = {0, region.origin.y + row, region.origin.x + column};
     inners[p] = output_inner(geometry, point, region.phase);
-    in_plane[p] = move.has(p) && point.y < geometry.height.output_size &&
-                  point.x < geometry.width.output_size;
+    in_plane[p] =
+        move.has(p) && point.y < region.phase.outputs.y && point.x < region.phase.outputs.x;
   }
 
 #pragma unroll
@@ -188,13 +189,23 @@ DEVICE void store_box(const Stores& move, const Geometry& geometry, const Sink<C
     const Index z = Config::kRank == 3 ? region.origin.z + line.plane : 0;
     Real stored[Stores::kChannels][kPositions * kColumns];
     bool valid[kPositions * kColumns];
+    TermSums<Stores::kChannels> terms;
 #pragma unroll
     for (int p = 0; p < kPositions; ++p) {
       const Site site = {region.sample, channel, inners[p] + z * geometry.depth.output_step,
-                         in_plane[p] && exists && z < geometry.depth.output_size};
+                         in_plane[p] && exists && z < region.phase.outputs.z};
       Real run[Stores::kRun];
       move.read(line, p, run);
-      sink.post.apply(site, run);
+      typename Config::Post::template Fetched<Stores::kRun> fetched;
+      sink.post.fetch(site, fetched);
+#pragma unroll
+      for (int i = 0; i < Stores::kRun; ++i) {
+        const auto results = sink.post.results(run[i], fetched, i);
+        run[i] = results.value[0];
+        if constexpr (Config::kSums) {
+          terms.add(i / kColumns, results, site.wanted);
+        }
+      }
       if constexpr (kKeepsResult<Config>) {
         Output::store_if(site.wanted, sink.out, Output::address(sink.out, site), run);
       }
@@ -216,6 +227,10 @@ DEVICE void store_box(const Stores& move, const Geometry& geometry, const Sink<C
           sink.partials.total(region.sample, part, channel + c) = total;
         }
       }
+    }
+    if constexpr (Config::kSums) {
+      terms.template leave<32 / Stores::kAcross, Stores::kAcross>(
+          sink.partials, region.sample, part, channel, exists ? channel + Stores::kChannels : 0);
     }
     if constexpr (Config::kMeasures) {
       using Lanes = LaneGroup<32 / Stores::kAcross, Stores::kAcross, Stores::kChannels>;

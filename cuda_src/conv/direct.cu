@@ -2,8 +2,8 @@
 // very few channels, and cards before sm_80.
 //
 // A warp takes kChannels channels at 32 * kPositions neighbouring positions of one sample.
-#include "conv/geometry.cuh"
 #include "conv/patch.cuh"
+#include "conv/phases.cuh"
 
 template <class Config>
 struct Args {
@@ -71,20 +71,15 @@ DEVICE void add_tap(const Args<Config>& args, const Assignment& own,
   using Input = typename Config::Input;
   using Weight = typename Config::Weight;
   const Geometry& geometry = args.geometry;
-  const auto reach = [](const Axis& axis, Index output, Index index) {
-    return output * axis.stride + index * axis.dilation - axis.padding;
-  };
   InputPlace places[Config::kPositions];
 #pragma unroll
   for (int p = 0; p < Config::kPositions; ++p) {
-    places[p] = locate_input<Config>(geometry, {reach(geometry.depth, outputs[p].z, tap.z),
-                                                reach(geometry.height, outputs[p].y, tap.y),
-                                                reach(geometry.width, outputs[p].x, tap.x)});
+    places[p] = locate_input<Config>(geometry, reach(geometry, outputs[p], tap, own.phase));
   }
   const Input* sample = static_cast<const Input*>(args.x.data) + own.sample * args.x.sample_stride;
   const Weight* filter = static_cast<const Weight*>(args.filter.data) +
                          own.group * args.filter.group_stride +
-                         tap_offset(args.filter, tap, own.phase);
+                         tap_offset<Config>(args.filter, tap, own.phase);
 
   for (Index in = 0; in < geometry.in_channels; ++in) {
     const Index channel = own.group * geometry.in_channels + in;
@@ -110,7 +105,7 @@ template <class Config>
 DEVICE void run(const Args<Config>& args) {
   const Geometry& geometry = args.geometry;
   Index warp = Index(ptx::block_index()) * (Config::kThreads / 32) + ptx::warp_index();
-  const Phase phase = args.phases.template take<Config>(warp);
+  const Phase phase = args.phases.template take<Config>(geometry, warp);
   const auto [stretch, channel_block] = args.channel_blocks.split(warp);
   const auto [sample_group, position_block] = args.position_blocks.split(stretch);
   const auto [sample, group] = args.groups.split(sample_group);
@@ -129,13 +124,13 @@ DEVICE void run(const Args<Config>& args) {
     outputs[p] = {z, y, x};
     places.sample[p] = sample;
     places.inner[p] = output_inner(geometry, outputs[p], phase);
-    places.valid[p] = position < args.positions;
+    places.valid[p] = position < args.positions && phase.has<Config>(outputs[p]);
   }
 
   Sums<Config::kChannels, Config::kPositions> sums;
-  for (Index z = 0; z < geometry.depth.taps; ++z) {
-    for (Index y = 0; y < geometry.height.taps; ++y) {
-      for (Index x = 0; x < geometry.width.taps; ++x) {
+  for (Index z = 0; z < phase.taps.z; ++z) {
+    for (Index y = 0; y < phase.taps.y; ++y) {
+      for (Index x = 0; x < phase.taps.x; ++x) {
         add_tap(args, own, outputs, {z, y, x}, sums);
       }
     }
@@ -144,13 +139,17 @@ DEVICE void run(const Args<Config>& args) {
 
   const Index channel = group * geometry.out_channels + own.channel;
   const Index channel_end = (group + 1) * geometry.out_channels;
+  const Index part = args.phases.template part<Config>(position_block, phase);
+  TermSums<Config::kChannels> terms;
   PatchStore<Config, Config::kChannels, Config::kPositions>(args.sink, places, channel, channel_end)
-      .store(sums.total);
+      .store(sums.total, &terms);
+  if constexpr (Config::kSums) {
+    terms.template leave<32>(args.sink.partials, sample, part, channel, channel_end);
+  }
   if constexpr (Config::kMeasures) {
     using Lanes = LaneGroup<32, 1, Config::kChannels>;
-    const Moments moments = Lanes::moments(sums.total, places.valid);
+    const Moments moments = moments_of_patch<Config, Lanes>(sums.total, places);
     if (Lanes::leads() && channel + Lanes::own_set() < channel_end) {
-      const Index part = args.phases.template part<Config>(position_block, phase);
       args.sink.partials.at(sample, part, channel + Lanes::own_set()) = moments;
     }
   }

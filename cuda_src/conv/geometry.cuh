@@ -2,7 +2,7 @@
 // transposed convolution arrives as one of these for each phase of its output; see phases.cuh.
 #pragma once
 
-#include "conv/phases.cuh"
+#include "common/index.cuh"
 
 enum Padding { kZeros, kReflect, kReplicate, kCircular, kSymmetric };
 
@@ -112,14 +112,4 @@ DEVICE InputPlace locate_input(const Geometry& geometry, Point point) {
   }
   follow(geometry.width, point.x);
   return {inside, offset, inside ? inner : 0};
-}
-
-DEVICE Index output_inner(const Geometry& geometry, Point point, const Phase& phase = {}) {
-  return geometry.first_output + phase.first_output + point.z * geometry.depth.output_step +
-         point.y * geometry.height.output_step + point.x * geometry.width.output_step;
-}
-
-DEVICE Index tap_offset(const Filter& filter, Point tap, const Phase& phase) {
-  const Index in_plane = tap.y * filter.height_stride + tap.x * filter.width_stride;
-  return phase.first_tap + tap.z * filter.depth_stride + in_plane;
 }

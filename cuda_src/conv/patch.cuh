@@ -46,6 +46,42 @@ DEVICE void add_term(const Results<3>& results, bool is_output, Real& sum, Real&
   }
 }
 
+// A thread's share of those sums.
+template <int kChannels>
+class TermSums {
+ public:
+  DEVICE void add(int c, const Results<3>& results, bool is_output) {
+    add_term(results, is_output, totals[c], totals[kChannels + c]);
+  }
+
+  // Adds up kLanes lanes, kSpacing apart, that have the same channels. The whole warp must call.
+  template <int kLanes, int kSpacing = 1>
+  DEVICE void leave(const Partials& partials, Index panel, Index part, Index first_channel,
+                    Index channel_end) const {
+    const auto post = [&](int set, Real total) {
+      const Index channel = first_channel + set % kChannels;
+      if (channel < channel_end) {
+        partials.sum(panel, part, channel, set / kChannels) = total;
+      }
+    };
+    if constexpr (kLanes == 1) {
+#pragma unroll
+      for (int set = 0; set < 2 * kChannels; ++set) {
+        post(set, totals[set]);
+      }
+    } else {
+      using Lanes = LaneGroup<kLanes, kSpacing, 2 * kChannels>;
+      const Real total = Lanes::sum(totals);
+      if (Lanes::leads()) {
+        post(Lanes::own_set(), total);
+      }
+    }
+  }
+
+ private:
+  Real totals[2 * kChannels] = {};
+};
+
 // The positions of a patch. Samples exist even where a position is not valid.
 template <int kPositions>
 struct Places {
@@ -54,6 +90,17 @@ struct Places {
   bool valid[kPositions];
   int ahead[kPositions] = {};
 };
+
+// Of the places that are valid. Without phases the first lane's first is, if any is.
+template <class Config, class Lanes, int kChannels, int kPositions, class... Count>
+DEVICE Moments moments_of_patch(const Real (&patch)[kChannels][kPositions],
+                                const Places<kPositions>& places, Count... count) {
+  if constexpr (Config::kPhased) {
+    return Lanes::moments_of_any(patch, places.valid);
+  } else {
+    return Lanes::moments(patch, places.valid, count...);
+  }
+}
 
 // Finishes one thread's sums for kChannels channels from `channel`, less those from `channel_end`.
 // Constructing it requests the operands of `post`.
@@ -76,16 +123,10 @@ class PatchStore {
     }
   }
 
-  // Leaves the finished values in `patch`.
+  // Leaves the finished values in `patch`. Only kSums needs `terms`.
   template <bool kStores = true>
-  DEVICE void store(Real (&patch)[kChannels][kPositions]) const {
-    Real unused[2 * kChannels];
-    store<kStores>(patch, unused);
-  }
-
-  // With kSums it adds to the `totals` of each channel's terms, and then of their products.
-  template <bool kStores = true>
-  DEVICE void store(Real (&patch)[kChannels][kPositions], Real (&totals)[2 * kChannels]) const {
+  DEVICE void store(Real (&patch)[kChannels][kPositions],
+                    TermSums<kChannels>* terms = nullptr) const {
 #pragma unroll
     for (int p = 0; p < kPositions; ++p) {
 #pragma unroll
@@ -96,7 +137,7 @@ class PatchStore {
           const auto results = sink.post.results(patch[c + i][p], fetched[p][c / kRun], i);
           run[i] = results.value[0];
           if constexpr (Config::kSums) {
-            add_term(results, places.valid[p], totals[c + i], totals[kChannels + c + i]);
+            terms->add(c + i, results, places.valid[p]);
           }
         }
         if constexpr (kStores) {

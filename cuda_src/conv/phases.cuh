@@ -1,44 +1,80 @@
-// A launch with kPhased computes several phases of a transposed convolution. They read the same
-// inputs, and differ only in where their taps and their outputs start.
+// A launch with kPhased computes many phases of a transposed convolution.
+//
+// Its geometry has the most taps, padding and outputs of any phase. Along each axis a phase may
+// have one tap less, a little less padding, and one output less.
 #pragma once
 
-#include "common/index.cuh"
+#include "conv/geometry.cuh"
 
 struct Phase {
   int number;
+  Point taps;
+  Point skip;  // The padding that it lacks.
+  Point outputs;
+  Point place;         // Of its first output in the result, from that of the earliest phase.
   Index first_tap;     // In the filter.
   Index first_output;  // In the result's inner index.
+
+  // Of an output of the geometry.
+  template <class Config>
+  DEVICE bool has(Point output) const {
+    return !Config::kPhased ||
+           (output.z < outputs.z && output.y < outputs.y && output.x < outputs.x);
+  }
 };
 
+// Phases are in the order of their first taps. Their places go round within the stride, and each
+// time that they do, the padding grows by one.
 struct PhaseAxis {
   Divisor count;
+  Divisor stride;
+  ARG Index first_place;
+  ARG Index place_step;
+  ARG Index long_phases;  // The later ones lack a tap.
+  ARG Index full_places;  // The later ones lack an output.
+  ARG Index first_skip;
   ARG Index tap_step;
-  ARG Index output_step;
+  ARG Index tap_stride;
+  ARG Index place_stride;  // In the result's inner index.
 };
 
 struct Phases {
   Divisor count;
   PhaseAxis axes[3];
 
-  // Takes the phase from a count of blocks or tiles, in which it changes fastest. So the phases
+  template <class Config>
+  DEVICE Phase at(const Geometry& geometry, int number) const {
+    Phase phase = {Config::kPhased ? number : 0};
+    const auto follow = [&](const PhaseAxis& own, const Axis& axis, Index Point::* along,
+                            bool exists) {
+      phase.taps.*along = axis.taps;
+      phase.outputs.*along = axis.output_size;
+      if (Config::kPhased && exists) {
+        const auto [slower, index] = own.count.split(number);
+        const auto [rounds, place] = own.stride.split(own.first_place + index * own.place_step);
+        const Index lacks_tap = index >= own.long_phases;
+        number = slower;
+        phase.taps.*along -= lacks_tap;
+        phase.skip.*along = own.first_skip - rounds + lacks_tap * axis.dilation;
+        phase.outputs.*along -= place >= own.full_places;
+        phase.place.*along = place;
+        phase.first_tap += index * own.tap_step + lacks_tap * own.tap_stride;
+        phase.first_output += place * own.place_stride;
+      }
+    };
+    follow(axes[2], geometry.width, &Point::x, true);
+    follow(axes[1], geometry.height, &Point::y, Config::kRank >= 2);
+    follow(axes[0], geometry.depth, &Point::z, Config::kRank >= 3);
+    return phase;
+  }
+
+  // Takes the phase from a count of blocks or warps, in which it changes fastest. So the phases
   // share their input in L2, and their stores meet there.
   template <class Config, class Count>
-  DEVICE Phase take(Count& index) const {
-    Phase phase = {0, 0, 0};
-    if constexpr (Config::kPhased) {
-      const auto [outer, number] = count.split(index);
-      index = outer;
-      phase.number = number;
-      int rest = number;
-#pragma unroll
-      for (int axis = 2; axis >= 0; --axis) {
-        const auto [slower, along] = axes[axis].count.split(rest);
-        phase.first_tap += along * axes[axis].tap_step;
-        phase.first_output += along * axes[axis].output_step;
-        rest = slower;
-      }
-    }
-    return phase;
+  DEVICE Phase take(const Geometry& geometry, Count& index) const {
+    const auto [outer, number] = Config::kPhased ? count.split(index) : Split<Count>{index, 0};
+    index = outer;
+    return at<Config>(geometry, number);
   }
 
   // Each phase leaves its own moments or totals.
@@ -47,3 +83,30 @@ struct Phases {
     return Config::kPhased ? of_positions * Index(count.value) + phase.number : of_positions;
   }
 };
+
+// For a filter whose size is compiled in: whether a phase with `taps` has that one of the `most`.
+template <class Config>
+DEVICE bool has_tap(int tap, int most, Index taps) {
+  return !Config::kPhased || tap == 0 || tap < most - 1 || tap < taps;
+}
+
+DEVICE Point reach(const Geometry& geometry, Point output, Point tap, const Phase& phase) {
+  const Point point = reach(geometry, output, tap);
+  return {point.z + phase.skip.z, point.y + phase.skip.y, point.x + phase.skip.x};
+}
+
+DEVICE Index output_inner(const Geometry& geometry, Point point, const Phase& phase) {
+  return geometry.first_output + phase.first_output + point.z * geometry.depth.output_step +
+         point.y * geometry.height.output_step + point.x * geometry.width.output_step;
+}
+
+// A tap that the phase lacks gives one that exists.
+template <class Config>
+DEVICE Index tap_offset(const Filter& filter, Point tap, const Phase& phase) {
+  if constexpr (Config::kPhased) {
+    tap = {lesser(tap.z, phase.taps.z - 1), lesser(tap.y, phase.taps.y - 1),
+           lesser(tap.x, phase.taps.x - 1)};
+  }
+  const Index in_plane = tap.y * filter.height_stride + tap.x * filter.width_stride;
+  return phase.first_tap + tap.z * filter.depth_stride + in_plane;
+}

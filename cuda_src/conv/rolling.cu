@@ -55,8 +55,8 @@ DEVICE void load_weights(const Args<Config>& args, const Strip<Config>& strip,
   const Point tap = {sheet % Config::kDepthTaps, line % Config::kRowTaps,
                      term % Config::kColumnTaps};
   const Weight* source =
-      static_cast<const Weight*>(filter.data) +
-      (sheet / Config::kDepthTaps * filter.in_stride + tap_offset(filter, tap, strip.phase));
+      static_cast<const Weight*>(filter.data) + (sheet / Config::kDepthTaps * filter.in_stride +
+                                                 tap_offset<Config>(filter, tap, strip.phase));
   const int end = first < kAtOnce ? strip.block_channels : 0;
 
   Bits<sizeof(Weight)> raw[kRounds];
@@ -99,7 +99,7 @@ class Reader {
     const Axis& width = args.geometry.width;
 #pragma unroll
     for (int column = 0; column < lesser(Shape::kSpan, 32); ++column) {
-      Index index = reach(width, strip.output(0, 0).x, column);
+      Index index = reach(width, strip.output(0, 0).x, column) + strip.phase.skip.x;
       inner_columns |= unsigned(fold<kZeros>(index, width.input_size)) << column;
     }
   }
@@ -144,7 +144,8 @@ class Reader {
     const Index start = strip.sample * args.x.sample_stride + channel;
     // Rows and columns past the filter's are those of the strip's later results.
     const Point first = strip.output(Config::kRank == 1 ? step : 0, 0);
-    const Point point = reach(geometry, first, {line / Config::kRowStride, row, column});
+    const Point point =
+        reach(geometry, first, {line / Config::kRowStride, row, column}, strip.phase);
     const InputPlace place = locate_input<Config>(geometry, point);
     if constexpr (Config::kPadding != kZeros) {
       return {needed, start + place.offset, place.inner};
@@ -152,7 +153,8 @@ class Reader {
     // Among zeros a line's columns are evenly spaced, which saves most of their arithmetic.
     const Axis& width = geometry.width;
     const InputPlace row_start = locate_input<Config>(geometry, {point.z, point.y, 0});
-    const Index leftmost = start + row_start.offset + reach(width, first.x, 0) * width.input_stride;
+    const Index first_column = reach(width, first.x, 0) + strip.phase.skip.x;
+    const Index leftmost = start + row_start.offset + first_column * width.input_stride;
     const unsigned columns = needed && row_start.inside ? inner_columns : 0;
     const bool remembered = Config::kRank > 1 && column < 32;
     return {remembered ? bool(columns >> column & 1) : needed && place.inside,
@@ -170,14 +172,17 @@ class Reader {
 // Adds a step's rows to the sums of a result that has had `age` steps before.
 template <class Config>
 DEVICE void add_rows(const typename Window<Config>::Inputs& inputs,
-                     const typename Window<Config>::Weights& weights, int age,
+                     const typename Window<Config>::Weights& weights, Point taps, int age,
                      typename Window<Config>::Sums& sums) {
 #pragma unroll
   for (int term = 0; term < Window<Config>::kTerms; ++term) {
     const int sheet = term / Config::kColumnTaps / Config::kRowTaps;
     const int row = term / Config::kColumnTaps % Config::kRowTaps + Window<Config>::kLead;
     const int line = sheet % Config::kDepthTaps * Config::kRowStride + row % Config::kRowStride;
-    if (row / Config::kRowStride != age) {
+    const bool exists = has_tap<Config>(sheet % Config::kDepthTaps, Config::kDepthTaps, taps.z) &&
+                        has_tap<Config>(row - Window<Config>::kLead, Config::kRowTaps, taps.y) &&
+                        has_tap<Config>(term % Config::kColumnTaps, Config::kColumnTaps, taps.x);
+    if (row / Config::kRowStride != age || !exists) {
       continue;
     }
 #pragma unroll
@@ -196,13 +201,14 @@ DEVICE void add_rows(const typename Window<Config>::Inputs& inputs,
 // strip are skipped. Only a step that kFinishes a row has one of the last age.
 template <bool kFinishes, class Config>
 DEVICE void roll(Reader<Config>& reader, const typename Window<Config>::Weights& weights, int step,
-                 int rows, typename Window<Config>::Sums (&sums)[Window<Config>::kSteps]) {
+                 const Strip<Config>& strip,
+                 typename Window<Config>::Sums (&sums)[Window<Config>::kSteps]) {
   constexpr int kLast = Window<Config>::kSteps - 1;
   typename Window<Config>::Inputs inputs;
   reader.take(step, inputs);
 #pragma unroll
   for (int age = kFinishes ? kLast : kLast - 1; age >= 0; --age) {
-    if (age == kLast || ((kFinishes || age <= step) && step - age < rows)) {
+    if (age == kLast || ((kFinishes || age <= step) && step - age < strip.rows)) {
 #pragma unroll
       for (int c = 0; c < Config::kChannels; ++c) {
 #pragma unroll
@@ -210,7 +216,7 @@ DEVICE void roll(Reader<Config>& reader, const typename Window<Config>::Weights&
           sums[age][c][p] = age > 0 ? sums[age - 1][c][p] : 0;
         }
       }
-      add_rows<Config>(inputs, weights, age, sums[age]);
+      add_rows<Config>(inputs, weights, strip.phase.taps, age, sums[age]);
     }
   }
 }
@@ -266,7 +272,7 @@ class StripTotals {
 #pragma unroll
     for (int w = 0; w < kCount; ++w) {
       const Point window = {first.z, first.y / Pool::kRows, first.x / kColumns + w};
-      const Site site = args.shrink.site_of(strip.sample, strip.channel, window);
+      const Site site = args.shrink.site_of(strip.sample, strip.channel, window, strip.phase);
       args.shrink.store(args.sink.out, totals[w], site, strip.channel + Config::kChannels);
     }
   }
@@ -291,17 +297,18 @@ DEVICE void run(const Args<Config>& args) {
   typename Window<Config>::Sums sums[kLast + 1] = {};
 #pragma unroll 1
   for (int step = 0; step < kLast; ++step) {
-    roll<false>(reader, weights, step, strip.rows, sums);
+    roll<false>(reader, weights, step, strip, sums);
   }
   Moments moments[Config::kChannels] = {};
+  TermSums<Config::kChannels> terms;
   StripTotals<Config> totals(args, strip);
 #pragma unroll 1
   for (int row = 0; row < strip.rows; ++row) {
     const Places<Config::kColumns> places = strip.places(row);
     const PatchStore<Config, Config::kChannels, Config::kColumns> results(
         args.sink, places, strip.channel, strip.channel + Config::kChannels);
-    roll<true>(reader, weights, row + kLast, strip.rows, sums);
-    results.template store<kKeepsResult<Config>>(sums[kLast]);
+    roll<true>(reader, weights, row + kLast, strip, sums);
+    results.template store<kKeepsResult<Config>>(sums[kLast], &terms);
     if constexpr (kScopeOf<Config> != kNothing) {
       totals.add(row, sums[kLast], places.valid);
     }
@@ -311,6 +318,10 @@ DEVICE void run(const Args<Config>& args) {
   }
   if constexpr (kScopeOf<Config> == kAllPositions) {
     totals.leave_part();
+  }
+  if constexpr (Config::kSums) {
+    terms.template leave<1>(args.sink.partials, strip.sample, strip.part, strip.channel,
+                            strip.channel + Config::kChannels);
   }
   if constexpr (Config::kMeasures) {
 #pragma unroll

@@ -1,8 +1,8 @@
 // The start of a pool or a reduction, taken before the convolution's result would be stored.
 #pragma once
 
-#include "conv/geometry.cuh"
 #include "conv/patch.cuh"
+#include "conv/phases.cuh"
 #include "shapes/reductions.cuh"
 
 // What a kernel combines. The totals of kAllPositions go to the partials. Over kAllChannels a
@@ -11,7 +11,8 @@ enum Scope { kNothing, kAllPositions, kWindows, kSomeChannels, kAllChannels };
 
 struct PooledAxis {
   ARG Index windows;
-  ARG Index step;  // In the inner index of what is stored.
+  ARG Index step;          // In the inner index of what is stored.
+  ARG Index place_stride;  // Likewise, from one phase's place to the next.
 };
 
 template <class Config>
@@ -25,10 +26,12 @@ struct Shrinker {
   ARG Real eps;
 
   // It is not wanted if the pool has no such window.
-  DEVICE Site site_of(Index sample, Index channel, Point window) const {
-    const Index inner = first_window + window.z * depth.step + window.y * height.step + window.x;
-    const bool exists =
-        window.z < depth.windows && window.y < height.windows && window.x < width.windows;
+  DEVICE Site site_of(Index sample, Index channel, Point window, const Phase& phase) const {
+    const Index first =
+        first_window + phase.place.z * depth.place_stride + phase.place.y * height.place_stride;
+    const Index inner = first + window.z * depth.step + window.y * height.step + window.x;
+    const bool exists = window.z < depth.windows && window.y < height.windows &&
+                        window.x < width.windows && phase.has<Config>({window.z, window.y, 0});
     return {sample, channel, inner, exists};
   }
 

@@ -76,14 +76,19 @@ DEVICE void load_weights(const Args<Config>& args, const Region& results) {
     const Filter& filter = args.filter;
     shared_at<Real>(index * sizeof(Real)) = to_real(static_cast<const typename Config::Weight*>(
         filter.data)[group * filter.group_stride + out * filter.out_stride + in * filter.in_stride +
-                     tap_offset(filter, point, results.phase)]);
+                     tap_offset<Config>(filter, point, results.phase)]);
   }
 }
 
 template <class Config>
-DEVICE void add_window(const Quad* inputs, int row_quads, const Quad* weights, Sums<Config>& sums) {
+DEVICE void add_window(const Quad* inputs, int row_quads, const Quad* weights, Point taps,
+                       Sums<Config>& sums) {
 #pragma unroll
   for (int tap = 0; tap < Config::kWindowRows * Config::kWindowColumns; ++tap) {
+    if (!has_tap<Config>(tap / Config::kWindowColumns, Config::kWindowRows, taps.y) ||
+        !has_tap<Config>(tap % Config::kWindowColumns, Config::kWindowColumns, taps.x)) {
+      continue;
+    }
     const int down = tap / Config::kWindowColumns * Config::kRowDilation;
     const int right = tap % Config::kWindowColumns * Config::kColumnDilation + Config::kSkew;
 #pragma unroll
@@ -110,7 +115,8 @@ DEVICE void flush(Sums<Config>& recent, Sums<Config>& total) {
 
 // A long sum is taken in two levels, so that rounding errors grow far slower than its terms.
 template <class Config>
-DEVICE void sum_patch(const Args<Config>& args, int inputs, int weights, Sums<Config>& sums) {
+DEVICE void sum_patch(const Args<Config>& args, int inputs, int weights, Point taps,
+                      Sums<Config>& sums) {
   const Box& box = args.inputs;
   const int row_pitch = box.row_pitch.value;
   Sums<Config> earlier = {};
@@ -119,11 +125,14 @@ DEVICE void sum_patch(const Args<Config>& args, int inputs, int weights, Sums<Co
   for (int step = 0; step < int(args.steps.value); ++step) {
     const auto [rest, row] = args.row_steps.split(step);
     const auto [in, z] = args.depth_steps.split(rest);
+    if (Config::kPhased && (z >= taps.z || row >= taps.y)) {
+      continue;
+    }
     const int offset = in * box.channel_pitch +
                        z * int(args.geometry.depth.dilation) * box.plane_pitch +
                        row * Config::kRowDilation * row_pitch;
     add_window<Config>(quad_at(inputs + offset), row_pitch / 4,
-                       quad_at(weights + step * StepWeights<Config>::kPitch), sums);
+                       quad_at(weights + step * StepWeights<Config>::kPitch), taps, sums);
     if (Config::kFlushes && --until_flush == 0) {
       flush<Config>(sums, earlier);
       until_flush = args.steps_per_flush;
@@ -135,8 +144,8 @@ DEVICE void sum_patch(const Args<Config>& args, int inputs, int weights, Sums<Co
 }
 
 template <class Config>
-DEVICE void convolve_box(const Args<Config>& args, int channels) {
-  const int patches = channels / Config::kChannels * int(args.outputs.planes.value) *
+DEVICE void convolve_box(const Args<Config>& args, const Region& results) {
+  const int patches = results.channels / Config::kChannels * int(args.outputs.planes.value) *
                       int(args.row_patches.value) * int(args.column_patches.value);
   for (int index = ptx::thread_index(); index < patches; index += Config::kThreads) {
     const auto [line, column_patch] = args.column_patches.split(index);
@@ -153,7 +162,7 @@ DEVICE void convolve_box(const Args<Config>& args, int channels) {
                                column * Config::kColumnStride);
     const int weights = channel_patch * int(args.steps.value) * StepWeights<Config>::kPitch;
     alignas(Quad) Sums<Config> sums = {};
-    sum_patch(args, inputs, weights, sums);
+    sum_patch(args, inputs, weights, results.phase.taps, sums);
 #pragma unroll
     for (int i = 0; i < Config::kChannels * Config::kRows; ++i) {
       const int position = (row + i % Config::kRows) * int(args.outputs.row_pitch.value) + column;
@@ -169,6 +178,7 @@ DEVICE void pool_box(const Args<Config>& args, const Region& results) {
   using Pool = typename Config::ShrinkSettings;
   constexpr int kTaps = Pool::kPlanes * Pool::kRows * Pool::kColumns;
   const Geometry& geometry = args.geometry;
+  const Point outputs = results.phase.outputs;
   const int count = results.channels * int(args.plane_windows.value) * int(args.row_windows.value) *
                     int(args.column_windows.value);
 #pragma unroll 2
@@ -189,10 +199,8 @@ DEVICE void pool_box(const Args<Config>& args, const Region& results) {
       const Point point = {results.origin.z + z, results.origin.y + y,
                            results.origin.x + x + tap % Pool::kColumns};
       places.sample[tap] = results.sample;
-      places.inner[tap] = output_inner(geometry, point);
-      places.valid[tap] = point.z < geometry.depth.output_size &&
-                          point.y < geometry.height.output_size &&
-                          point.x < geometry.width.output_size;
+      places.inner[tap] = output_inner(geometry, point, results.phase);
+      places.valid[tap] = point.z < outputs.z && point.y < outputs.y && point.x < outputs.x;
     }
     PatchStore<Config, 1, kTaps>(args.sink, places, channel, channel + 1)
         .template store<false>(patch);
@@ -202,7 +210,8 @@ DEVICE void pool_box(const Args<Config>& args, const Region& results) {
     const Point window = {results.origin.z / Pool::kPlanes + plane,
                           results.origin.y / Pool::kRows + row,
                           results.origin.x / Pool::kColumns + column};
-    args.shrink.store(args.sink.out, total, args.shrink.site_of(results.sample, channel, window),
+    args.shrink.store(args.sink.out, total,
+                      args.shrink.site_of(results.sample, channel, window, results.phase),
                       channel + 1);
   }
 }
@@ -213,14 +222,11 @@ DEVICE Region region_read_for(const Args<Config>& args, const Region& results) {
   const Geometry& geometry = args.geometry;
   const Index first_group = args.group_channels.split(results.first_channel).quotient;
   const int groups = args.group_channels.split(results.channels - 1).quotient + 1;
-  const auto start = [](const Axis& axis, Index output) {
-    return output * axis.stride - axis.padding;
-  };
+  const Point start = reach(geometry, results.origin, {0, 0, 0}, results.phase);
   return {results.sample,
           first_group * geometry.in_channels,
           groups * int(geometry.in_channels),
-          {start(geometry.depth, results.origin.z), start(geometry.height, results.origin.y),
-           start(geometry.width, results.origin.x) - Config::kSkew}};
+          {start.z, start.y, start.x - Config::kSkew}};
 }
 
 template <class Config>
@@ -229,7 +235,7 @@ DEVICE void run(const Args<Config>& args) {
   using Stores = typename Config::Stores;
   constexpr int kWarps = Config::kThreads / 32;
   int block = ptx::block_index();
-  const Phase phase = args.phases.template take<Config>(block);
+  const Phase phase = args.phases.template take<Config>(args.geometry, block);
   const auto [place, channel_tile] = args.channel_tiles.split(block);
   const auto [line, column_tile] = args.column_tiles.split(place);
   const auto [sheet, row_tile] = args.row_tiles.split(line);
@@ -249,7 +255,7 @@ DEVICE void run(const Args<Config>& args) {
     load_box<Config>(Loads::at(args.inputs, i), args.geometry, args.x, args.pre, read);
   }
   ptx::sync_block();
-  convolve_box(args, results.channels);
+  convolve_box(args, results);
   ptx::sync_block();
   if constexpr (kScopeOf<Config> == kWindows) {
     pool_box(args, results);

@@ -45,7 +45,7 @@ class Strip {
   DEVICE Strip(const Striping& striping, const Geometry& geometry, const Phases& phases)
       : striping(striping), geometry(geometry) {
     int block = ptx::block_index();
-    phase = phases.take<Config>(block);
+    phase = phases.take<Config>(geometry, block);
     const auto [place, channel_tile] = striping.channel_tiles.split(block);
     const auto [batch, row_tile] = striping.row_tiles.split(place);
     const auto [in_block, lane] = striping.lanes.split(ptx::thread_index());
@@ -84,7 +84,7 @@ class Strip {
       const Point point = output(row, p);
       places.sample[p] = sample;
       places.inner[p] = output_inner(geometry, point, phase);
-      places.valid[p] = point.x < geometry.width.output_size;
+      places.valid[p] = point.x < geometry.width.output_size && phase.has<Config>(point);
     }
     return places;
   }

@@ -117,7 +117,7 @@ DEVICE void compute_tiles(const Args<Config>& args, int warpgroup) {
     }
     epilogue.expect(index, seat);
     Sums<Config> sums;
-    multiplier.multiply_tile(sums);
+    multiplier.multiply_tile(index, sums);
     const Tile tile = tile_at(args, index);
     finish_tile(args, tile, share_of(args, tile, seat), sums, early, epilogue);
   }

@@ -1,7 +1,9 @@
 // Finishes an input's gradient. Each element gathers from its copies in the padding, and from the
 // taps that the transposed convolution kept apart as channels.
-#include "common/tensor.cuh"
+//
+// kLanes lanes take a part of a channel, which has kRounds positions for each.
 #include "conv/geometry.cuh"
+#include "conv/patch.cuh"
 
 // Term t of source coordinate s belongs to padded coordinate s * stride + t * dilation.
 struct GatherAxis {
@@ -34,44 +36,65 @@ struct GatherAxis {
 template <class Config>
 struct Args {
   View terms;
-  View out;
+  Sink<Config> sink;
   GatherAxis depth;
   GatherAxis height;
   GatherAxis width;
   Divisor channels;
-  ARG Index count;
+  Divisor parts;  // Of a sample.
+  ARG Index positions;
+  ARG Index samples;
 };
 
 template <class Config>
+DEVICE Real gathered(const Args<Config>& args, Index sample, Index channel, Index position) {
+  constexpr Padding kPadding = Config::kPadding;
+  const Split<Index> in_row = args.width.size.split(position);
+  const Split<Index> in_plane = args.height.size.split(in_row.quotient);
+  Real sum = 0;
+  args.depth.template for_terms<kPadding>(in_plane.quotient, [&](Index tap_z, Index plane) {
+    args.height.template for_terms<kPadding>(in_plane.remainder, [&](Index tap_y, Index row) {
+      const Index first_tap = (channel * args.depth.taps + tap_z) * args.height.taps + tap_y;
+      const Index first_column = (plane * args.height.sources + row) * args.width.sources;
+      args.width.template for_terms<kPadding>(in_row.remainder, [&](Index tap_x, Index column) {
+        const Site site = {sample, first_tap * args.width.taps + tap_x, first_column + column};
+        sum += Config::Input::load_one(args.terms, site);
+      });
+    });
+  });
+  return sum;
+}
+
+template <class Config>
 DEVICE void run(const Args<Config>& args) {
-  Index rest = Index(ptx::block_index()) * Config::kThreads + ptx::thread_index();
-  if (rest >= args.count) {
-    return;
-  }
+  constexpr int kLanes = Config::kLanes;
+  Index rest =
+      Index(ptx::block_index()) * (Config::kThreads / kLanes) + ptx::thread_index() / kLanes;
   const auto take = [&](const Divisor& size) {
     const auto [outer, index] = size.split(rest);
     rest = outer;
     return index;
   };
   Index channel = Config::kAcrossChannels ? take(args.channels) : 0;
-  const Index x = take(args.width.size);
-  const Index y = take(args.height.size);
-  const Index z = take(args.depth.size);
+  const Index part = take(args.parts);
   channel = Config::kAcrossChannels ? channel : take(args.channels);
+  const Index sample = rest;
+  if (sample >= args.samples) {
+    return;
+  }
 
-  constexpr Padding kPadding = Config::kPadding;
-  Real sum[1] = {};
-  args.depth.template for_terms<kPadding>(z, [&](Index tap_z, Index plane) {
-    args.height.template for_terms<kPadding>(y, [&](Index tap_y, Index row) {
-      const Index first_tap = (channel * args.depth.taps + tap_z) * args.height.taps + tap_y;
-      const Index first_column = (plane * args.height.sources + row) * args.width.sources;
-      args.width.template for_terms<kPadding>(x, [&](Index tap_x, Index column) {
-        const Site site = {rest, first_tap * args.width.taps + tap_x, first_column + column};
-        sum[0] += Config::Input::load_one(args.terms, site);
-      });
-    });
-  });
-  const Index inner = (z * Index(args.height.size.value) + y) * Index(args.width.size.value) + x;
-  using Output = typename Config::Output;
-  Output::store_if(true, args.out, Output::address(args.out, {rest, channel, inner}), sum);
+  TermSums<1> terms;
+#pragma unroll 1
+  for (int round = 0; round < Config::kRounds; ++round) {
+    const Index position = (part * Config::kRounds + round) * kLanes + ptx::thread_index() % kLanes;
+    if (position < args.positions) {
+      const Places<1> places = {{sample}, {position}, {true}};
+      const PatchStore<Config, 1, 1> store(args.sink, places, channel, channel + 1);
+      Real patch[1][1] = {{gathered(args, sample, channel, position)}};
+      store.store(patch, &terms);
+    }
+  }
+  if constexpr (Config::kSums) {
+    terms.template leave<kLanes>(args.sink.partials, sample, part, channel, channel + 1);
+  }
 }

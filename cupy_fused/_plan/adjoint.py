@@ -3,15 +3,16 @@
 from dataclasses import replace
 from math import prod
 
-from .._problem.layout import Shape, axis_order, is_channels_last
+from .._problem.layout import Shape, axis_order
 from .._problem.operations import Convolution
 from .._problem.operations.adjoint import Adjoint
 from . import kernels
 from .arguments import Arguments
 from .builder import Builder
-from .chains import Chain
+from .chains import Chain, chain_arguments, chain_code, has_sums
 from .conv.dispatch import Convolver
 from .conv.narrowing import narrowed
+from .conv.passes import partials_arguments
 from .conv.tile_shapes import OPERANDS
 from .launch import ceil_div, divisor
 from .norm import two_pass
@@ -32,30 +33,28 @@ def spread(builder: Builder, op: Adjoint, x: View, weight: View, target: View) -
         two_pass.apply(builder, found, rescaling, target)
 
 
-def plain_adjoint(
-    builder: Builder, op: Convolution, filters: Shape, shape: Shape
-) -> Convolution | None:
-    """The one that gives the gradient of an input of this shape, unless that must be gathered."""
-    transposed = op.adjoint(shape)
-    is_plain = transposed.result_shape == shape and not _axes_apart(builder, op, filters)
-    return transposed if is_plain else None
-
-
 def input_gradient(
-    builder: Builder, op: Convolution, gradient: View, weight: View, target: View, post: Chain = ()
-) -> None:
-    """`target` must fold. `post` comes on the way to it."""
-    if transposed := plain_adjoint(builder, op, weight.shape, target.shape):
-        Convolver(builder, transposed, gradient, weight, [], post, target, None).launch()
-        return
-    if post:
-        order = axis_order(len(target.shape), is_channels_last(target.shape, target.strides))
-        found = builder.dense(target.shape, builder.real_type, order)
-        input_gradient(builder, op, gradient, weight, found)
-        two_pass.apply(builder, found, post, target)
-        return
+    builder: Builder,
+    op: Convolution,
+    gradient: View,
+    weight: View,
+    target: View,
+    post: Chain = (),
+    sums_samples: bool = False,
+) -> View | None:
+    """`target` must fold. `post` comes on the way to it.
 
+    If that has sums, it returns them as `Convolver.launch_summing` does.
+    """
     transposed, apart = op.adjoint(target.shape), _axes_apart(builder, op, weight.shape)
+    if transposed.result_shape == target.shape and not apart:
+        arguments = transposed, gradient, weight, [], post, target, None
+        convolver = Convolver(builder, *arguments, sums_samples=sums_samples)
+        if has_sums(post):
+            return convolver.launch_summing()
+        convolver.launch()
+        return None
+
     taps = (*weight.shape[2 : 2 + apart], *[1] * (len(op.stride) - apart))
     sources = (*gradient.shape[2 : 2 + apart], *transposed.result_shape[2 + apart :])
     ones = (1,) * apart
@@ -78,29 +77,54 @@ def input_gradient(
     terms = builder.dense(transposed.result_shape, builder.real_type, order)
     Convolver(builder, transposed, gradient, weight, [], [], terms, None).launch()
 
-    terms = builder.fold(terms, CHANNELS_SECOND)
-    kernel = kernels.Gather(
-        input=terms.tensor(),
-        output=out.tensor(),
-        padding=kernels.Enumerator(op.padding_mode),
-        across_channels=across_channels,
-    )
     axes = [_axis()] * (3 - len(taps))
     for i, size in enumerate(target.shape[2:]):
         pair = op.padding[i] if i < apart or op.padding_mode != "zeros" else (0, 0)
         steps = (op.stride[i], op.dilation[i]) if i < apart else (1, 1)
         axes.append(_axis(size, pair, sources[i], taps[i], *steps))
+    kernel = kernels.Gather(
+        padding=kernels.Enumerator(op.padding_mode), across_channels=across_channels
+    )
+    return _gather(builder, kernel, terms, axes, post, out, sums_samples)
+
+
+def _gather(
+    builder: Builder,
+    kernel: kernels.Gather,
+    terms: View,
+    axes: list[Arguments],
+    post: Chain,
+    out: View,
+    sums_samples: bool,
+) -> View | None:
+    terms, post = builder.fold(terms, CHANNELS_SECOND), builder.fold_chain(post, CHANNELS_SECOND)
+    kernel = replace(kernel, input=terms.tensor(), output=out.tensor(), post=chain_code(post))
+    if has_sums(post):
+        lanes, rounds = (1, 32) if kernel.across_channels else (32, 8)
+        kernel = replace(kernel, sums=True, lanes=lanes, rounds=rounds)
+    samples, channels, positions = out.shape
+    parts, sets = ceil_div(positions, kernel.lanes * kernel.rounds), samples if sums_samples else 1
+    shape = sets, samples // sets * parts, 2 * channels
+    sums = builder.dense(shape, builder.real_type) if kernel.sums else None
     depth, height, width = axes
     arguments = {
         "terms": terms.arguments(),
-        "out": out.arguments(),
+        "sink": {
+            "out": out.arguments(),
+            "post": chain_arguments(post),
+            "partials": partials_arguments(sums and sums.address, 2 * channels, 0, parts),
+        },
         "depth": depth,
         "height": height,
         "width": width,
-        "channels": divisor(target.shape[CHANNEL]),
-        "count": prod(target.shape),
+        "channels": divisor(channels),
+        "parts": divisor(parts),
+        "positions": positions,
+        "samples": samples,
     }
-    builder.launch(kernel, ceil_div(prod(target.shape), kernel.threads), arguments)
+    threads = samples * channels * parts * kernel.lanes
+    builder.launch(kernel, ceil_div(threads, kernel.threads), arguments)
+    return sums
 
 
 def _axes_apart(builder: Builder, op: Convolution, filters: Shape) -> int:

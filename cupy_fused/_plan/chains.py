@@ -88,6 +88,11 @@ def length_of(chain: Chain) -> int:
     return sum(size_of(step.nodes) for step in chain if step.nodes)
 
 
+def has_sums(chain: Chain) -> bool:
+    """Whether it has terms to sum beside its result; see conv/patch.cuh."""
+    return any(len(step.results) > 1 for step in chain)
+
+
 def operands_of(chain: Chain) -> list[View]:
     return [operand for step in chain for operand in step.operands]
 

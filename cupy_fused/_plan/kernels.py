@@ -143,8 +143,14 @@ class Gather(Kernel):
     file = "grad/gather.cu"
     input: str = FLOATS
     output: str = FLOATS
+    post: Code = NO_STEPS
     padding: Enumerator = Enumerator("reflect")
     across_channels: bool = False
+    lanes: int = 1
+    rounds: int = 1
+    output_run: int = 1
+    whole_patches: bool = True
+    sums: bool = False
 
 
 FAMILIES: tuple[type[Kernel], ...] = (Copy, ComplexSteps, Gather)

@@ -2,16 +2,17 @@
 
 import emulator
 import pytest
+import torch
 from gradient_oracle import check_gradients
-from layers import affine, batch_norm, layer
+from layers import affine, batch_norm, channels_last, layer
 from planning import kernels_of
 
 import cupy_fused as cf
 
 
 @pytest.fixture
-def has_summed(kernel_path, monkeypatch):
-    """Tells whether a convolution has summed. On a card only the values are checked."""
+def has_summed(monkeypatch):
+    """Tells whether a kernel of that name has summed. On a card only the values are checked."""
     kernels, plan = [], emulator.plan
 
     def noting(*arguments):
@@ -20,7 +21,9 @@ def has_summed(kernel_path, monkeypatch):
         return made
 
     monkeypatch.setattr(emulator, "plan", noting)
-    return lambda: kernel_path.place == "gpu" or any(getattr(a, "sums", False) for a in kernels)
+    return lambda path, name="conv_tiled": (
+        path.place == "gpu" or any(each.name == name and each.sums for each in kernels)
+    )
 
 
 def norm_of(path, kind, channels):
@@ -35,10 +38,49 @@ def test_a_norms_sums_with_the_channels_first(kernel_path, has_summed, kind, sha
     conv, x, weight, _ = layer(kernel_path, shape, 40, (3,) * len(shape[2:]))
     pre = [norm_of(kernel_path, kind, 42), "tanh"]
     check_gradients(conv, x, weight, padding=1, pre=pre, precision="float32")
-    assert has_summed()
+    assert has_summed(kernel_path)
 
 
 def test_a_bias_where_the_result_is_computed_again(kernel_path, has_summed):
     conv, x, weight, bias = layer(kernel_path, (4, 8, 40, 43), 62, (3, 3))
     check_gradients(conv, x, weight, bias, post="tanh", precision="tf32")
-    assert has_summed()
+    assert has_summed(kernel_path)
+
+
+def check_norm_before(path, last, channels, taps, dtype=torch.float32, **settings):
+    shape, groups = (3, channels, 17, 22), settings.get("groups", 1)
+    conv, x, weight, _ = layer(path, shape, 32, (taps, taps), groups, dtype=dtype)
+    pre = [norm_of(path, "group" if "stride" in settings else "batch", channels), "tanh"]
+    lay_out = channels_last if last else torch.clone
+    precision = "float32" if dtype == torch.float32 else None
+    check_gradients(
+        conv, lay_out(x), weight, **settings, pre=pre, lay_out=lay_out, precision=precision
+    )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "last", "channels", "taps", "settings"),
+    [
+        ("conv_tiled", False, 24, 3, {"stride": 2, "padding": 1}),  # In bundles of two.
+        ("conv_tiled", False, 22, 3, {"stride": 3}),
+        ("conv_tiled", True, 22, 3, {"stride": 2, "padding": 1}),  # In patches.
+        ("conv_tiled", True, 32, 3, {"stride": 2, "padding": 1, "dtype": torch.float16}),
+        ("conv_tiled", True, 32, 4, {"stride": 4}),
+        ("conv_direct", True, 32, 1, {"stride": 2}),
+        ("conv_direct", False, 6, 3, {"dtype": torch.float64}),
+        ("grad_gather", False, 24, 3, {"padding": 1, "padding_mode": "reflect"}),
+        ("grad_gather", True, 24, 3, {"padding": 1, "padding_mode": "circular"}),
+    ],
+)
+def test_a_norms_sums_on_each_way_out(
+    kernel_path, has_summed, kernel, last, channels, taps, settings
+):
+    check_norm_before(kernel_path, last, channels, taps, **settings)
+    assert has_summed(kernel_path, kernel)
+
+
+@pytest.mark.parametrize(("kernel", "last"), [("conv_rolling", True), ("conv_sliding", False)])
+@pytest.mark.parametrize("settings", [{"padding": 1}, {"stride": 2}], ids=["plain", "strided"])
+def test_a_norms_sums_before_a_depthwise_layer(sliding_path, has_summed, kernel, last, settings):
+    check_norm_before(sliding_path, last, 32, 3, groups=32, **settings)
+    assert has_summed(sliding_path, kernel)

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from cupy_fused._plan.arguments import Address
-from cupy_fused._plan.conv.phases import axes_of_passes, bundles_of, joins_phases
+from cupy_fused._plan.conv.phases import axes_of_passes, bundles_of
 from cupy_fused._plan.views import View
 from cupy_fused._problem.layout import dense_strides
 from cupy_fused._problem.operations import Convolution
@@ -40,26 +40,41 @@ def defined_terms(op, inputs, taps):
     return list(terms.items())
 
 
+def phases_of(axis):
+    """As conv/phases.cuh reads an axis: each phase as one of its own."""
+    phasing = axis.phasing
+    for index in range(phasing.count):
+        rounds, place = divmod(phasing.first_place + index * phasing.place_step, phasing.stride)
+        lacks_tap = index >= phasing.long_phases
+        skip = phasing.first_skip - rounds + lacks_tap * axis.dilation
+        assert 0 <= skip <= phasing.most_skip or not axis.taps
+        first_tap = index * phasing.tap_step + lacks_tap * axis.tap_stride
+        yield axis._replace(
+            taps=axis.taps - lacks_tap,
+            padding=axis.padding - skip,
+            output_size=axis.output_size - (place >= phasing.full_places),
+            first_tap_offset=axis.first_tap_offset + first_tap,
+            first_output_offset=axis.first_output_offset + place,
+        )
+
+
 def computed_terms(op, axis, taps):
-    """As conv/phases.cuh and conv/tiled/bundles.cuh read an axis."""
+    """As conv/tiled/bundles.cuh reads one phase or bundle."""
     spacing, last = op.dilation[0], axis.output_size - 1
-    ends = -axis.first_output_offset, op.result_shape[2] - axis.first_output_offset
-    for phase, column, member in itertools.product(
-        range(axis.phases), range(axis.output_size), range(axis.bundle)
-    ):
-        place = column * axis.output_step + member
-        # All that share a launch are cut off at the ends of a row as the first is.
-        is_outside = (column == 0 and place < ends[0]) or (column == last and place >= ends[1])
+    for column, member in itertools.product(range(axis.output_size), range(axis.bundle)):
+        output = axis.first_output_offset + column * axis.output_step + member
+        is_outside = (column == 0 and output < 0) or (
+            column == last and output >= op.result_shape[2]
+        )
         if axis.bundle > 1 and is_outside:
             continue
-        first_tap = axis.first_tap_offset + phase * axis.phase_tap_step + member // spacing
+        first_tap = axis.first_tap_offset + member // spacing
         is_short = member >= axis.bundle - axis.short_phases
         is_empty = member % spacing or member > (taps - 1) * spacing
         pairs = [
             (column + step * axis.dilation - axis.padding, first_tap + step * axis.tap_stride)
             for step in range(is_short, 0 if is_empty else axis.taps)
         ]
-        output = axis.first_output_offset + phase * axis.phase_output_step + place
         yield output, sorted(pair for pair in pairs if 0 <= pair[0] < axis.input_size)
 
 
@@ -71,14 +86,16 @@ def test_each_output_is_stored_once_with_all_its_terms(last, way):
         op, x, weight = drawn_layer(draw)
         out, taps = view(op.result_shape, last), weight.shape[2]
         bundles = [] if way == "unbundled" else bundles_of(op, weight, out, way == "measuring")
-        passes = list(axes_of_passes(op, x, weight, bundles, joins_phases(op, out, bundles)))
-        found = [each for *_, axis in passes for each in computed_terms(op, axis, taps)]
+        passes = list(axes_of_passes(op, x, weight, bundles))
+        phases = [phase for *_, axis in passes for phase in phases_of(axis)]
+        found = [each for phase in phases for each in computed_terms(op, phase, taps)]
         assert sorted(found) == defined_terms(op, x.shape[2], taps), (op, x.shape, taps)
 
 
-def test_the_passes_of_an_axis_follow_its_dilation_and_not_its_stride():
+def test_one_pass_has_all_the_taps_and_a_few_fill_the_gaps():
     draw = random.Random(1)
     for _ in range(2000):
         op, x, weight = drawn_layer(draw)
-        passes = list(axes_of_passes(op, x, weight, [], joins=True))
-        assert len(passes) <= 2 + 2 * op.dilation[0], (op, x.shape, weight.shape)
+        reading = [axes[2].taps > 0 for axes in axes_of_passes(op, x, weight, [])]
+        assert sum(reading) <= 1, (op, x.shape, weight.shape)
+        assert len(reading) <= 1 + 2 * op.dilation[0], (op, x.shape, weight.shape)

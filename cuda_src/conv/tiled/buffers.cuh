@@ -55,7 +55,7 @@ class BufferedEpilogue {
 
  public:
   static DEVICE void set_up(const Args<Config>& args) {
-    if (ptx::thread_index() == 32) {
+    if (!Config::kPhased && ptx::thread_index() == 32) {
       ptx::prefetch_map(args.maps.result);
     }
     if (kHasOperand && ptx::thread_index() < 2 * kMostBuffers) {
@@ -217,11 +217,12 @@ class BufferedEpilogue {
     }
   }
 
-  // The engine cannot leave out junk positions. A pass that has some is stored by the threads.
+  // The engine cannot leave out junk positions, and would need a map for each phase. The threads
+  // store such passes.
   DEVICE void send(const Tile& tile, const WarpShare& share, int pass, int buffer) const {
     const int positions = lesser(kPositions, width_of(args) - pass * kPositions);
     const Outputs<Config> outputs(args, tile, share.first_position + pass * kPositions, positions);
-    if (outputs.size() < kPositions) {
+    if (Config::kPhased || outputs.size() < kPositions) {
       store_by_threads(outputs, share, buffer);
     } else if (is_storer()) {
       Pixel pixel = first_pixel(tile, share, pass);
@@ -267,7 +268,7 @@ class BufferedEpilogue {
         for (int operand = 0; operand < kOperands; ++operand) {
           const int place = offset_of(requested) + operand * kOperandBytes + sheet * kSheetBytes;
           ptx::load_pixels<Config::kRank>(ptx::shared_address(place), args.maps.operands[operand],
-                                          pixel, {0, 0, 0}, barrier);
+                                          pixel, pixel_shift(tile.phase.place), barrier);
         }
       }
       ptx::barrier_arrive(barrier);
@@ -275,9 +276,14 @@ class BufferedEpilogue {
     requested = after(requested);
   }
 
+  // With kPhased a map holds all phases, and the engine takes it in strides.
   DEVICE Pixel first_pixel(const Tile& tile, const WarpShare& share, int pass) const {
     const Coordinates at = coordinates_of(args, tile, share.first_position + pass * kPositions);
-    return pixel_at(args, at, at.point, first_channel_of(share));
+    const auto spread = [&](Index output, int axis) {
+      return Config::kPhased ? output * Index(args.phases.axes[axis].stride.value) : output;
+    };
+    const Point point = {spread(at.point.z, 0), spread(at.point.y, 1), spread(at.point.x, 2)};
+    return pixel_at(args, at, point, first_channel_of(share));
   }
 
   // Of the warpgroup.

@@ -8,12 +8,18 @@
 // the others are cleared at the end.
 #pragma once
 
-#include "conv/geometry.cuh"
+#include "conv/phases.cuh"
 
 // The ends of a row may have phases outside the result.
 struct Bundle {
   ARG int first_phase;  // In the first column.
   ARG int phase_end;    // In the last column.
+
+  // From those of the earliest bundle of a launch to those of another.
+  DEVICE Bundle of(const Phase& phase, const Axis& width) const {
+    const Index lacking = (width.output_size - phase.outputs.x) * width.output_step;
+    return {int(first_phase - phase.place.x), int(phase_end - phase.place.x + lacking)};
+  }
 };
 
 struct Unbundled {

@@ -15,6 +15,11 @@ DEVICE Pixel pixel_at(const Args<Config>& args, const Coordinates& at, Point poi
   return {int(channel), int(point.x), int(point.y), int(point.z), int(sample)};
 }
 
+DEVICE PixelShift pixel_shift(Point by) {
+  using Short = unsigned short;
+  return {Short(by.x), Short(by.y), Short(by.z)};
+}
+
 template <class Config>
 class Copier {
   using Steps = StepLayout<Config>;
@@ -60,8 +65,9 @@ class Copier {
         pixel_at(args, at, reach(geometry, at.point, {0, 0, 0}), tile.group * geometry.in_channels);
     const SlabRange slabs = own_slabs(args);
     resident = ptx::shared_address(args.shared.weights);
-    for (int index = 0; index < args.windows.count; ++index) {
-      const Window window = args.windows.template at<Config>(index, geometry);
+    const Point taps = tile.phase.taps;
+    for (int index = 0; index < args.windows.template count_for<Config>(geometry, taps); ++index) {
+      const Window window = args.windows.template at<Config>(index, geometry, taps);
       for (int slab = slabs.first; slab < slabs.first + slabs.count; ++slab) {
         const unsigned filled = filled_barrier(ring.slot);
         Pixel pixel = start;
@@ -69,7 +75,8 @@ class Copier {
         ring.wait_until_empty();
         ptx::barrier_expect(filled, bytes);
         ptx::load_pixels<Config::kRank>(ptx::shared_address(ring.offset() + skipped * kRowBytes),
-                                        args.maps.input, pixel, shift_of(window), filled, for_pair);
+                                        args.maps.input, pixel, shift_of(window, tile.phase),
+                                        filled, for_pair);
         if (wants_weights) {
           request_weights(tile, window, index, slab);
         }
@@ -81,13 +88,11 @@ class Copier {
   }
 
  private:
-  DEVICE PixelShift shift_of(const Window& window) const {
-    const auto shift = [](Index tap, const Axis& axis) {
-      return static_cast<unsigned short>(tap * axis.dilation);
-    };
-    return {shift(window.first_tap.x, args.geometry.width),
-            shift(window.first_tap.y, args.geometry.height),
-            shift(window.first_tap.z, args.geometry.depth)};
+  DEVICE PixelShift shift_of(const Window& window, const Phase& phase) const {
+    const Geometry& geometry = args.geometry;
+    return pixel_shift({window.first_tap.z * geometry.depth.dilation + phase.skip.z,
+                        window.first_tap.y * geometry.height.dilation + phase.skip.y,
+                        window.first_tap.x * geometry.width.dilation + phase.skip.x});
   }
 
   // Resident weights arrive with the slabs of the block's first tile.
@@ -102,7 +107,7 @@ class Copier {
       copy_taps(tile, window, slab, target, filled);
     } else {
       const long long start =
-          Steps::slab_start(args.windows, args.geometry, window, window_index, slab);
+          Steps::slab_start(args.windows, tile.phase.taps, window, window_index, slab);
       ptx::copy_bulk_async(target, weights_of(args, tile.channel_tile) + start, bytes, filled);
     }
   }

@@ -73,9 +73,8 @@ class OutputBits {
 
   DEVICE OutputBits(const Args<Config>& args, const Tile& tile, const WarpShare& share,
                     int first = 0) {
-    const Geometry& geometry = args.geometry;
-    const Index columns =
-        lesser(Index(args.tiling.strip_width.value), geometry.width.output_size - tile.column);
+    const Point sizes = tile.phase.outputs;
+    const Index columns = lesser(Index(args.tiling.strip_width.value), sizes.x - tile.column);
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
       const int start = first + 32 * word;
@@ -83,14 +82,15 @@ class OutputBits {
           coordinates_of(args, tile, share.first_position + start + ptx::lane_index());
       outputs[word] =
           ptx::lanes_where(start < width_of(args) && at.in_panel && at.point.x < columns &&
-                           at.point.y < geometry.height.output_size);
+                           at.point.y < sizes.y && (!Config::kPhased || at.point.z < sizes.z));
       if constexpr (Config::kBundle > 1) {
         const Index column = tile.column + at.point.x;
         const int phase = share.channel(0) % Config::kBundle;
         const unsigned starts = ptx::lanes_where(column == 0);
-        const unsigned ends = ptx::lanes_where(column == geometry.width.output_size - 1);
-        outputs[word] &= ~(phase < args.bundle.first_phase ? starts : 0);
-        outputs[word] &= ~(phase < args.bundle.phase_end ? 0 : ends);
+        const unsigned ends = ptx::lanes_where(column == sizes.x - 1);
+        const Bundle bundle = args.bundle.of(tile.phase, args.geometry.width);
+        outputs[word] &= ~(phase < bundle.first_phase ? starts : 0);
+        outputs[word] &= ~(phase < bundle.phase_end ? 0 : ends);
       }
     }
   }

@@ -30,12 +30,13 @@ class Multiplier {
   DEVICE Multiplier(const Args<Config>& args, const Seat& seat)
       : args(args), seat(seat), ring{args.shared}, turn_parity(seat.crew ^ 1) {
     if (seat.crew == 1) {
-      skip_tile();
+      skip_tile(first_tile(args));
     }
   }
 
-  DEVICE void multiply_tile(Sums<Config>& sums) {
-    const int slabs = args.windows.count * own_slabs(args).count;
+  DEVICE void multiply_tile(int index, Sums<Config>& sums) {
+    taps = taps_of(index);
+    const int slabs = slabs_for(taps);
     window_index = 0;
     slabs_left_in_window = 0;
     resident = ptx::shared_address(args.shared.weights);
@@ -50,13 +51,23 @@ class Multiplier {
       multiply_slabs(sums, slabs, true);
     }
     if constexpr (Config::kCrews == 2) {
-      skip_tile();
+      skip_tile(index + ptx::block_count());
     }
   }
 
  private:
-  DEVICE void skip_tile() {
-    ring.advance(args.shared.tile_slots, args.shared.tile_laps);
+  DEVICE Point taps_of(int index) const {
+    return take_phase(args, index).taps;
+  }
+
+  DEVICE int slabs_for(Point own_taps) const {
+    return args.windows.template count_for<Config>(args.geometry, own_taps) * own_slabs(args).count;
+  }
+
+  // One of the other crew's.
+  DEVICE void skip_tile(int index) {
+    const auto [laps, slots] = args.shared.slots.split(slabs_for(taps_of(index)));
+    ring.advance(slots, laps);
   }
 
   static DEVICE void clear(Sums<Config>& sums) {
@@ -69,8 +80,8 @@ class Multiplier {
   // Tensor cores truncate as they accumulate, an error that grows with the number of terms. Long
   // sums therefore move into ordinary float32 sums every few slabs.
   DEVICE void multiply_in_stretches(Sums<Config>& sums, int slabs) {
-    const int first_tap_end =
-        kHasShortPhases<Config> ? args.windows.in_column.value * own_slabs(args).count : 0;
+    const int in_column = args.windows.template in_column<Config>(args.geometry, taps);
+    const int first_tap_end = kHasShortPhases<Config> ? in_column * own_slabs(args).count : 0;
     clear(sums);
     for (int done = 0; done < slabs;) {
       const int left = (done < first_tap_end ? first_tap_end : slabs) - done;
@@ -126,7 +137,7 @@ class Multiplier {
     int previous = kNoSlot;
     do {
       if (slabs_left_in_window == 0) {
-        window = args.windows.template at<Config>(window_index++, args.geometry);
+        window = args.windows.template at<Config>(window_index++, args.geometry, taps);
         slabs_left_in_window = own_slabs(args).count;
       }
       --slabs_left_in_window;
@@ -250,6 +261,7 @@ class Multiplier {
   const Seat seat;
   RingCursor ring;
   unsigned turn_parity;
+  Point taps;
   Window window = {};
   int window_index;
   int slabs_left_in_window;

@@ -32,8 +32,10 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const P
   const auto [window_index, slab] = packing.window_slabs.split(first_slab + pair / kPairs);
   const auto [tile_index, window_in_tile] = packing.tile_windows.split(window_index);
   auto [group, tile] = packing.group_tiles.split(tile_index);
-  const Phase of_tile = phases.take<Config>(group);
-  const Window window = windows.at<Config>(window_in_tile, geometry);
+  const Phase of_tile = phases.take<Config>(geometry, group);
+  const bool has_window =
+      !Config::kPhased || window_in_tile < windows.count_for<Config>(geometry, of_tile.taps);
+  const Window window = windows.at<Config>(has_window ? window_in_tile : 0, geometry, of_tile.taps);
 
   const int tap = Steps::kPairsTaps ? half_step : step / Steps::kPerTap;
   const int chunk = Steps::kPairsTaps ? 0 : step % Steps::kPerTap * 2 + half;
@@ -44,12 +46,13 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const P
   const auto [channel, phase] = unbundled<Config>(geometry, out);
   const Index start = group * filter.group_stride + channel * filter.out_stride +
                       phase / Config::kPhaseSpacing * packing.bundle_stride +
-                      tap_offset(filter, point, of_tile);
+                      tap_offset<Config>(filter, point, of_tile);
   const bool lacks_tap =
       (kHasShortPhases<Config> && point.x == 0 && phase >= Config::kLongPhases) ||
       is_empty_phase<Config>(phase);
   // Only the store is under a branch, so that the loads of successive calls overlap.
-  const bool needed = index < packing.chunks && (!Steps::kTight || step < Steps::count(window));
+  const bool needed =
+      index < packing.chunks && has_window && (!Steps::kTight || step < Steps::count(window));
   const bool exists =
       needed && tap < window.rows * window.columns && out < geometry.out_channels && !lacks_tap;
 
@@ -70,7 +73,7 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const P
   long long slab_start = 1ll * (pair / kPairs) * windows.slab_bytes;
   if constexpr (Steps::kTight) {
     slab_start = tile_index * windows.tile_bytes +
-                 Steps::slab_start(windows, geometry, window, window_in_tile, slab);
+                 Steps::slab_start(windows, of_tile.taps, window, window_in_tile, slab);
   }
   char* target = packed + slab_start + step * Steps::kBytes + in_step;
 #pragma unroll

@@ -159,14 +159,15 @@ class PoolEpilogue : public PlainEpilogue<Config> {
                            column + phases / kBundle};
       const int p = s * kTaps + tap;
       places.sample[p] = sample;
-      places.inner[p] = output_inner(args.geometry, point) + phases % kBundle;
+      places.inner[p] = output_inner(args.geometry, point, tile.phase) + phases % kBundle;
       const Index in_row = column * kBundle + tap % Pool::kColumns - Pool::kPadding;
-      places.valid[p] = wanted && point.y < args.geometry.height.output_size && in_row >= 0 &&
+      places.valid[p] = wanted && point.y < tile.phase.outputs.y &&
+                        (!Config::kPhased || point.z < tile.phase.outputs.z) && in_row >= 0 &&
                         in_row < args.pooling.columns;
     }
     const Point window = {at.point.z, at.point.y / Pool::kRows, column / kPeriod};
     slots.positions[s] = wanted ? position : 0;
-    slots.sites[s] = args.shrink.site_of(sample, 0, window);
+    slots.sites[s] = args.shrink.site_of(sample, 0, window, tile.phase);
     slots.sites[s].wanted &= wanted;
   }
 

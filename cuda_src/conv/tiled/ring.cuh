@@ -78,8 +78,8 @@ struct RingCursor {
 
   DEVICE void advance(int slots = 1, int laps = 0) {
     slot += slots;
-    const bool wraps = slot >= shared.slots;
-    slot -= wraps ? shared.slots : 0;
+    const bool wraps = slot >= int(shared.slots.value);
+    slot -= wraps ? int(shared.slots.value) : 0;
     lap ^= (laps + wraps) % 2u;
   }
 };

@@ -18,7 +18,8 @@ class Sources {
       : first(first) {
     const Geometry& geometry = args.geometry;
     const auto input_point = [&](Point staged) {
-      return reach(geometry, {staged.z, staged.y, tile.column + staged.x}, window.first_tap);
+      return reach(geometry, {staged.z, staged.y, tile.column + staged.x}, window.first_tap,
+                   tile.phase);
     };
 #pragma unroll
     for (int p = 0; p < kCount; ++p) {

@@ -70,13 +70,14 @@ class Stager {
 
   DEVICE void load_tile(const Tile& tile) {
     weights = weights_of(args, tile.channel_tile);
-    for (int index = 0; index < args.windows.count; ++index) {
-      const Window window = args.windows.template at<Config>(index, args.geometry);
+    const Point taps = tile.phase.taps;
+    for (int index = 0; index < args.windows.template count_for<Config>(args.geometry, taps);
+         ++index) {
+      const Window window = args.windows.template at<Config>(index, args.geometry, taps);
       const Own own(args, tile, window, first_position);
       if constexpr (Config::kSplits) {
-        weights =
-            weights_of(args, tile.channel_tile) +
-            Steps::slab_start(args.windows, args.geometry, window, index, own_slabs(args).first);
+        weights = weights_of(args, tile.channel_tile) +
+                  Steps::slab_start(args.windows, taps, window, index, own_slabs(args).first);
       }
       for (int turn = 0; turn < turns_per_window(); turn += kBatch) {
         stage_batch(tile, window, own, turn);

@@ -101,13 +101,13 @@ class TileStore {
       for (int i = 0; i < kChannels * kPositions; ++i) {
         patch[i % kChannels][i / kChannels] = sources[i / kChannels][i % kChannels * kPitch];
       }
-      Real totals[2 * kChannels] = {};
-      store.store(patch, totals);
+      TermSums<kChannels> terms;
+      store.store(patch, &terms);
       if constexpr (Config::kMeasures) {
-        record<Lanes>(Lanes::moments(patch, places.valid, outputs.size()), channel);
+        record<Lanes>(moments_of_patch<Config, Lanes>(patch, places, outputs.size()), channel);
       }
       if constexpr (Config::kSums) {
-        record_sums(totals, channel);
+        record_sums<32, 1>(terms, channel, 0);
       }
     }
   }
@@ -147,6 +147,7 @@ class TileStore {
     const auto [channel, own_phase] =
         unbundled<Config>(args.geometry, share.first_channel + (kWhole ? 0 : across));
     const int phase = kWhole ? across : own_phase;
+    TermSums<kRealChannels> terms;
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
       const Outputs<Config> outputs = quarter(pass);
@@ -165,10 +166,13 @@ class TileStore {
       if constexpr (kScope == kAllChannels) {
         rescale_channels<1>(args, patch, channel);
       }
-      store.template store<kKeepsResult<Config>>(patch);
+      store.template store<kKeepsResult<Config>>(patch, &terms);
       if constexpr (kScope == kSomeChannels) {
         shrink_channels<Config>(args.sink.out, patch, places, channel, channel_end);
       }
+    }
+    if constexpr (Config::kSums) {
+      record_sums<32 / kAcross, kAcross>(terms, channel, phase);
     }
   }
 
@@ -178,6 +182,7 @@ class TileStore {
     const auto [channel, phase] =
         unbundled<Config>(args.geometry, share.first_channel + lane % 4 * kChannels);
     Moments moments = {};
+    TermSums<kChannels> terms;
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
       const Outputs<Config> outputs = quarter(pass);
@@ -203,13 +208,16 @@ class TileStore {
       if constexpr (kScope == kAllChannels) {
         rescale_channels<4>(args, patch, channel);
       }
-      store.store(patch);
+      store.store(patch, &terms);
       if constexpr (Config::kMeasures) {
-        moments = merge(moments, Lanes::moments(patch, places.valid, outputs.size()));
+        moments = merge(moments, moments_of_patch<Config, Lanes>(patch, places, outputs.size()));
       }
     }
     if constexpr (Config::kMeasures) {
       record<Lanes>(moments, channel);
+    }
+    if constexpr (Config::kSums) {
+      record_sums<8, 4>(terms, channel, phase);
     }
   }
 
@@ -233,13 +241,12 @@ class TileStore {
     }
   }
 
-  DEVICE void record_sums(const Real (&totals)[2 * kChannels], Index patch_channel) const {
-    using Lanes = LaneGroup<32, 1, 2 * kChannels>;
-    const Real total = Lanes::sum(totals);
-    const Index channel = patch_channel + Lanes::own_set() % kChannels;
-    if (Lanes::leads() && channel < share.channel_end) {
-      args.sink.partials.sum(tile.panel, share.part, channel, Lanes::own_set() / kChannels) = total;
-    }
+  // Each phase of a bundle is a part.
+  template <int kLanes, int kSpacing, int kCount>
+  DEVICE void record_sums(const TermSums<kCount>& terms, Index channel, int phase) const {
+    terms.template leave<kLanes, kSpacing>(args.sink.partials, tile.panel,
+                                           share.part * Config::kBundle + phase, channel,
+                                           share.channel_end / Config::kBundle);
   }
 
   const Args<Config>& args;

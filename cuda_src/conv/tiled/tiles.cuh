@@ -15,7 +15,7 @@
 constexpr int kWarpgroup = 128;
 
 struct Tiling {
-  Divisor channel_tiles;  // Of all groups and phases.
+  Divisor channel_tiles;  // Of all groups.
   Divisor group_tiles;
   Divisor strips;
   Divisor panel_tiles;
@@ -33,6 +33,17 @@ struct Tiling {
   ARG int count;
 };
 
+// A lap is some tiles in the first phase, then the same in the second, and so on. With a tile for
+// each block, all do equal work however the phases differ, and find their input in L2 again. A
+// block whose weights are resident keeps to its phase instead: there a lap has one tile of
+// positions.
+struct Laps {
+  Divisor size;  // In all phases.
+  Divisor tiles;
+  Divisor last_tiles;
+  ARG int whole;  // So many come before that last one.
+};
+
 // Byte offsets in shared memory, which starts with the ring's barriers.
 struct SharedLayout {
   ARG int epilogue;
@@ -43,9 +54,7 @@ struct SharedLayout {
   ARG int zeros;       // The partner of an odd tap, where taps are paired.
   ARG int slab_bytes;  // Of input.
   ARG int slot_bytes;
-  ARG int slots;
-  ARG int tile_laps;  // One tile takes this many laps of the ring, and this many more slots.
-  ARG int tile_slots;
+  Divisor slots;
 };
 
 // The group norm that a kernel with kNormalizes applies to its own sums.
@@ -83,6 +92,7 @@ struct Args {
   Phases phases;
   Windows windows;
   Tiling tiling;
+  Laps laps;
   SharedLayout shared;
   Source x;
   ARG const char* packed_weights;
@@ -141,7 +151,7 @@ DEVICE SlabRange own_slabs(const Args<Config>& args) {
 }
 
 struct Tile {
-  int channel_tile;
+  int channel_tile;  // Of all groups and phases.
   int group;
   Index channel;  // The first, within the group.
   Index column;   // The strip's first.
@@ -151,18 +161,33 @@ struct Tile {
   Phase phase;
 };
 
+// Leaves in `index` the number of the tile within its phase.
+template <class Config>
+DEVICE Phase take_phase(const Args<Config>& args, int& index) {
+  if constexpr (Config::kPhased) {
+    const Laps& laps = args.laps;
+    const auto [lap, in_lap] = laps.size.split(index);
+    const auto [number, tile] = (lap < laps.whole ? laps.tiles : laps.last_tiles).split(in_lap);
+    index = lap * int(laps.tiles.value) + tile;
+    return args.phases.template at<Config>(args.geometry, number);
+  } else {
+    return args.phases.template at<Config>(args.geometry, 0);
+  }
+}
+
 // Tiles that run at the same time differ in channels first, so they share their input in L2, and
 // then in strips, so that the two writers of a sector on a strip's edge meet in L2.
 template <class Config>
 DEVICE Tile tile_at(const Args<Config>& args, int index) {
   const Tiling& tiling = args.tiling;
-  const auto [place, channel_tile] = tiling.channel_tiles.split(index);
-  auto [group, tile_in_group] = tiling.group_tiles.split(channel_tile);
-  const Phase phase = args.phases.template take<Config>(group);
+  const Phase phase = take_phase(args, index);
+  const auto [place, in_phase] = tiling.channel_tiles.split(index);
+  const auto [group, tile_in_group] = tiling.group_tiles.split(in_phase);
+  const int filter = args.phases.template part<Config>(group, phase);
   const auto [stretch, strip] = tiling.strips.split(place);
   const auto [panel, tile_in_panel] = tiling.panel_tiles.split(stretch);
   const int in_strips = tile_in_panel * int(tiling.strips.value) + strip;
-  return {channel_tile,
+  return {Config::kPhased ? filter * int(tiling.group_tiles.value) + tile_in_group : in_phase,
           group,
           Index(tile_in_group) * (Config::kChannelBlocks * kBlockChannels),
           Index(strip) * Index(tiling.strip_width.value),
@@ -203,7 +228,8 @@ DEVICE Coordinates coordinates_of(const Args<Config>& args, const Tile& tile, in
   }
 }
 
-// The outputs at a range of a tile's positions, numbered in order with the junk left out.
+// The outputs at a range of a tile's positions, numbered in order with the junk left out. Those
+// that its phase lacks have a number, but are not valid.
 template <class Config>
 class Outputs {
  public:
@@ -228,20 +254,19 @@ class Outputs {
     const auto [plane, y] = kOnePlane ? Split<int>{0, row} : tiling.output_rows.split(row);
     const auto [sample, z] =
         Config::kSpansSamples ? tiling.sample_planes.split(plane) : Split<int>{0, plane};
-    places.valid[p] = index < count;
+    const Index column = tile.column + x;
+    places.valid[p] = index < count && tile.phase.has<Config>({z, y, column});
     if constexpr (Config::kBundle > 1) {
-      const Index column = tile.column + x;
-      places.valid[p] &= column > 0 || phase >= args.bundle.first_phase;
-      places.valid[p] &=
-          column < args.geometry.width.output_size - 1 || phase < args.bundle.phase_end;
+      const Bundle ends = args.bundle.of(tile.phase, args.geometry.width);
+      places.valid[p] &= column > 0 || phase >= ends.first_phase;
+      places.valid[p] &= column < tile.phase.outputs.x - 1 || phase < ends.phase_end;
     }
     places.sample[p] =
         Config::kSpansSamples ? lesser(Index(sample), args.geometry.samples - 1) : tile.panel;
     // Where outputs follow each other, a thread's stores differ by constants and share an address.
-    places.inner[p] =
-        Config::kUnbrokenOutput
-            ? tile.column + first + own
-            : output_inner(args.geometry, {z, y, tile.column + x}, tile.phase) + phase;
+    places.inner[p] = Config::kUnbrokenOutput
+                          ? tile.column + first + own
+                          : output_inner(args.geometry, {z, y, column}, tile.phase) + phase;
     places.ahead[p] = Config::kUnbrokenOutput ? ahead : 0;
     const int position =
         (plane * int(tiling.plane_rows.value) + y) * int(tiling.row_pitch.value) + x;

@@ -9,31 +9,36 @@
 // that chunk of two taps.
 #pragma once
 
-#include "conv/geometry.cuh"
 #include "conv/operands.cuh"
 #include "conv/tiled/bundles.cuh"
 
 // Window w of an axis takes up to `most_taps` taps of phase w % phases.
 struct WindowAxis {
   Divisor count;
-  Divisor phases;  // Also the distance between a window's taps.
+  Divisor short_count;  // With a tap less; see conv/phases.cuh.
+  Divisor phases;       // Also the distance between a window's taps.
   ARG int most_taps;
   ARG int shift;  // Staged positions from one tap to the next.
+
+  template <class Config>
+  DEVICE Divisor count_for(Index taps, const Axis& axis) const {
+    return Config::kPhased && taps < axis.taps ? short_count : count;
+  }
 
   DEVICE int first_tap(int window) const {
     const auto [round, phase] = phases.split(window);
     return phase + round * most_taps * int(phases.value);
   }
 
-  DEVICE int taps_from(int first, const Axis& axis) const {
-    return lesser(most_taps, phases.split(int(axis.taps) - 1 - first).quotient + 1);
+  DEVICE int taps_from(int first, int taps) const {
+    return lesser(most_taps, phases.split(taps - 1 - first).quotient + 1);
   }
 
   // Those of the windows before the one that starts at `first`.
-  DEVICE int taps_before(int first, const Axis& axis) const {
+  DEVICE int taps_before(int first, int taps) const {
     const int phase = phases.split(first).remainder;
     const int earlier_rounds = first - phase;
-    const auto [each, longer_phases] = phases.split(int(axis.taps) - earlier_rounds);
+    const auto [each, longer_phases] = phases.split(taps - earlier_rounds);
     const int in_round = phase * each + lesser(phase, longer_phases);
     return earlier_rounds + lesser(in_round, phase * most_taps);
   }
@@ -57,24 +62,39 @@ template <class... Sizes>
 struct SizeList {};
 
 struct Windows {
+  WindowAxis depth;  // Each of its taps is a window.
   WindowAxis height;
   WindowAxis width;
-  Divisor in_column;  // Windows with the same first column.
-  ARG int count;
+  ARG int count;             // At most.
   ARG int slabs;             // Of each window.
   ARG int slab_bytes;        // Of packed weights, with room for the steps of the largest window.
   ARG long long tile_bytes;  // Of all the packed weights of a channel tile.
 
+  // Those with the same first column.
+  template <class Config>
+  DEVICE int in_column(const Geometry& geometry, Point taps) const {
+    return taps.z * int(height.count_for<Config>(taps.y, geometry.height).value);
+  }
+
+  template <class Config>
+  DEVICE int count_for(const Geometry& geometry, Point taps) const {
+    const int columns = width.count_for<Config>(taps.x, geometry.width).value;
+    return Config::kPhased ? in_column<Config>(geometry, taps) * columns : count;
+  }
+
   // Columns change fastest, unless some phases lack the first; see bundles.cuh.
   template <class Config>
-  DEVICE Window at(int index, const Geometry& geometry) const {
-    const auto [outer, inner] = (kHasShortPhases<Config> ? in_column : width.count).split(index);
-    const int column = kHasShortPhases<Config> ? outer : inner;
-    const int rest = kHasShortPhases<Config> ? inner : outer;
-    const auto [z, row] = height.count.split(rest);
-    const int y = height.first_tap(row);
-    const int x = width.first_tap(column);
-    return {{z, y, x}, height.taps_from(y, geometry.height), width.taps_from(x, geometry.width)};
+  DEVICE Window at(int index, const Geometry& geometry, Point taps) const {
+    const auto take = [&](const WindowAxis& windows, Index own_taps, const Axis& axis) {
+      const auto [outer, inner] = windows.count_for<Config>(own_taps, axis).split(index);
+      index = outer;
+      return inner;
+    };
+    const int fast_column = kHasShortPhases<Config> ? 0 : take(width, taps.x, geometry.width);
+    const int y = height.first_tap(take(height, taps.y, geometry.height));
+    const int z = kHasShortPhases<Config> ? take(depth, taps.z, geometry.depth) : index;
+    const int x = width.first_tap(kHasShortPhases<Config> ? index : fast_column);
+    return {{z, y, x}, height.taps_from(y, taps.y), width.taps_from(x, taps.x)};
   }
 
   DEVICE Point tap_of(const Window& window, int row, int column) const {
@@ -83,14 +103,12 @@ struct Windows {
   }
 
   template <class Config>
-  DEVICE Index taps_before(const Window& window, const Geometry& geometry) const {
-    const Index rows = window.first_tap.z * geometry.height.taps +
-                       height.taps_before(window.first_tap.y, geometry.height);
+  DEVICE Index taps_before(const Window& window, Point taps) const {
+    const Index rows = window.first_tap.z * taps.y + height.taps_before(window.first_tap.y, taps.y);
     if constexpr (kHasShortPhases<Config>) {  // Each window then has one column.
-      return window.first_tap.x * geometry.depth.taps * geometry.height.taps + rows;
+      return window.first_tap.x * taps.z * taps.y + rows;
     }
-    return rows * geometry.width.taps +
-           window.rows * width.taps_before(window.first_tap.x, geometry.width);
+    return rows * taps.x + window.rows * width.taps_before(window.first_tap.x, taps.x);
   }
 };
 
@@ -113,11 +131,11 @@ struct StepLayout {
   }
 
   // In bytes, within the packed weights of a channel tile.
-  static DEVICE long long slab_start(const Windows& windows, const Geometry& geometry,
-                                     const Window& window, int window_index, int slab) {
+  static DEVICE long long slab_start(const Windows& windows, Point taps, const Window& window,
+                                     int window_index, int slab) {
     if constexpr (kTight) {
-      const long long taps = windows.taps_before<Config>(window, geometry);
-      return (taps * windows.slabs * kPerTap + slab * count(window)) * kBytes;
+      const long long before = windows.taps_before<Config>(window, taps);
+      return (before * windows.slabs * kPerTap + slab * count(window)) * kBytes;
     } else {
       return (1ll * window_index * windows.slabs + slab) * windows.slab_bytes;
     }

@@ -1,9 +1,7 @@
 """Gradients that a convolution's kernel makes, and also sums over each channel."""
 
-from dataclasses import replace
-
 from ..._problem.operations import Convolution
-from ..adjoint import input_gradient, plain_adjoint
+from ..adjoint import input_gradient
 from ..builder import Builder
 from ..chains import MOST_FUSED_STEPS, Chain, Step, length_of
 from ..conv.dispatch import Convolver
@@ -30,8 +28,6 @@ def summed_convolution(
     arguments = op, x, weight, pre, [*post, step], target, None
     if not _fits([*post, step], target):
         return None
-    if not Convolver(builder.trial(), *arguments, sums_samples=per_sample).can_sum:
-        return None
     parts = Convolver(builder, *arguments, sums_samples=per_sample).launch_summing()
     return _halves(builder, parts)
 
@@ -45,16 +41,12 @@ def summed_input_gradient(
     target: View,
     per_sample: bool,
 ) -> Pair | None:
-    """Likewise. Where only the stored gradient is summed, a pass over that does it."""
-    if transposed := plain_adjoint(builder, op, weight.shape, target.shape):
-        arguments = transposed, gradient, weight, (), (), step, target, per_sample
-        if parts := summed_convolution(builder, *arguments):
-            return parts
-    stored, term, factor = step.results
-    if term != stored or factor != 0 or not _fits([step], target):
+    """Likewise."""
+    if not _fits([step], target):
         return None
-    input_gradient(builder, op, gradient, weight, target, [replace(step, results=(stored,))])
-    return sums.over_channels(builder, target, per_sample), None
+    parts = input_gradient(builder, op, gradient, weight, target, [step], per_sample)
+    assert parts
+    return _halves(builder, parts)
 
 
 def _fits(post: Chain, target: View) -> bool:

@@ -137,7 +137,7 @@ def rolling_cycles(one: Pass, striping: Striping, card: Card) -> Column:
     scattered = 1 + (striping.channel_tiles > 1) * (8 - np.gcd(stretch, 32) / 8) / stretch
     loaded = each * THREADS * steps * walk.loads * walk.inputs * one.x.item_size
     # A part's moments are written, and then read with a stride.
-    part_bytes = 64 if one.measures else 8 * (one.shrinking.scope == POSITIONS)
+    part_bytes = 64 if one.measures else 8 * (one.shrinking.scope == POSITIONS) + 16 * one.sums
     parts = part_bytes / (rows * walk.columns * one.out.item_size)
     memory = memory_cycles(one, card, one.stored + parts), loaded / one.out_channels / L2_RATE
     return scattered * overlapped(on_chip, *memory) + LAUNCH + second_pass_cycles(one, card)

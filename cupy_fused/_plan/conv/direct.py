@@ -6,8 +6,10 @@ from ..arguments import Arguments
 from ..builder import Builder
 from ..chains import chain_arguments, chain_code
 from ..launch import ceil_div, divisor, power_of_two_from
+from ..views import CHANNEL
 from . import kernels
 from .passes import Pass
+from .tile_shapes import writes_channels_last
 
 
 class Blocking(NamedTuple):
@@ -21,7 +23,9 @@ class Blocking(NamedTuple):
 
 
 def blocking(one: Pass) -> Blocking:
-    channels = min(4, power_of_two_from(one.out_channels))
+    # Without taps it only stores, and a thread's channels should then fill half a sector.
+    most = 8 if writes_channels_last(one) and not one.taps else 4
+    channels = min(most, power_of_two_from(one.out_channels))
     positions = 4 if one.positions > 32 else 1
     parts = ceil_div(one.positions, 32 * positions)
     warps = one.samples * one.filters * parts * ceil_div(one.out_channels, channels)
@@ -29,8 +33,9 @@ def blocking(one: Pass) -> Blocking:
 
 
 def launch(builder: Builder, one: Pass, blocks: Blocking, partials: Arguments) -> None:
+    run = one.target.longest_run(CHANNEL, one.out_channels, blocks.channels)
     kernel = kernels.Direct(
-        **one.configuration(output_run=1),
+        **one.configuration(run),
         pre=chain_code(one.pre),
         weight=one.weight.element,
         channels=blocks.channels,

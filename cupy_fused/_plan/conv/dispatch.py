@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from ..._problem.layout import axis_order
 from ..._problem.operations import ChannelNorm, Convolution
-from ..arguments import Address, Arguments
+from ..arguments import Address
 from ..builder import Builder
 from ..card import CYCLES_PER_SECOND
 from ..chains import Chain, Step, operands_of
@@ -18,9 +18,9 @@ from ..views import CHANNEL, CHANNELS_SECOND, SAMPLE, View
 from . import cost, direct, menu, rolling, sliding, tiled
 from .boxes import Boxing
 from .cost import Choice
-from .passes import Pass, for_shrinking
-from .phases import Bundle, axes_of_passes, bundles_of, joins_phases
-from .shrinking import POSITIONS, WHOLE, WINDOWS, Shrinking, Shrunk
+from .passes import Pass, for_shrinking, partials_arguments
+from .phases import Bundles, axes_of_passes, bundles_of
+from .shrinking import POSITIONS, WHOLE, Shrinking, Shrunk
 from .strips import Striping
 from .tile_shapes import Tiling, reads_channels_last
 
@@ -61,13 +61,11 @@ class Convolver:
         roles = norm is not None, per_sample, may_normalize, group_channels, shrinking
 
         def passes_for(
-            x: View, pre: Chain, bundles: list[Bundle]
+            x: View, pre: Chain, bundles: list[Bundles]
         ) -> tuple[list[Pass], Iterable[Choice]]:
             common = x, weight, builder.fold_chain(pre, CHANNELS_SECOND), post, out, *roles
-            joins = shrinking.scope != WINDOWS and joins_phases(op, out, bundles)
-            each = list(axes_of_passes(op, x, weight, bundles, joins))
-            phased = any(axis.phases > 1 for axes in each for axis in axes)
-            passes = [Pass(op, for_shrinking(op, a, shrinking), *common, phased) for a in each]
+            each = axes_of_passes(op, x, weight, bundles)
+            passes = [Pass(op, for_shrinking(op, axes, shrinking), *common) for axes in each]
             # Not yet chosen, since it takes time that is lost if `pre` gets a pass of its own.
             choices = (_choose(target, one, builder.rank) for one in passes)
             if all(one.bundle == 1 for one in passes):
@@ -81,7 +79,7 @@ class Convolver:
         self._builder, self._target, self._preparing = builder, target, 0.0
         passes, choices = passes_for(x, pre, bundles)
         reading = [one for one in passes if one.taps] or passes
-        turns = menu.turns_input(target, reading[0], sum(one.phases for one in reading))
+        turns = menu.turns_input(target, reading[0], len(reading))
         if turns or menu.separates_pre(target, reading[0]):
             self._preparing = cost.pre_pass_cycles(passes[0], builder.card)
             order = axis_order(len(x.shape), turns or reads_channels_last(passes[0]))
@@ -102,17 +100,6 @@ class Convolver:
     def shrinks(self) -> bool:
         """Whether its kernels can do the shrinking. The direct one does none."""
         return not any(isinstance(choice, direct.Blocking) for choice in self._choices)
-
-    @property
-    def can_sum(self) -> bool:
-        """Whether the kernels of all passes can sum the further results of `post`.
-
-        In the rolling kernel that would take longer than a pass does.
-        """
-        return all(
-            isinstance(choice, Tiling) and tiled.can_sum(one, choice)
-            for one, choice in zip(self._passes, self._choices, strict=True)
-        )
 
     @property
     def bundle(self) -> int:
@@ -139,7 +126,7 @@ class Convolver:
         channels = one.out.shape[CHANNEL]
         parts = 2 * tiling.panel_parts  # Each is answered with its channel's total.
         size = one.samples * parts * channels * self._builder.moments_bytes
-        mailboxes = _partials(self._builder.allocate(size, fill=0xFF), channels, 0, parts)
+        mailboxes = partials_arguments(self._builder.allocate(size, fill=0xFF), channels, 0, parts)
         after = self._builder.fold_chain(norm.after, CHANNELS_SECOND)
         with self._costing(one, tiling):
             tiled.launch(self._builder, one, tiling, mailboxes, norm._replace(after=after))
@@ -165,7 +152,7 @@ class Convolver:
         """Returns [set][part][the sums of all channels, and then their products]."""
         first = self._passes[0]
         sets, width = first.samples if first.per_sample else 1, 2 * first.out.shape[CHANNEL]
-        parts = self._builder.dense((sets, sum(self.parts), width), "float32")
+        parts = self._builder.dense((sets, sum(self.parts), width), self._builder.real_type)
         self._launch(parts.address, width=width)
         return parts
 
@@ -183,7 +170,9 @@ class Convolver:
                 continue
             one = replace(chosen_for, shrunk=shrunk)
             panel_parts = sum(counts) if one.per_sample else _panel_parts(one, choice)
-            partials = _partials(address, width or one.out.shape[CHANNEL], start, panel_parts)
+            partials = partials_arguments(
+                address, width or one.out.shape[CHANNEL], start, panel_parts
+            )
             with self._costing(chosen_for, choice), builder.temporaries():
                 if isinstance(choice, Tiling):
                     tiled.launch(builder, one, choice, partials)
@@ -198,7 +187,7 @@ class Convolver:
         """With the channels last, one pass over the whole result is quicker than strided ones over
         the phases that no tap reaches. The others then overwrite theirs."""
         first = self._passes[0]
-        if all(one.taps for one in self._passes) or first.measures or first.shrinks:
+        if all(one.taps for one in self._passes) or first.measures or first.shrinks or first.sums:
             return False
         is_read = any(each.address == first.out.address for each in operands_of(first.post))
         if is_read or first.out.strides[CHANNEL] != 1:
@@ -219,14 +208,3 @@ def _choose(target: menu.Target, one: Pass, rank: int | None) -> Choice:
 
 def _panel_parts(one: Pass, choice: Choice) -> int:
     return one.bundle * one.phases * choice.panel_parts
-
-
-def _partials(
-    address: Address | None, channels: int, first_part: int, panel_parts: int
-) -> Arguments:
-    return {
-        "data": address,
-        "channels": channels,
-        "first_part": first_part,
-        "panel_parts": panel_parts,
-    }

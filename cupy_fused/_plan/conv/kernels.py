@@ -23,20 +23,26 @@ class WgmmaCore:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Convolving(Kernel):
+class Filtering(Kernel):
+    """What conv/phases.cuh needs."""
+
+    rank: int = 2
+    phased: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolving(Filtering):
     """What the convolution kernels share."""
 
     input: str = "float"
     output: str = FLOATS
     pre: Code = NO_STEPS
     post: Code = NO_STEPS
-    rank: int = 2
     padding: Enumerator = _ZEROS
     output_run: int = 1
     whole_patches: bool = True
     measures: bool = False
     sums: bool = False
-    phased: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,11 +115,10 @@ class Narrow(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Packing(Kernel):
+class Packing(Filtering):
     """What decides the order of packed weights."""
 
     weight: str = "float"
-    phased: bool = False
     bundle: int = 1
     long_phases: int = 1
     phase_spacing: int = 1

@@ -8,12 +8,26 @@ from typing import Any, NamedTuple
 from ..._problem.layout import Shape, dense_strides
 from ..._problem.operations import Convolution
 from ..arguments import Address, Arguments, Struct
-from ..chains import Chain, chain_arguments, chain_code
+from ..chains import Chain, chain_arguments, chain_code, has_sums
 from ..kernels import Enumerator
 from ..launch import ceil_div, divisor
 from ..views import CHANNEL, CHANNELS_SECOND, SAMPLE, View
 from .kernels import Shrinker
 from .shrinking import WHOLE, WINDOWS, Shrinking, Shrunk, swapped
+
+
+class Phasing(NamedTuple):
+    """The phases or bundles of an axis that share a launch; see `PhaseAxis` of conv/phases.cuh."""
+
+    count: int = 1
+    stride: int = 1
+    first_place: int = 0
+    place_step: int = 0
+    long_phases: int = 1
+    full_places: int = 1
+    first_skip: int = 0
+    most_skip: int = 0
+    tap_step: int = 0
 
 
 class Axis(NamedTuple):
@@ -36,10 +50,41 @@ class Axis(NamedTuple):
     """So many phases are computed at once; see conv/tiled/bundles.cuh."""
     short_phases: int = 0
     """Those of them that lack the first tap."""
-    phases: int = 1
-    """So many phases or bundles share a launch; see conv/phases.cuh."""
-    phase_tap_step: int = 0
-    phase_output_step: int = 0
+    phasing: Phasing = Phasing()
+
+    @property
+    def least_padding(self) -> int:
+        return self.padding - self.phasing.most_skip
+
+    @property
+    def mean_taps(self) -> float:
+        return self.taps - 1 + self.phasing.long_phases / self.phasing.count
+
+    @property
+    def place_stride(self) -> int:
+        """In the result's inner index, between neighbouring outputs of all its phases."""
+        return self.output_step // self.phasing.stride
+
+    @property
+    def places(self) -> int:
+        """From the first output of its phases to the end of the result."""
+        return (self.output_size - 1) * self.phasing.stride + self.phasing.full_places
+
+    def phase_arguments(self) -> Arguments:
+        phasing = self.phasing
+        return Struct(
+            "PhaseAxis",
+            count=divisor(phasing.count),
+            stride=divisor(phasing.stride),
+            first_place=phasing.first_place,
+            place_step=phasing.place_step,
+            long_phases=phasing.long_phases,
+            full_places=phasing.full_places,
+            first_skip=phasing.first_skip,
+            tap_step=phasing.tap_step,
+            tap_stride=self.tap_stride,
+            place_stride=self.place_stride,
+        )
 
     def arguments(self) -> Arguments:
         return Struct(
@@ -73,8 +118,6 @@ class Pass:
     group_channels: int
     """How many channels share their statistics in that norm."""
     shrinking: Shrinking = WHOLE
-    phased: bool = False
-    """Whether any pass of its layer has several `phases`. They then all share their kernels."""
     shrunk: Shrunk | None = None
     """From the launch on. Where there is one, `out` is only a shape and a layout."""
 
@@ -84,8 +127,7 @@ class Pass:
 
     @property
     def sums(self) -> bool:
-        """Whether `post` has terms to sum beside its result; see conv/patch.cuh."""
-        return any(len(step.results) > 1 for step in self.post)
+        return has_sums(self.post)
 
     @property
     def stored(self) -> float:
@@ -117,7 +159,16 @@ class Pass:
 
     @cached_property
     def phases(self) -> int:
-        return prod(axis.phases for axis in self.axes)
+        return prod(axis.phasing.count for axis in self.axes)
+
+    @property
+    def phased(self) -> bool:
+        return self.phases > 1
+
+    @property
+    def evenness(self) -> float:
+        """The share of its `taps` that a phase has on average."""
+        return prod(axis.mean_taps / axis.taps for axis in self.axes if axis.taps)
 
     @property
     def filters(self) -> int:
@@ -188,7 +239,9 @@ class Pass:
             if i < 2 and self.is_phased(i):
                 first += axis.first_output_offset // steps[i] * step
                 windows, step = axis.output_size, axis.output_step // steps[i] * step
-            axes[name] = Struct("PooledAxis", windows=windows, step=step)
+            axes[name] = Struct(
+                "PooledAxis", windows=windows, step=step, place_stride=pooled_steps[i]
+            )
         scalars = {"first_window": first, "share": shrunk.share, "eps": shrunk.eps}
         return {"after": chain_arguments(self._after), **axes, **scalars}
 
@@ -208,22 +261,14 @@ class Pass:
         )
 
     def phasing(self) -> Arguments:
-        axes = [
-            Struct(
-                "PhaseAxis",
-                count=divisor(axis.phases),
-                tap_step=axis.phase_tap_step,
-                output_step=axis.phase_output_step,
-            )
-            for axis in self.axes
-        ]
+        axes = [axis.phase_arguments() for axis in self.axes]
         return Struct("Phases", count=divisor(self.phases), axes=axes)
 
     def bundle_ends(self) -> Arguments:
         width = self.axes[2]
         first = width.first_output_offset
         last = first + (width.output_size - 1) * width.output_step
-        return {"first_phase": max(0, -first), "phase_end": self.op.result_shape[-1] - last}
+        return {"first_phase": -first, "phase_end": self.op.result_shape[-1] - last}
 
     def source(self) -> Arguments:
         return source_arguments(self.x)
@@ -263,6 +308,17 @@ def geometry_arguments(
         "in_channels": in_channels,
         "out_channels": out_channels,
         "first_output": first_output,
+    }
+
+
+def partials_arguments(
+    address: Address | None, channels: int, first_part: int, panel_parts: int
+) -> Arguments:
+    return {
+        "data": address,
+        "channels": channels,
+        "first_part": first_part,
+        "panel_parts": panel_parts,
     }
 
 

@@ -1,7 +1,7 @@
-"""Cuts a convolution into passes. A transposed one has a few, whatever its stride."""
+"""Cuts a convolution into passes. All phases of a transposed one that have taps can share one."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from ..._problem.layout import dense_strides
 from ..._problem.operations import Convolution
 from ..launch import ceil_div, round_up
 from ..views import CHANNEL, View
-from .passes import Axis
+from .passes import Axis, Phasing
 
 # With short phases each column of taps is staged apart, which pays only for a few.
 _MOST_LONE_COLUMNS = 3
@@ -17,43 +17,42 @@ _MOST_LONE_COLUMNS = 3
 # Of a result. Up to here the products of empty phases take less time than strided stores would.
 _MOST_WASTED_TERMS = 512
 
-# With the channels last, so many passes through the copy engine's buffers beat one through patches.
-_MOST_BUFFERED_PHASES = 8
 
-# Larger bundles are kept apart, so that only some of the weights are packed at a time.
-_LARGEST_JOINED_BUNDLE = 8
+class Bundles(NamedTuple):
+    """The phases of an axis that share a pass. They are counted as their first taps are."""
 
-
-class Bundle(NamedTuple):
-    """Phases of the columns, which are counted as their first taps are."""
-
-    first: int
-    size: int
+    firsts: range
+    """The first phase of each bundle."""
+    size: int = 1
     short: int = 0
 
 
-def bundles_of(op: Convolution, weight: View, out: View, measures: bool) -> list[Bundle]:
+def bundles_of(op: Convolution, weight: View, out: View, measures: bool) -> list[Bundles]:
     """Phases can share their products if their taps are a column apart. None, if they cannot."""
     stride, taps = op.stride[-1], weight.shape[-1]
     if not op.transposed or stride == 1:
         return []
     if op.dilation[-1] > 1:
-        return [Bundle(0, stride)] if _bundles_empty_phases(op, weight, out, measures) else []
+        return (
+            [Bundles(range(1), stride)] if _bundles_empty_phases(op, weight, out, measures) else []
+        )
     longer = taps % stride
     if out.strides[CHANNEL] == 1:
-        # A few passes through the copy engine's buffers beat one through patches.
+        # A few phases through the copy engine's buffers beat a bundle through patches.
         if measures or stride < 4 or op.groups > 1 or out.shape[CHANNEL] % 16:
             return []
     elif 8 % stride == 0 and (not longer or taps < _MOST_LONE_COLUMNS * stride):
-        return [Bundle(0, stride, -taps % stride)]
+        return [Bundles(range(1), stride, -taps % stride)]
     elif measures or stride <= 2 * gcd(stride, taps, 8):
         size = gcd(stride, taps, 8)
-        return [Bundle(first, size) for first in range(0, stride, size)]
+        return [Bundles(range(0, stride, size), size)] if size > 1 and taps >= stride else []
     # The packed weights of a third of the phases take less room than the filter, in any precision.
     most = round_up(ceil_div(stride, 3), 64)
     alike = [(0, longer), (longer, stride)] if taps >= stride else []
     return [
-        Bundle(at, min(most, end - at)) for start, end in alike for at in range(start, end, most)
+        Bundles(range(at, at + 1), min(most, end - at))
+        for start, end in alike
+        for at in range(start, end, most)
     ]
 
 
@@ -66,12 +65,8 @@ def _bundles_empty_phases(op: Convolution, weight: View, out: View, measures: bo
     return alike and fits and terms <= _MOST_WASTED_TERMS and out.strides[CHANNEL] != 1
 
 
-def joins_phases(op: Convolution, out: View, bundles: list[Bundle]) -> bool:
-    return bool(bundles) or out.strides[CHANNEL] != 1 or prod(op.stride) > _MOST_BUFFERED_PHASES
-
-
 def axes_of_passes(
-    op: Convolution, x: View, weight: View, bundles: list[Bundle], joins: bool
+    op: Convolution, x: View, weight: View, bundles: list[Bundles]
 ) -> Iterator[tuple[Axis, ...]]:
     sizes = op.result_shape[2:]
     choices = [[Axis()]] * (3 - len(sizes))
@@ -89,86 +84,90 @@ def axes_of_passes(
             tap_counts=(weight.shape[2 + i],),
         )
         together = bundles if i == len(sizes) - 1 else []
-        phases = list(_phases(axis, together)) if op.transposed else [axis]
-        choices.append(_joined(phases, axis) if joins and len(phases) > 1 else phases)
+        choices.append(_transposed(axis, together) if op.transposed else [axis])
     # Rows that no tap reaches are filled as a whole.
-    untouched = axis._replace(taps=0, stride=1, dilation=1, padding=0)
+    untouched = _untouched(axis)._replace(stride=1)
     for depth, height in itertools.product(*choices[:2]):
         for width in choices[2] if depth.taps * height.taps or not op.transposed else [untouched]:
             yield depth, height, width
 
 
-def _phases(axis: Axis, bundles: list[Bundle]) -> Iterator[Axis]:
-    """Splits a transposed axis by output phase, so that no product meets an inserted zero.
+def _transposed(axis: Axis, bundles: list[Bundles]) -> list[Axis]:
+    """Splits an axis by output phase, so that no product meets an inserted zero.
 
-    Outputs phase + u * stride are reached only by every `period`-th tap. Taken from the last to the
-    first, those taps are an ordinary convolution of stride 1. A bundle is given by its first phase.
+    Outputs place + u * stride are reached only by every `period`-th tap. Taken from the last to the
+    first, those taps are an ordinary convolution of stride 1.
     """
-    common = gcd(axis.stride, axis.dilation)
-    period = axis.stride // common
-    singles = (
-        Bundle(phase + axis.padding, 1) for phase in range(min(axis.stride, axis.output_size))
+    firsts = range(min(axis.stride // gcd(axis.stride, axis.dilation), axis.taps))
+    runs = [_reached(axis, each) for each in bundles or [Bundles(firsts)]]
+    if not bundles:
+        runs += (_placed(_untouched(axis), run, 1) for run in _gaps(axis, firsts))
+    return [run for run in runs if run.output_size > 0]
+
+
+def _reached(axis: Axis, bundles: Bundles) -> Axis:
+    firsts, size, short = bundles
+    stride, common = axis.stride, gcd(axis.stride, axis.dilation)
+    period, dilation = stride // common, axis.dilation // common
+    origins = range(*(each * axis.dilation for each in (firsts.start, firsts.stop, firsts.step)))
+    counts = [ceil_div(axis.taps - first, period) for first in firsts]
+    paddings = [
+        (origin - axis.padding + size - 1) // stride + (count - 1) * dilation
+        for origin, count in zip(origins, counts, strict=True)
+    ]
+    placed = _placed(axis, origins, size)
+    return placed._replace(
+        taps=counts[0],
+        dilation=dilation,
+        padding=max(paddings),
+        tap_stride=-period * axis.tap_stride,
+        first_tap_offset=(firsts[0] + (counts[0] - 1) * period) * axis.tap_stride,
+        tap_counts=(max(1, axis.taps // period), ceil_div(axis.taps, period)),
+        bundle=size,
+        short_phases=short,
+        phasing=placed.phasing._replace(
+            long_phases=counts.count(counts[0]),
+            first_skip=max(paddings) - paddings[0],
+            most_skip=max(paddings) - min(paddings),
+            tap_step=firsts.step * axis.tap_stride,
+        ),
     )
-    for first, size, short in bundles or singles:
-        phase = (first - axis.padding + size - 1) % axis.stride - (size - 1)
-        if phase >= axis.output_size:
-            continue
-        origin = phase + axis.padding
-        firsts = (
-            t
-            for t in range(min(period, axis.taps))
-            if (origin - t * axis.dilation) % axis.stride == 0
-        )
-        taps = range(next(firsts, axis.taps), axis.taps, period)
-        last = taps[-1] if taps else 0
-        yield axis._replace(
-            output_size=ceil_div(axis.output_size - phase, axis.stride),
-            taps=len(taps),
-            stride=1,
-            dilation=axis.dilation // common,
-            padding=(last * axis.dilation - origin) // axis.stride if taps else 0,
-            output_step=axis.output_step * axis.stride,
-            tap_stride=-period * axis.tap_stride,
-            first_tap_offset=last * axis.tap_stride,
-            first_output_offset=phase * axis.output_step,
-            tap_counts=(max(1, axis.taps // period), ceil_div(axis.taps, period)),
-            bundle=size,
-            short_phases=short,
-        )
 
 
-def _joined(phases: Iterable[Axis], whole: Axis) -> list[Axis]:
-    """Those that read the same inputs for as many outputs, and start at even steps, become one.
+def _placed(axis: Axis, origins: range, size: int) -> Axis:
+    """The outputs of the phases that start at these places of the padded result.
 
-    Without a dilation that leaves at most four, since padding, taps and size each change once.
+    The first bundle of a row may start before it.
     """
-    joined: list[Axis] = []
-    latest: dict[object, int] = {}
-    for each in sorted(phases, key=lambda each: each.first_output_offset):
-        phase = each.first_output_offset // whole.output_step
-        in_last_column = whole.output_size - phase - (each.output_size - 1) * whole.stride
-        ends = min(phase, 0), min(in_last_column, each.bundle)
-        kind = (
-            each._replace(first_tap_offset=0, first_output_offset=0),
-            ends,
-            phase % whole.dilation,
-        )
-        if kind in latest and (longer := _lengthened(joined[latest[kind]], each)):
-            joined[latest[kind]] = longer
-        else:
-            latest[kind] = len(joined)
-            joined.append(each)
-    return joined
-
-
-def _lengthened(run: Axis, phase: Axis) -> Axis | None:
-    taps = phase.first_tap_offset - run.first_tap_offset
-    outputs = phase.first_output_offset - run.first_output_offset
-    if run.phases == 1:
-        run = run._replace(phase_tap_step=taps, phase_output_step=outputs)
-    follows = (taps, outputs) == (
-        run.phases * run.phase_tap_step,
-        run.phases * run.phase_output_step,
+    places = [(each - axis.padding + size - 1) % axis.stride - (size - 1) for each in origins]
+    first, count = min(places), len(places)
+    outputs, last_place = divmod(axis.output_size - first - 1, axis.stride)
+    joined = Phasing(count, axis.stride, places[0] - first, origins.step, count, last_place + 1)
+    return axis._replace(
+        output_size=outputs + 1,
+        stride=1,
+        output_step=axis.output_step * axis.stride,
+        first_output_offset=first * axis.output_step,
+        phasing=joined if count > 1 else Phasing(),
     )
-    may_join = follows and run.bundle <= _LARGEST_JOINED_BUNDLE
-    return run._replace(phases=run.phases + 1) if may_join else None
+
+
+def _gaps(axis: Axis, firsts: range) -> list[range]:
+    """The phases that no tap reaches, in a few runs of even steps."""
+    reached = {first * axis.dilation % axis.stride for first in firsts}
+    places = range(axis.padding, axis.padding + min(axis.stride, axis.output_size))
+    origins = {place % axis.stride for place in places} - reached
+
+    def runs(step: int) -> list[range]:
+        starts = (origin for origin in sorted(origins) if origin - step not in origins)
+        ends = (
+            (start, next(at for at in itertools.count(start, step) if at not in origins))
+            for start in starts
+        )
+        return [range(start, end, step) for start, end in ends]
+
+    return min(runs(1), runs(axis.dilation), key=len)
+
+
+def _untouched(axis: Axis) -> Axis:
+    return axis._replace(taps=0, dilation=1)

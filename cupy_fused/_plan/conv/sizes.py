@@ -8,7 +8,7 @@ from ..._problem.layout import Shape, axis_order, dense_strides
 from ..chains import Chain
 from ..launch import Address
 from ..views import CHANNEL, INNER, SAMPLE, View
-from .passes import Axis, Pass
+from .passes import Axis, Pass, Phasing
 from .tile_maps import has_rows
 
 
@@ -22,7 +22,7 @@ class Size(NamedTuple):
 
 
 def resized(one: Pass, size: Size) -> Pass:
-    """Every size and every phase of one layer gives an equal result."""
+    """Every size of one layer gives an equal result."""
     op, rank = one.op, len(one.x.shape) - 2
     phased = op.transposed and max(op.stride) > 1
     axes = [
@@ -60,8 +60,12 @@ def _axis(axis: Axis, outputs: int, pair: tuple[int, int], transposed: bool, pha
     before, after = (0, 0) if phased else (axis.padding,) * 2 if transposed else pair
     inputs = max(2, (outputs - 1) * axis.stride + (taps - 1) * axis.dilation + 1 - before - after)
     plain = Axis(inputs, outputs, taps, axis.stride, axis.dilation, before)
+    count, stride = axis.phasing[:2]
     return plain._replace(
-        tap_counts=axis.tap_counts, bundle=axis.bundle, short_phases=axis.short_phases
+        tap_counts=axis.tap_counts,
+        bundle=axis.bundle,
+        short_phases=axis.short_phases,
+        phasing=Phasing(count, stride, long_phases=axis.phasing.long_phases),
     )
 
 

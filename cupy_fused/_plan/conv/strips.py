@@ -163,7 +163,9 @@ def _registers(one: Pass, walk: Walk) -> int:
     sums = walk.channels * walk.columns * steps_of_a_result(one)
     loads = walk.loads * (walk.inputs + ceil_div(walk.inputs * one.x.item_size, 4))
     pre = walk.inputs * _operand_words(one.pre, walk.loads)
-    post = walk.channels * (_operand_words(one.post, walk.columns) + 4 * one.measures)
+    post = walk.channels * (
+        _operand_words(one.post, walk.columns) + 4 * one.measures + 2 * one.sums
+    )
     windows = walk.columns // one.shrinking.windows[2].taps
     post += walk.channels * {POSITIONS: 1, WINDOWS: windows}.get(one.shrinking.scope, 0)
     return weights + sums + loads + pre + post + walk.columns + _SPARE_REGISTERS

@@ -106,10 +106,16 @@ _BURSTS = 1.06
 def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> Column:
     seating, copies = tiling.seating, isinstance(tiling.staging, Copying)
     slabs, crews = tiling.cutting.windows * tiling.staging.slabs / seating.splits, seating.crews
-    multiply, store = _multiply(one, tiling) / seating.splits, _store(one, tiling)
+    # Clusters leave out the multiprocessors of a processing cluster that fill no further one.
+    clusters = card.multiprocessors * _IN_CLUSTERS // seating.splits
+    at_once: Column = np.where(seating.splits > 1, np.maximum(1, clusters), tiling.blocks)
+    waves = ceil_div(tiling.tiles, at_once)
+    # With resident weights, the blocks of the longest phase set the pace.
+    load = np.where(tiling.resident_bytes, 1, np.maximum(one.evenness, 1 / waves))
+    multiply, store = load * _multiply(one, tiling) / seating.splits, _store(one, tiling)
     stage = (_copy if copies else _stage)(one, tiling) / seating.splits
     if not copies:
-        stage += (crews == 2) * _BEHIND_WEIGHTS * _streamed_bytes(one, tiling) / L2_RATE
+        stage += (crews == 2) * _BEHIND_WEIGHTS * load * _streamed_bytes(one, tiling) / L2_RATE
     # Two crews that wait for one sample work in step, as one crew does.
     in_step = tiling.normalizes & (tiling.tiles > one.samples * tiling.blocks)
     # While both warpgroups store, staging only runs as far ahead as the ring is long.
@@ -123,11 +129,7 @@ def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> Column:
     if not copies:
         compute += (tiling.slots == 2) * np.minimum(stage, slabs * _STARVED_SLAB)
 
-    # Clusters leave out the multiprocessors of a processing cluster that fill no further one.
-    clusters = card.multiprocessors * _IN_CLUSTERS // seating.splits
-    at_once: Column = np.where(seating.splits > 1, np.maximum(1, clusters), tiling.blocks)
-    waves = ceil_div(tiling.tiles, at_once)
-    traffic = (each / seating.splits for each in _traffic(one, tiling))
+    traffic = (each / seating.splits for each in _traffic(one, tiling, load))
     on_chip = waves * overlapped(compute, stage, *traffic)
     start = stage / slabs + (_COPY_START if copies else tiling.resident_bytes / L2_RATE) + store / 2
     start += (seating.splits > 1) * waves * _MERGE_SUMS + (seating.sharers > 1) * _PAIR
@@ -238,11 +240,11 @@ def _streamed_bytes(one: Pass, tiling: Tiling) -> Column:
     return (tiling.resident_bytes == 0) * _steps(one, tiling) * tiling.seating.channel_blocks * 2048
 
 
-def _traffic(one: Pass, tiling: Tiling) -> tuple[Column, Column]:
-    """One tile's time on the way from L2, and in shared memory."""
+def _traffic(one: Pass, tiling: Tiling, load: Column) -> tuple[Column, Column]:
+    """One tile's time on the way from L2, and in shared memory. It has that share of the taps."""
     cutting, seating = tiling.cutting, tiling.seating
-    steps = _steps(one, tiling)
-    streamed = _streamed_bytes(one, tiling)
+    steps = load * _steps(one, tiling)
+    streamed = load * _streamed_bytes(one, tiling)
     staged = (seating.positions + cutting.halo) * cutting.windows * one.in_channels
     copies = isinstance(tiling.staging, Copying)
     waste = 1 if copies else min(one.axes[2].stride, 8)

@@ -90,7 +90,7 @@ def cutting_of(one: Pass, rows: Windowing, columns: Windowing, count: int, spans
     pitch = round_up(min(strip, width.output_size) + columns.reach + margin, period)
     trailing = (plane_rows - height.output_size) * pitch + pitch - min(strip, width.output_size)
     positions = (one.samples if spans else 1) * depth.output_size * plane_rows * pitch - trailing
-    whole = one.positions == one.out.shape[INNER] and one.bundle == 1 and not spans
+    whole = one.positions == one.out.shape[INNER] and one.bundle * one.phases == 1 and not spans
     whole &= one.shrinking.scope != WINDOWS
     unbroken = whole and (strips == 1 or one.positions == width.output_size)
     windows = depth.taps * rows.windows * columns.windows
@@ -104,4 +104,4 @@ def _shared_zeros(one: Pass, axis: Axis, windowing: Windowing) -> int:
     if one.op.padding_mode != "zeros" or axis.stride > 1 or windowing.windows > 1:
         return 0
     after = axis.output_size + windowing.reach - axis.padding - axis.input_size
-    return max(0, min(axis.padding, after, windowing.reach))
+    return max(0, min(axis.least_padding, after, windowing.reach))

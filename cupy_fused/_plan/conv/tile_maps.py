@@ -37,7 +37,7 @@ def copies_input(one: Pass) -> bool:
         and (one.op.groups == 1 or one.in_channels * one.x.item_size % 32 == 0)
         and has_rows(one.x)
         and all(axis.stride <= _MOST_STEP for axis in axes)
-        and all((a.taps - 1) * a.dilation < 2 ** _COORDINATE_BITS[len(axes)] for a in axes)
+        and all(_longest_shift(axis) < 2 ** _COORDINATE_BITS[len(axes)] for axis in axes)
     )
 
 
@@ -54,7 +54,7 @@ def suits_buffers(one: Pass) -> bool:
         and one.shrinking.keeps
         and one.shrinking.scope != ALL_CHANNELS
         and one.bundle == 1
-        and not one.phased
+        and not (whole and any(axis.phasing.stride > _MOST_STEP for axis in one.axes))
         and one.out_channels * out.item_size % 16 == 0
         and (one.op.groups == 1 or one.out_channels % BLOCK_CHANNELS == 0)
         and len(whole) <= (MOST_OPERANDS if copies_input(one) and not one.may_normalize else 1)
@@ -102,7 +102,7 @@ def weight_map(one: Pass, slab_chunks: int, channel_blocks: int) -> TensorMap:
 def output_map(one: Pass, view: View, cutting: Cutting | None = None) -> TensorMap:
     """Of the result or an operand, as far as this pass has it. With a cutting, junk counts too."""
     first = sum(axis.first_output_offset for axis in one.axes) * view.strides[INNER]
-    axes = [(axis.output_size, axis.output_step * view.strides[INNER]) for axis in _axes(one)]
+    axes = [(axis.places, axis.place_stride * view.strides[INNER]) for axis in _axes(one)]
     axes.append((view.shape[SAMPLE], view.strides[SAMPLE]))
     walks = _output_walks(one, cutting) if cutting else (Walk(0, 0, 1),) * len(_axes(one))
     pixels = BUFFER_BYTES // (BLOCK_CHANNELS * view.item_size)
@@ -148,7 +148,14 @@ def _input_walks(one: Pass, cutting: Cutting) -> tuple[Walk, ...]:
 
 
 def _output_walks(one: Pass, cutting: Cutting) -> tuple[Walk, ...]:
-    return tuple(Walk(0, count - axis.output_size, 1) for axis, count in _extents(one, cutting))
+    return tuple(
+        Walk(0, (count - 1) * axis.phasing.stride + 1 - axis.places, axis.phasing.stride)
+        for axis, count in _extents(one, cutting)
+    )
+
+
+def _longest_shift(axis: Axis) -> int:
+    return (axis.taps - 1) * axis.dilation + axis.phasing.most_skip
 
 
 def _within_bits(walks: tuple[Walk, ...]) -> bool:

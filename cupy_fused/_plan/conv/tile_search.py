@@ -263,9 +263,7 @@ def _fitted(
     blocks = blocks - blocks % np.where(resident, channel_tiles, seating.sharers)
     blocks = np.where(seating.splits > 1, tiles * seating.splits * ~resident, blocks)
     pack_rounds = ceil_div(resident_bytes // (16 * operands.limbs), Tiled.threads)
-    # Phases of unlike taps would not share their kernels.
-    unlike = any(len({*axis.tap_counts}) > 1 for axis in one.axes)
-    if isinstance(staging, Copying) and (staging.maps_weights or unlike):
+    if isinstance(staging, Copying) and staging.maps_weights:
         pack_rounds *= 0
     of, way = pairs(*(allowed & (slots >= 2) & (blocks > 0)))
 

@@ -42,7 +42,7 @@ def follows_memory(one: Pass, cutting: Cutting, loaded: Column) -> Column:
     small = (plane <= MOST_PANEL_POSITIONS) & (loaded <= height.input_size * width.input_size)
     whole = (cutting.strips == 1) & np.logical_not(cutting.spans_samples)
     all_columns = (
-        (width.padding >= 0 and height.input_stride == width.input_size)
+        (width.least_padding >= 0 and height.input_stride == width.input_size)
         & (cutting.columns.windows == 1)
         & (width.padding <= cutting.row_pitch - width.input_size)
     )

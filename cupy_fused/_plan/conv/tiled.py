@@ -16,6 +16,7 @@ from .kernels import MmaCore, WgmmaCore
 from .passes import Pass
 from .rates import instructions_of
 from .shrinking import ALL_CHANNELS, SOME_CHANNELS, WINDOWS
+from .tile_cuts import windowing_of
 from .tile_shapes import (
     BLOCK_CHANNELS,
     OPERANDS,
@@ -80,6 +81,7 @@ def launch(
         "phases": one.phasing(),
         "windows": _windows(one, tiling),
         "tiling": _tiling(one, tiling),
+        "laps": _laps(one, tiling),
         "shared": _shared(tiling),
         "x": one.source(),
         "packed_weights": _pack(builder, one, tiling) if tiling.packs_ahead else None,
@@ -107,10 +109,6 @@ def launch(
     builder.launch(kernel, tiling.blocks, arguments, tiling.shared_bytes, cluster=cluster)
 
 
-def can_sum(one: Pass, tiling: Tiling) -> bool:
-    return _buffers(one, tiling) or not turns_quarters(one)
-
-
 def _buffers(one: Pass, tiling: Tiling) -> bool:
     """Whether its epilogue is that of conv/tiled/buffers.cuh."""
     return tiling.buffers > 0 and tile_maps.can_buffer(one, tiling.cutting)
@@ -121,7 +119,7 @@ def _tiling(one: Pass, tiling: Tiling) -> Arguments:
     depth, height, width = one.axes
     staged = seating.positions + cutting.halo
     return {
-        "channel_tiles": divisor(tiling.group_tiles * one.filters),
+        "channel_tiles": divisor(tiling.group_tiles * one.op.groups),
         "group_tiles": divisor(tiling.group_tiles),
         "strips": divisor(cutting.strips),
         "panel_tiles": divisor(tiling.panel_tiles),
@@ -140,13 +138,24 @@ def _tiling(one: Pass, tiling: Tiling) -> Arguments:
     }
 
 
+def _laps(one: Pass, tiling: Tiling) -> Arguments:
+    in_phase = tiling.tiles // one.phases
+    channel_tiles = tiling.group_tiles * one.op.groups
+    tiles = channel_tiles if tiling.resident_bytes else min(tiling.blocks, in_phase)
+    return {
+        "size": divisor(tiles * one.phases),
+        "tiles": divisor(tiles),
+        "last_tiles": divisor(in_phase % tiles or tiles),
+        "whole": in_phase // tiles,
+    }
+
+
 def _shared(tiling: Tiling) -> Arguments:
     staging = tiling.staging
     epilogue = barrier_bytes(staging, tiling.buffers)
     inbox = epilogue + tiling.epilogue_bytes
     weights = inbox + tiling.seating.inbox_bytes
     ring = weights + tiling.resident_bytes
-    tile_laps, tile_slots = divmod(tiling.cutting.windows * staging.slabs, tiling.slots)
     return {
         "epilogue": epilogue,
         "buffers": tiling.buffers,
@@ -156,9 +165,7 @@ def _shared(tiling: Tiling) -> Arguments:
         "zeros": ring + tiling.slots * tiling.slot_bytes,
         "slab_bytes": round_up(16 * staging.slab_chunks * staging.chunk_pitch, SWIZZLE_BYTES),
         "slot_bytes": tiling.slot_bytes,
-        "slots": tiling.slots,
-        "tile_laps": tile_laps,
-        "tile_slots": tile_slots,
+        "slots": divisor(tiling.slots),
     }
 
 
@@ -174,7 +181,8 @@ def _maps(one: Pass, tiling: Tiling, kernel: kernels.Tiled) -> Arguments:
         if staging.maps_weights:
             maps["weights"] = tile_maps.weight_map(one, staging.slab_chunks, seating.channel_blocks)
     if isinstance(kernel.epilogue, kernels.BufferedEpilogue):
-        maps["result"] = tile_maps.output_map(one, one.out)
+        if not one.phased:
+            maps["result"] = tile_maps.output_map(one, one.out)
         for place, operand in enumerate(tile_maps.whole_operands(one)):
             maps["operands"][place] = tile_maps.output_map(one, operand, cutting)
     return maps
@@ -284,6 +292,7 @@ def _packing_configuration(one: Pass, tiling: Tiling) -> dict[str, Any]:
     spacing = one.op.dilation[-1] if one.bundle > 1 else 1
     return {
         "weight": one.weight.element,
+        "rank": len(one.x.shape) - 2,
         "phased": one.phased,
         "bundle": one.bundle,
         "long_phases": one.bundle - one.axes[2].short_phases,
@@ -334,19 +343,21 @@ def _packing(one: Pass, tiling: Tiling, channel_tiles: int) -> Arguments:
 
 
 def _windows(one: Pass, tiling: Tiling) -> Arguments:
-    def axis(windowing: Windowing, unit: int) -> Arguments:
+    def axis(windowing: Windowing, taps: int, unit: int) -> Arguments:
         return Struct(
             "WindowAxis",
             count=divisor(windowing.windows),
+            short_count=divisor(ceil_div(taps - 1, windowing.most_taps) or 1),
             phases=divisor(windowing.phases),
             most_taps=windowing.most_taps,
             shift=windowing.step * unit if windowing.reach else 0,
         )
 
+    depth, height, width = one.axes
     return {
-        "height": axis(tiling.cutting.rows, tiling.cutting.row_pitch),
-        "width": axis(tiling.cutting.columns, 1),
-        "in_column": divisor(tiling.cutting.windows // tiling.cutting.columns.windows),
+        "depth": axis(windowing_of(depth, 1), depth.taps, 0),
+        "height": axis(tiling.cutting.rows, height.taps, tiling.cutting.row_pitch),
+        "width": axis(tiling.cutting.columns, width.taps, 1),
         "count": tiling.cutting.windows,
         "slabs": tiling.staging.slabs,
         "slab_bytes": tiling.slab_weight_bytes,
