@@ -48,7 +48,7 @@ def input_gradient(
     """
     transposed, apart = op.adjoint(target.shape), _axes_apart(builder, op, weight.shape)
     if transposed.result_shape == target.shape and not apart:
-        arguments = transposed, gradient, weight, [], post, target, None
+        arguments = transposed, gradient, weight, (), post, target, None
         convolver = Convolver(builder, *arguments, sums_samples=sums_samples)
         if has_sums(post):
             return convolver.launch_summing()

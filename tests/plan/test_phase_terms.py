@@ -43,7 +43,7 @@ def defined_terms(op, inputs, taps):
 def phases_of(axis):
     """As conv/phases.cuh reads an axis: each phase as one of its own."""
     phasing = axis.phasing
-    for index in range(phasing.count):
+    for index in range(phasing.phases):
         rounds, place = divmod(phasing.first_place + index * phasing.place_step, phasing.stride)
         lacks_tap = index >= phasing.long_phases
         skip = phasing.first_skip - rounds + lacks_tap * axis.dilation

@@ -19,7 +19,7 @@ from .shrinking import WHOLE, WINDOWS, Shrinking, Shrunk, swapped
 class Phasing(NamedTuple):
     """The phases or bundles of an axis that share a launch; see `PhaseAxis` of conv/phases.cuh."""
 
-    count: int = 1
+    phases: int = 1
     stride: int = 1
     first_place: int = 0
     place_step: int = 0
@@ -58,7 +58,7 @@ class Axis(NamedTuple):
 
     @property
     def mean_taps(self) -> float:
-        return self.taps - 1 + self.phasing.long_phases / self.phasing.count
+        return self.taps - 1 + self.phasing.long_phases / self.phasing.phases
 
     @property
     def place_stride(self) -> int:
@@ -74,7 +74,7 @@ class Axis(NamedTuple):
         phasing = self.phasing
         return Struct(
             "PhaseAxis",
-            count=divisor(phasing.count),
+            count=divisor(phasing.phases),
             stride=divisor(phasing.stride),
             first_place=phasing.first_place,
             place_step=phasing.place_step,
@@ -159,7 +159,7 @@ class Pass:
 
     @cached_property
     def phases(self) -> int:
-        return prod(axis.phasing.count for axis in self.axes)
+        return prod(axis.phasing.phases for axis in self.axes)
 
     @property
     def phased(self) -> bool:
