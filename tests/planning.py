@@ -37,3 +37,8 @@ def workload_plan(workload, card=H100):
 
 def kernels_of(plan):
     return [stage.kernel for stage in plan.stages if isinstance(stage, Launch)]
+
+
+def only_sums(kernel):
+    """Whether it goes back through steps for nothing but sums. Merging parts takes no steps."""
+    return kernel.name == "grad_sums" and bool(kernel.steps.loads) and not kernel.stores_gradient

@@ -148,8 +148,9 @@ class _Planner:
         convolver = layer.convolver(self.builder, self.value, norm, updates)
         if convolver.normalizes:
             affine = self.slots.per_channel(given.weight), self.slots.per_channel(given.bias)
-            after = self.following_steps(shape)
-            convolver.launch_normalizing(HeldNorm(norm.groups, *affine, given.eps.slot, after))
+            table, after = self.tables.pop(self.place, None), self.following_steps(shape)
+            held = HeldNorm(norm.groups, *affine, given.eps.slot, after, table)
+            convolver.launch_normalizing(held)
         else:
             self.finalize(norm, given, convolver.launch())
 

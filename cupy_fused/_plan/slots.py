@@ -30,9 +30,9 @@ class Slots(NamedTuple):
         values, tables = {}, {}
         for kept, slot in problem.kept:
             view, shape = self.views[slot], problem.shapes[kept.value]
-            if not kept.is_table:
+            if kept.kind == "elements":
                 values[kept.value] = self.view(slot, shape)
-            elif view.packs(0, 4):  # A hook on saved tensors may have moved it.
+            elif kept.is_table and view.packs(0, 4):  # A hook on saved tensors may have moved it.
                 tables[kept.value] = view.as_table(shape, kept.kind == "sample", self.first_sample)
         return values, tables
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from . import conv
 from .functions import leaky_relu, relu, where
@@ -38,6 +39,18 @@ receives = Function(
 """Marks a value that was also used elsewhere, and adds the gradient from there."""
 
 
+class Errand(NamedTuple):
+    """An argument is the result of another call's norm. Kernels take the sums that this needs of
+    the argument's gradient, as they make that. NumPy has no use for them."""
+
+    argument: int
+    x: int
+    """The slot of that norm's input."""
+    table: int
+    sums: int
+    """Of an array of [the sums, and their products with the normalised value][set][channel]."""
+
+
 @dataclass(frozen=True, slots=True)
 class Gradients:
     forward: Problem
@@ -46,10 +59,11 @@ class Gradients:
     """The slot of each argument that needs a gradient, and that of a dense array for it."""
     terms: Shape = ()
     """The slots of other gradients of `x`, which are added to it."""
+    errands: tuple[Errand, ...] = ()
 
     @property
     def results(self) -> Shape:
-        return tuple(target for _, target in self.targets)
+        return *(target for _, target in self.targets), *(each.sums for each in self.errands)
 
     @property
     def real(self) -> str:

@@ -9,7 +9,9 @@ class Kept(NamedTuple):
     value: int
     """Its index in the problem's graph."""
     kind: str
-    """Its "elements", the call's "result", or a norm's table for the "batch" or each "sample"."""
+    """Its "elements", the call's "result", or a norm's table for the "batch" or each "sample".
+
+    Or the "sums" that a norm's gradient needs, which a later call's `Errand` has taken."""
     follows_result: bool
     """Whether the value has the shape and layout of the result, or else those of `x`."""
     dtype: str

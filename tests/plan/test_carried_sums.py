@@ -5,14 +5,15 @@ import pytest
 import torch
 from gradient_oracle import check_gradients
 from layers import affine, batch_norm, channels_last, layer
-from planning import kernels_of
+from planning import kernels_of, only_sums
 
 import cupy_fused as cf
 
 
 @pytest.fixture
 def has_summed(monkeypatch):
-    """Tells whether a kernel of that name has summed. On a card only the values are checked."""
+    """Tells whether a kernel of that name has summed, and no pass was left that only sums. On a
+    card only the values are checked."""
     kernels, plan = [], emulator.plan
 
     def noting(*arguments):
@@ -21,9 +22,12 @@ def has_summed(monkeypatch):
         return made
 
     monkeypatch.setattr(emulator, "plan", noting)
-    return lambda path, name="conv_tiled": (
-        path.place == "gpu" or any(each.name == name and each.sums for each in kernels)
-    )
+
+    def has_summed(path, name="conv_tiled"):
+        carries = any(each.name == name and each.sums for each in kernels)
+        return path.place == "gpu" or (carries and not any(map(only_sums, kernels)))
+
+    return has_summed
 
 
 def norm_of(path, kind, channels):
@@ -84,3 +88,32 @@ def test_a_norms_sums_on_each_way_out(
 def test_a_norms_sums_before_a_depthwise_layer(sliding_path, has_summed, kernel, last, settings):
     check_norm_before(sliding_path, last, 32, 3, groups=32, **settings)
     assert has_summed(sliding_path, kernel)
+
+
+@pytest.mark.parametrize("lay_out", [torch.clone, channels_last])
+def test_a_norm_after_a_result_that_is_computed_again(kernel_path, has_summed, lay_out):
+    """Its table is saved, also by a kernel that holds the sample, so nothing is measured again."""
+    conv, x, weight, bias = layer(kernel_path, (3, 8, 19, 23), 40, (3, 3))
+    post = [norm_of(kernel_path, "group", 40), "silu"]
+    check_gradients(conv, lay_out(x), weight, bias, post=post, lay_out=lay_out, precision="float32")
+    assert has_summed(kernel_path)
+
+
+def test_a_norms_sums_come_before_those_of_a_later_factor(kernel_path, has_summed):
+    conv, x, weight, _ = layer(kernel_path, (3, 24, 9, 11), 16, (3, 3))
+    pre = [
+        norm_of(kernel_path, "batch", 24),
+        "tanh",
+        cf.Mul(kernel_path.random(24), axis=1),
+        "silu",
+    ]
+    check_gradients(conv, x, weight, pre=pre, precision="float32")
+    assert has_summed(kernel_path)
+
+
+def test_a_norms_sums_before_two_residuals(kernel_path, has_summed):
+    conv, x, weight, _ = layer(kernel_path, (3, 24, 9, 11), 16, (3, 3))
+    first, second = (cf.Add(torch.randn_like(x)) for _ in range(2))
+    pre = [norm_of(kernel_path, "batch", 24), first, "tanh", second, "silu"]
+    check_gradients(conv, x, weight, pre=pre, precision="float32")
+    assert has_summed(kernel_path)

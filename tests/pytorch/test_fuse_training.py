@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from planning import only_sums
 from series_drivers import GraphDriver, NumPyDriver
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -95,8 +96,7 @@ def test_the_kernels_read_what_the_forward_pass_has_kept(name, monkeypatch, own_
     ours, plain = twins(MODELS[name]())
     compare_training(ours, plain, data(2, 4, 5, 6))
     names = [each.kernel.name for each in driver.started]
-    # The group norm follows a convolution that is cheap to compute again.
-    assert names.count("norm_finalize") == {"residual": 5, "branches": 2}[name]
+    assert names.count("norm_finalize") == {"residual": 5, "branches": 1}[name]
 
 
 def test_a_layer_outside_a_series_finds_its_kernels_compiled(monkeypatch, own_plans):
@@ -172,6 +172,37 @@ def test_the_next_layers_kernel_takes_a_norms_sums(norm, monkeypatch, own_plans)
 @pytest.mark.parametrize("shape", [(2, 16, 9, 11), (37, 16, 61, 67)])
 def test_mixed_precision_on_a_card(norm, shape):
     check_against_float64(Wide(norm), data(*shape), "cuda")
+
+
+class Branched(nn.Module):
+    """Both of its branches end with a norm."""
+
+    def __init__(self, norm, join):
+        super().__init__()
+        self.block, self.last, self.join = Block(2, norm), nn.Conv2d(4, 4, 1), join
+
+    def forward(self, x):
+        branch = self.block.norms[0](self.block.first(x))
+        return self.last(self.join(self.block.skip(x), branch).tanh())
+
+
+@pytest.mark.parametrize(
+    ("norm", "join", "passes"),
+    [
+        (nn.BatchNorm2d, torch.add, 0),
+        (grouped, torch.add, 0),
+        (nn.BatchNorm2d, torch.mul, 1),
+        (nn.BatchNorm2d, lambda y, branch: (y + branch).tanh() + branch, 1),
+    ],
+)
+def test_a_branchs_norm_is_summed_where_it_is_added(norm, join, passes, monkeypatch, own_plans):
+    driver = emulating(monkeypatch, "direct")
+    monkeypatch.setattr(keeping, "_PASSES_BEFORE_NORM", 0)
+    model = Branched(norm, join)
+    model.block.second = model.block.norms[1] = model.block.first.bias = None
+    model.block.skip[0].bias = None
+    compare_training(*twins(model), data(3, 4, 9, 10))
+    assert sum(only_sums(each.kernel) for each in driver.started) == passes
 
 
 def heads(self, x):

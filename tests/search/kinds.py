@@ -9,8 +9,8 @@ FAMILIES = [each for each in _plan.FAMILIES if not each.file.startswith(("filter
 
 # A switch is two kinds, on and off. Any other field is followed by the texts that it may contain.
 _SWITCHES = {
-    "Tiled": "measures measures_sums normalizes spans_samples resident_weights flushes splits "
-    "pack_rounds unbroken_output phases_outermost staggers phased sums",
+    "Tiled": "measures measures_sums normalizes leaves_table spans_samples resident_weights "
+    "flushes splits pack_rounds unbroken_output phases_outermost staggers phased sums",
     "Sliding": "measures flushes skew phased sums",
     "Rolling": "measures phased sums",
     "Direct": "measures phased sums",

@@ -313,6 +313,12 @@ DEVICE void normalize_sums(const Args<Config>& args, const Tile& tile, const War
   const Index group_start = site.channel - norm.group_channels.split(site.channel).remainder;
   const Moments group = collect_moments<2, 4>(
       &partials.at(tile.panel, parts + share.part, group_start), 1, norm.group_channels.value);
+  if constexpr (Config::kLeavesTable) {
+    const bool exists = share.channel(ptx::lane_index() / 2 % 2) < share.channel_end;
+    if (share.part == 0 && ptx::lane_index() % 2 == 0 && exists) {
+      norm.table[tile.panel * partials.channels + site.channel] = coefficients_of(group, norm.eps);
+    }
+  }
   const Coefficients own = coefficients_of(group, norm.eps, weight, bias);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

@@ -61,6 +61,7 @@ struct SharedLayout {
 struct HeldNorm {
   View weight;
   View bias;
+  ARG Coefficients* table;  // With kLeavesTable: [sample][channel], without the weight and bias.
   ARG Real eps;
   Divisor group_channels;
   Divisor parts;

@@ -25,6 +25,9 @@ class Derivation:
     def value(self, point: int) -> Term:
         return self._values[self._points[point]]
 
+    def term(self, operand: Any) -> Term:
+        return self._graph.term(operand)
+
     def gradient(self, point: int) -> Any:
         return self._gradients.get(self._points[point], 0.0)
 

@@ -15,6 +15,7 @@ from ..._problem.operations import ChannelNorm, Convolution, NormInputs, StoredN
 from ..._problem.problem import Problem
 from ..._problem.values import Argument, Nodes, Number, Value, leaves, sections
 from ..chains import Step
+from ..planner import is_step
 from .derivation import Derivation
 
 # The products that our kernels do on an H100 in the time that a pass takes over one byte.
@@ -71,8 +72,9 @@ def kept_of(
     for index, ((norm, _), *_) in enumerate(parts):
         if type(norm) is ChannelNorm and index <= max(needy, default=-1):
             # Otherwise one kernel may hold all of a sample's norm, and the way back measures the
-            # last one for nothing.
-            apart = keeps_sums if 0 <= at < index else index < len(parts) - 1
+            # last one for nothing. A convolution's kernel leaves the table either way.
+            follows = all(map(is_step, parts[at + 1 : index]))
+            apart = (keeps_sums or follows) if 0 <= at < index else index < len(parts) - 1
             if norm.pooled or apart:
                 kind = "batch" if norm.pooled else "sample"
                 kept.append(Kept(ends[index], kind, index > at, problem.real))

@@ -34,9 +34,11 @@ from ..slots import Slots
 from ..views import CHANNEL, CHANNELS_SECOND, View
 from .carrying import summed_convolution, summed_input_gradient
 from .complex_values import ComplexBackward
+from .derivation import Derivation
+from .errands import branch_norms, parts_of
 from .keeping import is_bias, needs_value, only_adds, summed_type
 from .shapes import go_back, is_linear
-from .sums import add_up_channels
+from .sums import Reading, add_up_channels, reduce_into
 from .tape import Tape
 from .weights import weight_gradient
 
@@ -48,7 +50,9 @@ _MOST_FUSED_OPERATIONS = 4
 
 
 def add_gradient_stages(builder: Builder, views: list[View], gradients: Gradients) -> None:
-    _Backward(builder, Slots(views), gradients).add_stages()
+    backward = _Backward(builder, Slots(views), gradients)
+    backward.add_stages()
+    backward.run_errands()
 
 
 class _Backward:
@@ -64,6 +68,10 @@ class _Backward:
         self.ends = list(accumulate(map(len, self.sections)))
         """The index of each section's value."""
         self.kept, self.tables = slots.kept(problem)
+        self.errands = branch_norms(slots, gradients.errands)
+        self.taken = {
+            a.value: parts_of(slots.views[b]) for a, b in problem.kept if a.kind == "sums"
+        }
         users = (index for index in range(len(self.sections)) if self.wanted_arrays(index))
         self.first = -1 if 0 in self.targets else next(users, len(self.sections))
         """The first section with an array that needs a gradient, or -1 for `x`."""
@@ -90,6 +98,14 @@ class _Backward:
             return
 
         self.through_convolution(at, upstream)
+
+    def run_errands(self) -> None:
+        """Those that no tape has taken on."""
+        for slot, norm in self.errands.items():
+            gradient = self.slots.views[self.targets[slot]]
+            derivation = Derivation([], ENTRY)
+            step = derivation.step(*norm.terms(0, derivation), 0.0)
+            reduce_into(self.builder, Reading(gradient, step), norm.targets)
 
     def through_convolution(self, at: int, upstream: View) -> None:
         op, (_, weight) = self.sections[at][0]
@@ -226,10 +242,17 @@ class _Backward:
             else:
                 self.convolve(op, x, pre, steps, gradient)
         else:
-            if not result:
+            if result:
+                tapes = self.record(result, rest)
+            else:
                 result = self.temporary(like, shape=op.result_shape)
-                self.convolve(op, x, pre, added, result)
-            tapes = self.record(result, rest)
+                is_blind = size <= _MOST_FUSED_OPERATIONS and all(map(self.is_known, rest))
+                tapes = self.record(result, rest) if is_blind else []
+                produce = partial(summed_convolution, self.builder, op, x, self.weight, pre, added)
+                sums_bias = bool(biases and self.wanted_arrays(biases[0]))
+                if not (tapes and tapes[0].make_in(produce, upstream, sums_bias)):
+                    self.convolve(op, x, pre, added, result)
+                tapes = tapes or self.record(result, rest)
             if biases and (terms := leaves(self.sections[biases[0]], Argument)):
                 tapes[0].recall_term(*terms)
                 biases = biases[1:]
@@ -244,6 +267,10 @@ class _Backward:
     def needs_value(self, index: int) -> bool:
         return index >= self.first and needs_value(self.sections[index], self.targets)
 
+    def is_known(self, index: int) -> bool:
+        """Whether a tape can record the section before its value is in memory."""
+        return is_step(self.sections[index]) or self.ends[index] in self.tables
+
     def only_passes(self, index: int) -> bool:
         """Whether a section is a step, and none of its arrays needs a gradient."""
         return (
@@ -251,15 +278,16 @@ class _Backward:
         )
 
     def record(self, x: View, places: range) -> list[Tape]:
-        tapes = [Tape(self.builder, self.slots, self.targets, x)]
+        tapes = [Tape(self.builder, self.slots, self.targets, x, self.errands)]
         for index in places:
             section, last = self.sections[index], tapes[-1]
             if last.steps and length_of(last.steps) + size_of(section) > _MOST_TAPED_STEPS + 1:
                 value = self.temporary(x)
                 two_pass.apply(self.builder, last.x, last.forward, value)
-                tapes.append(Tape(self.builder, self.slots, self.targets, value))
+                tapes.append(Tape(self.builder, self.slots, self.targets, value, self.errands))
             ends = index == len(self.sections) - 1
-            tapes[-1].record(section, index > self.first, ends, self.tables.get(self.ends[index]))
+            table, taken = self.tables.get(self.ends[index]), self.taken.get(self.ends[index])
+            tapes[-1].record(section, index > self.first, ends, table, taken)
         return tapes
 
     def pull_back(

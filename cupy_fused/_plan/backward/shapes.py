@@ -77,7 +77,7 @@ def _reduction(builder: Builder, op: Reduction, x: View, upstream: View, target:
 def _norm(builder: Builder, op: NormAlong, eps: Any, given: Pass) -> None:
     """The result's gradient is the operand of `post`, and so is folded with the others."""
     with lines.as_lines(builder, op.axes, given) as work:
-        tape = Tape(builder, Slots([]), {}, work.x)
+        tape = Tape(builder, Slots([]), {}, work.x, {})
         norm = Node(RowNorm(1, op.centred), NormInputs(ENTRY, None, None, eps))
         tape.record((norm,), passes=True, ends=True)
         tape.go_back(operands_of(work.post)[0], work.out)

@@ -15,6 +15,7 @@ from ..slots import Slots
 from ..views import CHANNEL, CHANNELS_SECOND, View, fold_shape
 from . import sums
 from .derivation import Derivation
+from .errands import BranchNorm
 from .keeping import only_adds
 from .rows import Arrays, in_one_pass
 from .sums import Pair, Reading
@@ -35,8 +36,8 @@ _Duty = Callable[[View, _Store | None], bool]
 
 
 Produce = Callable[[Step, View, bool], Pair | None]
-"""Makes the gradient at a tape's end, and passes it through a step as grad/sums.cu would. It takes
-that, the place for what is stored, and whether samples are summed apart. It gives the sums in
+"""Makes a tape's value or its gradient, and passes it through a step as grad/sums.cu would. It
+takes that, the place for what is stored, and whether samples are summed apart. It gives the sums in
 parts, or None if it has done nothing."""
 
 _PRODUCED = Argument(-1, None)
@@ -54,7 +55,15 @@ class _Portable(NamedTuple):
 
 
 class Tape:
-    def __init__(self, builder: Builder, slots: Slots, targets: dict[int, int], x: View) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        slots: Slots,
+        targets: dict[int, int],
+        x: View,
+        errands: dict[int, BranchNorm],
+    ) -> None:
+        """It removes those `errands` that it takes on."""
         self.x = x
         self.steps: list[Step] = []
         self.forward: list[Step] = []
@@ -62,12 +71,13 @@ class Tape:
         self._builder = builder
         self._slots = slots
         self._targets = targets
+        self._errands = errands
         self._corrections: list[_Duty] = []
         self._reductions: list[_Duty] = []
         self._last_term: _Store | None = None
         """A term of the value's size, as long as the last reduction is the one for it."""
         self._latest: _Portable | None = None
-        """The last duty, that term's aside."""
+        """The last correction or, without one, the last reduction. That term's does not count."""
         self._lone_norm: tuple[RowNorm, NormInputs] | None = None
 
     @property
@@ -75,12 +85,17 @@ class Tape:
         return bool(self._corrections or self._reductions)
 
     def record(
-        self, section: Nodes, passes: bool, ends: bool = False, table: View | None = None
+        self,
+        section: Nodes,
+        passes: bool,
+        ends: bool = False,
+        table: View | None = None,
+        taken: Pair | None = None,
     ) -> None:
         """`passes` is whether the gradient is needed before the section too.
 
         A norm without its `table` is measured again. Nothing needs the result of one that `ends`
-        the call, so that is done in the pass that sums its gradient.
+        the call, so that is done in the pass that sums its gradient. Those sums may be `taken`.
         """
         op, inputs = section[0]
         if op.pointwise:
@@ -89,7 +104,7 @@ class Tape:
         given, late = NormInputs(*inputs), passes and ends
         self._last_term = self._latest = None
         if isinstance(op, ChannelNorm):
-            self._channel_norm(op, given, passes, late and not table, table)
+            self._channel_norm(op, given, passes, late and not table, table, taken)
         elif isinstance(op, RowNorm):
             self._row_norm(op, given, passes, late)
         else:
@@ -113,14 +128,21 @@ class Tape:
         store, derivation = term or _Store(latest.point, spare), Derivation(self.steps, _PRODUCED)
         step = derivation.step(derivation.gradient(store.point), *latest.terms(derivation))
         parts = produce(self._from_gradient(step), store.target, latest.per_sample)
-        if parts is None:
+        if not self._leave(latest, parts):
             return None
-        latest.finish(parts)
         if term:
             self._reductions.pop()
-        for duties in (self._corrections, self._reductions):
-            duties[:] = (each for each in duties if each is not latest.duty)
         return self._cut_at(store)
+
+    def make_in(self, produce: Produce, upstream: View, later_duties: bool) -> bool:
+        """Leaves a duty to the kernel that makes `x`, unless a pass that stores can do each."""
+        latest = self._latest
+        has_room = not self._corrections and len(self._reductions) + later_duties <= 1
+        if latest is None or self._last_term or has_room:
+            return False
+        derivation = Derivation(self.steps, upstream)
+        step = derivation.step(derivation.value(0), *latest.terms(derivation))
+        return self._leave(latest, produce(step, self.x, latest.per_sample))
 
     def hand_over(self, upstream: View) -> View:
         """A residual's gradient is the value's too. The first pass stores it, and the others start
@@ -162,6 +184,15 @@ class Tape:
         step = derivation.step(derivation.gradient(0))
         return [] if step.results == (upstream,) else [step]
 
+    def _leave(self, done: _Portable, parts: Pair | None) -> bool:
+        """Finishes a duty from the `parts` that another kernel has summed, if it has."""
+        if parts is not None:
+            done.finish(parts)
+            self._latest = None
+            for duties in (self._corrections, self._reductions):
+                duties[:] = (each for each in duties if each is not done.duty)
+        return parts is not None
+
     def _from_gradient(self, step: Step) -> Step:
         return step.renamed({ENTRY: self.x, _PRODUCED: ENTRY})
 
@@ -185,10 +216,12 @@ class Tape:
         for array in wanted:
             operand, target = self._slots.operand(array, self.x.shape), self._target(array)
             assert target
-            # The duty of a term that is no longer the last may still need its step.
-            latest = None if self._last_term else self._latest
+            is_term = only_adds(section) and target.distinct == prod(target.shape)
+            if is_term and (norm := self._errands.get(array.slot)) and norm.x.shape == target.shape:
+                self._reduce(partial(self._errands.pop(array.slot).terms, point), norm.targets)
+            latest = self._latest
             self._reduce(partial(_share_of, operand), (target, None), point + (len(wanted) > 1))
-            if only_adds(section) and target.distinct == prod(target.shape):
+            if is_term:
                 self._last_term, self._latest = _Store(point, target), latest
 
     def _stored_norm(self, given: NormInputs) -> None:
@@ -200,7 +233,13 @@ class Tape:
         self._reduce(self._affine(given), self._affine_targets(given))
 
     def _channel_norm(
-        self, op: ChannelNorm, given: NormInputs, passes: bool, late: bool, table: View | None
+        self,
+        op: ChannelNorm,
+        given: NormInputs,
+        passes: bool,
+        late: bool,
+        table: View | None,
+        taken: Pair | None,
     ) -> None:
         shape = self.x.shape
         rows = sums.Rows(CHANNELS_SECOND, op.pooled, op.groups, True, given.eps.slot)
@@ -212,6 +251,9 @@ class Tape:
             self._reduce(terms, targets)
             return
         norm = sums.Norm(rows, tables, prod(shape), self._slots.per_channel(given.weight), targets)
+        if table and taken:
+            sums.correct_from(self._builder, norm, taken)
+            return
 
         def correct(upstream: View, store: _Store | None) -> bool:
             if late:
@@ -290,8 +332,10 @@ class Tape:
         if not (first := targets[0] or targets[1]):
             return
         self._reductions.append(reduce)
-        self._last_term = self._latest = None
-        if len(first.shape) > 2 and first.strides[1] and not any(first.strides[2:]):
+        latest, self._last_term, self._latest = self._latest, None, None
+        if latest and latest.duty in self._corrections:  # No pass that stores could do that one.
+            self._latest = latest._replace(point=len(self.steps))
+        elif len(first.shape) > 2 and first.strides[1] and not any(first.strides[2:]):
             finish = partial(sums.add_up_channels, self._builder, targets)
             point = len(self.steps) if point is None else point
             self._latest = _Portable(reduce, terms, point, first.strides[0] != 0, finish)

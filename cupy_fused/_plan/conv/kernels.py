@@ -190,6 +190,7 @@ class Tiled(Shrinkable, Packing):
     early: Code = NO_STEPS
     measures_sums: bool = False
     normalizes: bool = False
+    leaves_table: bool = False
     norm_weight: str = "Constant<1>"
     norm_bias: str = "Constant<0>"
     window_sizes: str = "SizeList<WindowSize<3, 3>>"

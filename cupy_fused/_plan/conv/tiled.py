@@ -47,6 +47,8 @@ class HeldNorm(NamedTuple):
     bias: View | None
     eps: int
     after: Chain
+    table: View | None
+    """For the gradients."""
 
 
 def launch(
@@ -73,6 +75,7 @@ def launch(
         fetches_ahead=quick and length_of(early) <= _MOST_FETCHED_AHEAD,
         norm_weight=optional_tensor(weight, 1),
         norm_bias=optional_tensor(bias, 0),
+        leaves_table=bool(norm and norm.table),
     )
 
     arguments = {
@@ -93,6 +96,7 @@ def launch(
         "norm": {
             "weight": optional_arguments(weight),
             "bias": optional_arguments(bias),
+            "table": norm.table.address if norm and norm.table else None,
             "eps": Scalar(norm.eps) if norm else 0.0,
             "group_channels": divisor(one.out.shape[CHANNEL] // norm.groups if norm else 1),
             "parts": divisor(tiling.panel_parts),

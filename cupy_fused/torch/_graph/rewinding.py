@@ -1,6 +1,6 @@
 """Prepares both passes of a series that records gradients, for one set of sizes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._problem.gradients import Gradients, added_bias, check_differentiable, with_kept
+from ..._problem.gradients import Errand, Gradients, added_bias, check_differentiable, with_kept
 from ..._problem.values import ENTRY, Argument, Node, Number, leaves, renumbered
 from ..._runtime import Prepared, view_of
 from ..._runtime.series import Member, Place
@@ -71,6 +71,8 @@ class _Rewinder:
         self.numbers: list[float] = []
         self.stretches: dict[int, Stretch] = {}
         self.calls: list[_Call] = []
+        members = range(len(course.needs))
+        self.readers = Counter(value for at in members for value in course.arrays_of(at))
         self.fill = shared_memory()
         self.fill(max(each.nbytes for each in tensors), torch.uint8, tensors[0].device)
 
@@ -163,9 +165,34 @@ class _Rewinder:
         targets = tuple((slot, place) for place, slot in enumerate(wanted, len(indices)))
         task = Gradients(problem, targets, tuple(range(len(uses) + 1, len(indices))))
         indices += map(self.new, wanted.values())
+        for slot, use in wanted.items():
+            if slot and (arrays := self.errand_for(use)):
+                errand = Errand(slot, *range(len(indices), len(indices) + len(arrays)))
+                task = replace(task, errands=(*task.errands, errand))
+                indices += arrays
         forms = [view_of("a saved tensor", self.tensors[index].detach()) for index in indices]
         scalars, every = [self.numbers[slot] for slot in numbers], range(len(indices))
         self.calls.append((Prepared(task, scalars, every, forms, set(), set(), None), indices))
+
+    def errand_for(self, use: _Use) -> list[int]:
+        """If an operand is a norm's result and has no other gradient: the arrays of an `Errand`."""
+        course, value = self.course, use.value
+        if value is None or value < course.first or self.readers[value] > 1:
+            return []
+        if len(self.terms[value]) > 1 or sum(each.value == value for each in self.uses) > 1:
+            return []
+        maker = value - course.first
+        stretch = self.stretches[maker] = self.stretch_of(maker, use.tensor)
+        if not (norm := stretch.last_norm()):
+            return []
+        x, table, place = norm
+        like = self.tensors[self.uses[place].tensor]
+        channels = stretch.problem.result_shape[1]
+        sums = self.fill(len(like) // 2, like.dtype, like.device).view(2, -1, channels)
+        self.tensors.append(sums)
+        slot = self.use(len(self.tensors) - 1)
+        self.stretches[maker] = stretch.keeping(table._replace(kind="sums"), slot)
+        return [self.uses[each].tensor for each in (x, place, slot)]
 
     def total(self, value: int, owns: bool = False) -> int:
         """One that the value `owns` is an array for it alone, in its layout."""

@@ -62,6 +62,17 @@ class Stretch(NamedTuple):
         found = (a for kept, a in self.problem.kept if kept.follows_result and not kept.is_table)
         return next(found, None)
 
+    def last_norm(self) -> tuple[int, Kept, int] | None:
+        """If it ends with a norm of that result: the result's slot, the table, and its slot."""
+        end = len(self.problem.nodes)
+        kept = {each.value: (each, slot) for each, slot in self.problem.kept}
+        if not (end in kept and kept[end][0].is_table and end - 1 in kept):
+            return None
+        return (kept[end - 1][1], *kept[end]) if kept[end - 1][1] == self.sums() else None
+
+    def keeping(self, kept: Kept, slot: int) -> "Stretch":
+        return self._replace(problem=replace(self.problem, kept=(*self.problem.kept, (kept, slot))))
+
     def may_cut(self, wanted: Container[int]) -> bool:
         return bool(self.tail) and (
             self.sums() is not None or not any(needs_value(part, wanted) for part in self.tail)
