@@ -138,6 +138,25 @@ struct Boxing {
     return exists ? word * sample_step + distance_in_bytes(at, position_steps) : zeros;
   }
 
+  // Whether a position of the shifted box counts for a bias. `first` is the dense box's corner.
+  DEVICE bool counts(const WeightTile& tile, Point first, int position) const {
+    const Geometry& geometry = shifted.geometry;
+    const Point staged = shifted_box.extents.take<kRank>(position);
+    const auto along = [](const Axis& axis, const BoxAxis& box, Index staged, Index first,
+                          const Divisor& positions, Index first_tap, const Divisor& taps) {
+      const Index tap = first_tap + box.stretch.split(int(staged)).quotient;
+      return Counted(axis, first, positions.value, tap, taps.value).has(box.distance(staged, axis));
+    };
+    const BoxAxis(&axes)[3] = shifted_box.axes;
+    const Numbering& sizes = dense_box.extents;
+    const Point tap = tile.first_tap;
+    return (kRank < 3 || along(geometry.depth, axes[0], staged.z, first.z, sizes.planes, tap.z,
+                               window.planes)) &&
+           (kRank < 2 ||
+            along(geometry.height, axes[1], staged.y, first.y, sizes.rows, tap.y, window.rows)) &&
+           along(geometry.width, axes[2], staged.x, first.x, sizes.columns, tap.x, window.columns);
+  }
+
   DEVICE int line_start(int line) const {
     auto [tap, chunk] = line_chunks.split(line);
     return shifted_box.start + chunk * shifted_box.chunk_pitch +

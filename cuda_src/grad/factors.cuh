@@ -1,6 +1,8 @@
 // A weight's gradient is a sum over samples and positions of two factors. The dense one is read at
 // each position: it is the result's gradient, or the input of a transposed convolution. The other,
 // the shifted one, is read where a tap reaches from there.
+//
+// With kSumsDense or kSumsShifted a kernel also totals each channel of that factor, for a bias.
 #pragma once
 
 #include "conv/geometry.cuh"
@@ -47,7 +49,7 @@ struct Factor {
 // Sums over parts of the batch, as [part][group][dense channel][tap][shifted channel].
 struct Partials {
   ARG float* data;
-  ARG float* dense_sums;  // With kSumsDense, for a bias: [row][group][dense channel].
+  ARG float* totals;  // For a bias: [row][group][channel of the summed factor].
   ARG Index groups;
   ARG Index channels;  // The dense ones of a group.
   ARG Index filter;    // Elements from one of those to the next.
@@ -57,15 +59,67 @@ struct Partials {
     return data + (1ll * part * groups + group) * channels * filter;
   }
 
-  DEVICE float* dense_row(int row, Index group) const {
-    return dense_sums + (1ll * row * groups + group) * channels;
+  DEVICE float* totals_row(int row, Index group, Index group_channels) const {
+    return totals + (1ll * row * groups + group) * group_channels;
   }
 };
 
-// Those who read the same dense terms take turns to sum them.
+template <class Config>
+constexpr bool kSumsForBias = Config::kSumsDense || Config::kSumsShifted;
+
+// Several pairs of a position and a tap read the same element of the shifted factor. For a bias it
+// counts at the last of those positions. Without dilation, the first `stride` taps thus count at
+// every position, and the others only at the axis' last.
+//
+// This is what counts of the elements that neighbouring positions read with neighbouring taps, by
+// the distance from the first element. A window of taps must start at 0 or at `stride` or later.
+// Where no two of its taps meet the same element, each may instead be asked about as `first_tap`.
+struct Counted {
+  Index begin;
+  Index end;
+
+  DEVICE Counted(const Axis& axis, Index first, Index positions, Index first_tap, Index taps) {
+    const Index last = axis.output_size - 1 - first;
+    begin = first_tap < axis.stride ? 0 : last * axis.stride;
+    end = last < positions ? last * axis.stride + taps : positions * axis.stride;
+  }
+
+  DEVICE bool has(Index distance) const {
+    return distance >= begin && distance < end;
+  }
+};
+
+// The same rule for a few taps at one position, with a bit for each tap.
+template <int kRank>
+class CountedTaps {
+ public:
+  DEVICE void set(int bit, const Geometry& geometry, Point tap) {
+    all |= 1u << bit;
+    late_z |= unsigned(kRank >= 3 && tap.z >= geometry.depth.stride) << bit;
+    late_y |= unsigned(kRank >= 2 && tap.y >= geometry.height.stride) << bit;
+    late_x |= unsigned(tap.x >= geometry.width.stride) << bit;
+  }
+
+  DEVICE unsigned at(const Geometry& geometry, Point point) const {
+    const auto passed = [](const Axis& axis, Index position, unsigned late) {
+      return position == axis.output_size - 1 ? 0 : late;
+    };
+    return all &
+           ~(passed(geometry.depth, point.z, late_z) | passed(geometry.height, point.y, late_y) |
+             passed(geometry.width, point.x, late_x));
+  }
+
+ private:
+  unsigned all = 0;
+  unsigned late_z = 0;
+  unsigned late_y = 0;
+  unsigned late_x = 0;
+};
+
+// Those who read the same terms take turns to sum them.
 class Rota {
  public:
-  DEVICE Rota(int own, int members) : own(own), members(members), until(own) {}
+  DEVICE Rota(int own, int members) : members(members), until(own) {}
 
   // Asked once for each step of the part.
   DEVICE bool takes_step() {
@@ -74,13 +128,13 @@ class Rota {
     return takes;
   }
 
-  // Each warp of each member has one.
-  DEVICE int row(int part, int warp, int warps) const {
-    return (part * members + own) * warps + warp;
+  // Among the totals of all rotas, if each member has `rows` of them. After the same steps,
+  // `until` still tells the members apart.
+  DEVICE int row(int rota, int own_row, int rows) const {
+    return (rota * members + until) * rows + own_row;
   }
 
  private:
-  int own;
   int members;
   int until;
 };

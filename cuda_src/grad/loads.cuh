@@ -1,9 +1,8 @@
 // How a producer warp of weight_staged.cu takes a piece of a box to shared memory, as TF32.
 #pragma once
 
-#include "common/lane_group.cuh"
 #include "conv/operands.cuh"
-#include "grad/boxes.cuh"
+#include "grad/box_totals.cuh"
 
 // The conversion instruction is the quicker, but takes the largest finite values to infinity.
 enum Rounding { kNotAtAll, kByConversion, kCarefully };
@@ -33,6 +32,22 @@ class Load {
  public:
   static DEVICE int count(const Box& box) {
     return box.rounds.value * (box.chunks / Shape::kBatch);
+  }
+
+  // A bit for each round in which the lane's position counts for a bias. This is asked before the
+  // load, whose values leave no registers for it.
+  template <class Config>
+  static DEVICE unsigned counted_rounds(const BoxTotals<Config>& totals, const Box& box,
+                                        int piece) {
+    const int first = box.rounds.split(piece).remainder * 32 * kRounds + ptx::lane_index();
+    unsigned rounds = 0;
+    if (totals.takes_box()) {
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        rounds |= unsigned(totals.counts(first + 32 * round)) << round;
+      }
+    }
+    return rounds;
   }
 
   DEVICE Load(const Factor& factor, const Box& box, const Corner& corner, int piece)
@@ -93,15 +108,24 @@ class Load {
     store_zeros(store);
   }
 
-  // To the warp's own total of each channel in shared memory. Nothing is rounded.
-  DEVICE void add_to(int totals) const {
-    constexpr int kTerms = lesser(kAlong, 4 * (kChunks & -kChunks));
-    using Lanes = LaneGroup<kAlong, 1, kTerms>;
-    Real terms[4 * kChunks / kTerms][kTerms] = {};
+  template <class Config>
+  DEVICE void add_to(const BoxTotals<Config>& totals, int row, unsigned rounds = ~0u) const {
+    unsigned counted[kRounds];
+    unsigned any = 0;
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      counted[round] = ptx::lanes_where(exists[round] && rounds >> round & 1);
+      any |= counted[round];
+    }
+    if (!any) {
+      return;
+    }
+    Real terms[kChunks][4] = {};
 #pragma unroll
     for (int i = 0; i < kRounds * kAcross; ++i) {
       const int round = i / kAcross;
-      const bool is_term = ptx::lanes_where(exists[round]) >> in_round(i % kAcross) & 1;
+      const bool is_term =
+          counted[round] >> in_round(0) >> (in_round(i % kAcross) - in_round(0)) & 1;
 #pragma unroll
       for (int first = 0; first < 4 * kChunks; first += kRun) {
         float run[kRun];
@@ -109,18 +133,11 @@ class Load {
                       run);
 #pragma unroll
         for (int c = first; c < first + kRun; ++c) {
-          terms[c / kTerms][c % kTerms] += run[c - first];
+          terms[c / 4][c % 4] += run[c - first];
         }
       }
     }
-#pragma unroll
-    for (int set = 0; set < 4 * kChunks / kTerms; ++set) {
-      const Real total = Lanes::sum(terms[set]);
-      const int own = set * kTerms + Lanes::own_set();
-      if (Lanes::leads()) {
-        shared_at<Real>(totals + (4 * own_chunk(own / 4) + own % 4) * sizeof(Real)) += total;
-      }
-    }
+    totals.template add<kAlong, kAcross>(row, own_chunk(0), terms);
   }
 
  private:

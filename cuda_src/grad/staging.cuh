@@ -5,11 +5,13 @@
 #pragma once
 
 #include "conv/operands.cuh"
-#include "grad/boxes.cuh"
+#include "grad/box_totals.cuh"
 
 // A warp takes 32 positions of kBatch chunks at a time. Channels past the end repeat the last ones.
-template <class Config, Side kSide, int kBatch, class Factor>
-DEVICE void stage_box(const Factor& factor, const Box& box, const Corner& corner, int first_item) {
+// With kSums, each 32 positions have a row of the totals.
+template <class Config, Side kSide, int kBatch, bool kSums, class Factor>
+DEVICE void stage_box(const Factor& factor, const Box& box, const Corner& corner, int first_item,
+                      const BoxTotals<Config>& totals) {
   using Operands = typename Config::Operands;
   constexpr int kSamples = Operands::kChannels / 4;
   constexpr int kRun = Factor::kRun;
@@ -43,6 +45,8 @@ DEVICE void stage_box(const Factor& factor, const Box& box, const Corner& corner
         raw[chunk][first / kRun][s] = factor.load(samples[s], channel(chunk, first), places[s]);
       }
     }
+    const bool counts = kSums && totals.counts(position);
+    Real terms[kBatch][4] = {};
 #pragma unroll
     for (int chunk = 0; chunk < kBatch; ++chunk) {
       float values[Operands::kChannels];
@@ -56,6 +60,7 @@ DEVICE void stage_box(const Factor& factor, const Box& box, const Corner& corner
 #pragma unroll
           for (int i = 0; i < kRun; ++i) {
             values[(first + i) * kSamples + s] = run[i];
+            terms[chunk][first + i] += counts ? run[i] : 0;
           }
         }
       }
@@ -68,6 +73,9 @@ DEVICE void stage_box(const Factor& factor, const Box& box, const Corner& corner
       for (int limb = 0; limb < Operands::kLimbs; ++limb) {
         shared_at<Chunk>(target + limb * box.limb_pitch) = limbs[limb];
       }
+    }
+    if (kSums && totals.takes_box() && ptx::lanes_where(counts)) {
+      totals.template add<32, 1>(round, batch * kBatch, terms);
     }
   }
 }

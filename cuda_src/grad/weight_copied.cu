@@ -97,55 +97,124 @@ DEVICE void load_slabs(const Args<Config>& args, const PanelTile& tile) {
   }
 }
 
-// A thread sums eight channels of a dense panel, at every 16th position.
+// A warpgroup's totals of its dense panel, or of its shifted ones. A lane has two channels of each
+// panel, and a warp every fourth position.
 template <class Config>
-class PanelSums {
- public:
-  DEVICE PanelSums(const Args<Config>& args, int across)
-      : rota(args.shifted_tiles.split(ptx::block_index()).remainder * args.shifted_warpgroups +
-                 across,
-             args.shifted_tiles.value * args.shifted_warpgroups) {}
+class PanelTotals {
+  static constexpr int kPanels = Config::kSumsDense ? 1 : Config::kPanels;
+  static constexpr int kPositions = Config::kDepth / 4;
+  static constexpr int kRowBytes = 2 * kPanelChannels;
 
-  DEVICE void add(int panel) {
-    if (!rota.takes_step()) {
-      return;
-    }
-    const int own = panel + swizzled(ptx::thread_index() % 128 * sizeof(Chunk), 2 * kPanelChannels);
+ public:
+  // The warpgroup is at `down` and `across` in the block's tile.
+  DEVICE PanelTotals(const Args<Config>& args, const PanelTile& tile, int down, int across)
+      : args(args), rota(rota_of(args, tile.dense_panel + down, across)) {
 #pragma unroll
-    for (int position = 0; position < Config::kDepth; position += 16) {
-      Real run[8];
-      unpack_factors<typename Config::Element>(
-          shared_at<Chunk>(own + position * 2 * kPanelChannels), run);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        totals[i] += run[i];
+    for (int p = 0; Config::kSumsShifted && p < kPanels; ++p) {
+      const int panel = tile.shifted_panel + across * kPanels + p;
+      int tap = args.tap_panels.split(panel).quotient;
+      if (panel < args.shifted_panels) {
+        taps.set(p, args.geometry, args.filter.template take<Config::kRank>(tap));
       }
     }
   }
 
-  DEVICE void store(const Partials& partials, const PanelTile& tile) {
-    const int lane = ptx::lane_index();
-    const Index first = tile.dense_panel * kPanelChannels + 8 * lane;
-    float* row = partials.dense_row(rota.row(tile.part, ptx::warp_index() % 4, 4), tile.group);
+  DEVICE void add(Index slab, int first_panel) {
+    if (!rota.takes_step()) {
+      return;
+    }
+    if constexpr (Config::kSumsDense) {
+      add_panel(first_panel, ~0u, totals[0]);
+    } else {
+      // Each lane finds the panels that count at one of the warp's positions.
+      Index position = slab * Config::kDepth + ptx::lane_index() % kPositions * 4 + warp();
+      const Point point = args.positions.template take<Config::kRank>(position);
+      const unsigned panels = taps.at(args.geometry, point);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      totals[i] += ptx::shuffle_xor(totals[i], 8);
-      totals[i] += ptx::shuffle_xor(totals[i], 16);
-      if (lane < 8 && first < partials.channels) {
-        row[first + i] = totals[i];
+      for (int p = 0; p < kPanels; ++p) {
+        if (const unsigned counted = ptx::lanes_where(panels >> p & 1)) {
+          add_panel(first_panel + p * Config::kDepth * kRowBytes, counted, totals[p]);
+        }
+      }
+    }
+  }
+
+  // `tile` is the warpgroup's own. Each tap of each part has a rota.
+  DEVICE void store(const PanelTile& tile) const {
+    if constexpr (Config::kSumsDense) {
+      store_panel(tile.part, tile.group, tile.dense_panel, args.partials.channels, totals[0]);
+    } else {
+      const int tap_count = args.tap_panels.split(args.shifted_panels).quotient;
+#pragma unroll
+      for (int p = 0; p < kPanels; ++p) {
+        const auto [tap, in_tap] = args.tap_panels.split(tile.shifted_panel + p);
+        if (tap < tap_count) {
+          store_panel(tile.part * tap_count + tap, tile.group, in_tap, args.geometry.in_channels,
+                      totals[p]);
+        }
       }
     }
   }
 
  private:
+  // Warpgroups that share a panel of one factor differ in those of the other.
+  static DEVICE Rota rota_of(const Args<Config>& args, int dense_panel, int across) {
+    if constexpr (Config::kSumsDense) {
+      const int shifted_tile = args.shifted_tiles.split(ptx::block_index()).remainder;
+      return Rota(shifted_tile * args.shifted_warpgroups + across,
+                  args.shifted_tiles.value * args.shifted_warpgroups);
+    } else {
+      return Rota(dense_panel, args.dense_tiles.value * args.dense_warpgroups.value);
+    }
+  }
+
+  static DEVICE int warp() {
+    return ptx::warp_index() % 4;
+  }
+
+  // `counted` has a bit for each of the warp's positions.
+  static DEVICE void add_panel(int panel, unsigned counted, Real (&total)[2]) {
+    Real recent[2] = {};
+#pragma unroll
+    for (int i = 0; i < kPositions; ++i) {
+      // The swizzle repeats after eight positions.
+      const int own = swizzled((i % 2 * 4 + warp()) * kRowBytes + 4 * ptx::lane_index(), kRowBytes);
+      const Bits<4> pair = shared_at<Bits<4>>(panel + own + i / 2 * 8 * kRowBytes);
+      Real run[2];
+      if constexpr (Config::Operands::kFormat == Format::kHalf) {
+        unpack_factors<Half>(pair, run);
+      } else {
+        unpack_factors<Bfloat>(pair, run);
+      }
+      if (counted >> i & 1) {
+        recent[0] += run[0];
+        recent[1] += run[1];
+      }
+    }
+    total[0] += recent[0];
+    total[1] += recent[1];
+  }
+
+  DEVICE void store_panel(int own_rota, int group, int panel, Index channels,
+                          const Real (&total)[2]) const {
+    float* row = args.partials.totals_row(rota.row(own_rota, warp(), 4), group, channels);
+    const Index channel = panel * kPanelChannels + 2 * ptx::lane_index();
+    if (channel < channels) {
+      row[channel] = total[0];
+      row[channel + 1] = total[1];
+    }
+  }
+
+  const Args<Config>& args;
   Rota rota;
-  Real totals[8] = {};
+  CountedTaps<Config::kRank> taps;
+  Real totals[kPanels][2] = {};
 };
 
 // The panels count from the start of a slot.
 template <class Config, int kCount>
 DEVICE void multiply_slabs(const Args<Config>& args, int part, int dense_panel, int shifted_panel,
-                           float (&sums)[kCount], PanelSums<Config>& dense_sums) {
+                           float (&sums)[kCount], PanelTotals<Config>& totals) {
   // Descriptors count 16 bytes.
   constexpr int kPosition = 2 * kPanelChannels / 16;
   constexpr int kPanel = Config::kDepth * kPosition;
@@ -169,8 +238,9 @@ DEVICE void multiply_slabs(const Args<Config>& args, int part, int dense_panel, 
     if (slab != part) {
       previous.pass_on(previous.emptied());
     }
-    if constexpr (Config::kSumsDense) {
-      dense_sums.add(cursor.offset() + 16 * dense_panel * kPanel);
+    if constexpr (kSumsForBias<Config>) {
+      const int summed = Config::kSumsDense ? dense_panel : shifted_panel;
+      totals.add(slab, cursor.offset() + 16 * summed * kPanel);
     }
     cursor.advance();
     slab += args.parts;
@@ -230,13 +300,12 @@ DEVICE void run(const Args<Config>& args) {
   }
   const auto [across, down] = args.dense_warpgroups.split(ptx::warp_index() / 4);
   float sums[32 * Config::kPanels] = {};
-  PanelSums<Config> dense_sums(args, across);
-  multiply_slabs(args, tile.part, down, dense_warpgroups + across * Config::kPanels, sums,
-                 dense_sums);
+  PanelTotals<Config> totals(args, tile, down, across);
+  multiply_slabs(args, tile.part, down, dense_warpgroups + across * Config::kPanels, sums, totals);
   tile.dense_panel += down;
   tile.shifted_panel += across * Config::kPanels;
   store_sums(args, tile, sums);
-  if constexpr (Config::kSumsDense) {
-    dense_sums.store(args.partials, tile);
+  if constexpr (kSumsForBias<Config>) {
+    totals.store(tile);
   }
 }

@@ -27,6 +27,8 @@ struct Args {
   ARG Index rows;
   ARG int strip_rows;
   ARG Index strips;
+  ARG float*
+      totals;  // For a bias: [part][channel], or [part][window][channel] of the shifted factor.
 };
 
 // Evenly spaced columns of one row. Those outside are zero.
@@ -81,6 +83,7 @@ struct Window {
   static constexpr int kAges = (Config::kRowTaps + Config::kRowStride - 1) / Config::kRowStride;
 
   using Sums = Pack<float, kRun>[Config::kRowTaps][Config::kColumnTaps];
+  using Totals = Pack<float, kRun>;
   using Dense = float[Config::kColumns][kRun];
   using Shifted = float[kLines][kSpan][kRun];
 };
@@ -124,6 +127,21 @@ class Reader {
     }
     request(step + 1);
     return existing;
+  }
+
+  // A bit for each column of a step's shifted line that counts for a bias.
+  DEVICE unsigned counted_columns(int step, int line) const {
+    const Geometry& geometry = args.shifted.geometry;
+    const Index x = first.x + (kFolded ? (first.y + step) * Config::kColumns : 0);
+    const Counted planes(geometry.depth, first.z, 1, tap.z, 1);
+    const Counted lines(geometry.height, first.y, rows, tap.y, Config::kRowTaps);
+    const Counted columns(geometry.width, x, Config::kColumns, tap.x, Config::kColumnTaps);
+    const auto before = [](Index column) {
+      return (1u << lesser(greater(column, Index(0)), Index(Shape::kSpan))) - 1;
+    };
+    const bool counts = (Config::Dense::kRank < 3 || planes.has(0)) &&
+                        (kFolded || lines.has(step * Config::kRowStride + line));
+    return counts ? before(columns.end) & ~before(columns.begin) : 0;
   }
 
  private:
@@ -186,8 +204,22 @@ DEVICE void add_row(const typename Window<Config>::Dense& dense, int age, unsign
   }
 }
 
+// `counted` has a bit for each column.
+template <int kCount, int kRun>
+DEVICE void add_columns(const float (&row)[kCount][kRun], unsigned counted,
+                        Pack<float, kRun>& totals) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+    for (int c = 0; c < kRun; ++c) {
+      ptx::add_product_if(counted >> i & 1, row[i][c], 1, totals.element[c]);
+    }
+  }
+}
+
 template <class Config>
-DEVICE void add_strip(Reader<Config> reader, typename Window<Config>::Sums& sums) {
+DEVICE void add_strip(Reader<Config> reader, typename Window<Config>::Sums& sums,
+                      typename Window<Config>::Totals& totals) {
   using Shape = Window<Config>;
   struct {
     typename Shape::Dense values;
@@ -200,6 +232,13 @@ DEVICE void add_strip(Reader<Config> reader, typename Window<Config>::Sums& sums
     }
     typename Shape::Shifted shifted;
     const unsigned columns = reader.take(step, dense[0].values, shifted);
+    if constexpr (Config::kSumsDense) {
+      add_columns(dense[0].values, ~0u, totals);
+    }
+#pragma unroll
+    for (int line = 0; Config::kSumsShifted && line < Shape::kLines; ++line) {
+      add_columns(shifted[line], reader.counted_columns(step, line), totals);
+    }
 #pragma unroll
     for (int age = 0; age < Shape::kAges; ++age) {
       if (unsigned(step - age) < unsigned(reader.rows)) {
@@ -214,15 +253,17 @@ DEVICE void run(const Args<Config>& args) {
   constexpr int kRun = Window<Config>::kRun;
   auto [part, own_run] =
       args.runs.split(Index(ptx::block_index()) * Config::kThreads + ptx::thread_index());
+  const Index part_and_window = part;
   const Point window = args.windows.template take<Config::Dense::kRank>(part);
   const Point tap = {window.z, window.y * Config::kRowTaps, window.x * Config::kColumnTaps};
   if (part >= args.parts) {
     return;
   }
   typename Window<Config>::Sums sums = {};
+  typename Window<Config>::Totals totals = {};
 #pragma unroll 1
   for (Index strip = part; strip < args.strips; strip += args.parts) {
-    add_strip(Reader<Config>(args, strip, own_run * kRun, tap), sums);
+    add_strip(Reader<Config>(args, strip, own_run * kRun, tap), sums, totals);
   }
 
   const Geometry& geometry = args.shifted.geometry;
@@ -239,5 +280,10 @@ DEVICE void run(const Args<Config>& args) {
         *ptx::stepped(target, x, runs) = bit_cast<Run>(sums[y][x]);
       }
     }
+  }
+  // All windows read the same dense rows.
+  if (Config::kSumsShifted || (Config::kSumsDense && tap.z + tap.y + tap.x == 0)) {
+    const long long own_row = Config::kSumsDense ? part : part_and_window;
+    reinterpret_cast<Run*>(args.totals)[own_row * runs + own_run] = bit_cast<Run>(totals);
   }
 }

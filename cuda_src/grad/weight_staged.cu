@@ -18,62 +18,8 @@ struct Args {
   ARG int places;
 };
 
-// A producer warp's totals of the dense channels, which follow the zeros in shared memory.
-template <class Config>
-class DenseSums {
- public:
-  DEVICE DenseSums(const Boxing<Config>& boxing, int warp)
-      : boxing(boxing),
-        warp(warp),
-        totals(boxing.zeros + sizeof(Chunk) + warp * Config::kWidth * sizeof(Real)),
-        rota(ptx::block_index() % sharers(), sharers()) {
-    for (int c = ptx::lane_index(); Config::kSumsDense && c < Config::kWidth; c += 32) {
-      total(c) = 0;
-    }
-  }
-
-  DEVICE void start_box() {
-    takes_box = rota.takes_step();
-  }
-
-  template <class DenseLoad>
-  DEVICE void add(const DenseLoad& load) const {
-    if (takes_box) {
-      ptx::sync_warp();
-      load.add_to(totals);
-    }
-  }
-
-  DEVICE void store(const WeightTile& tile, const Partials& partials) const {
-    const int count =
-        lesser(Index(4 * boxing.dense_box.chunks), partials.channels - tile.dense_channel);
-    float* row = partials.dense_row(rota.row(tile.part, warp, 4 * Config::kProducers), tile.group);
-    ptx::sync_warp();
-    for (int c = ptx::lane_index(); c < count; c += 32) {
-      row[tile.dense_channel + c] = total(c);
-    }
-  }
-
- private:
-  // Neighbouring blocks, which differ in their taps and shifted channels.
-  DEVICE int sharers() const {
-    const Numbering& windows = boxing.windows;
-    return windows.planes.value * windows.rows.value * windows.columns.value *
-           boxing.shifted_tiles.value;
-  }
-
-  DEVICE Real& total(int channel) const {
-    return shared_at<Real>(totals + channel * sizeof(Real));
-  }
-
-  const Boxing<Config>& boxing;
-  int warp;
-  int totals;
-  Rota rota;
-  bool takes_box = false;
-};
-
-// The loads are dealt to the warps in turn, from box to box.
+// The loads are dealt to the warps in turn, from box to box. Each warp has a row of totals, which
+// follow the zeros in shared memory.
 template <class Config>
 DEVICE void produce(const Args<Config>& args, const WeightTile& tile, int warp) {
   using DenseLoad = Load<typename Config::Dense, typename Config::DenseLoad, true>;
@@ -83,36 +29,58 @@ DEVICE void produce(const Args<Config>& args, const WeightTile& tile, int warp) 
   const int dense_items = DenseLoad::count(boxing.dense_box);
   const int items = dense_items + ShiftedLoad::count(boxing.shifted_box);
   SlotCursor cursor(args.slots);
-  DenseSums<Config> dense_sums(boxing, warp);
+  BoxTotals<Config> totals(boxing, tile, boxing.zeros + sizeof(Chunk));
+  if constexpr (kSumsForBias<Config>) {
+    totals.clear(warp);
+  }
   int item = warp;
   for (Index box = tile.part; box < boxing.box_count; box += boxing.parts, item -= items) {
     const Corners corners = boxing.corners(tile, box);
     const int slot = cursor.offset();
-    dense_sums.start_box();
+    totals.start_box(corners.dense.point);
     for (; item < dense_items; item += kWarps) {
       const DenseLoad load(boxing.dense, boxing.dense_box, corners.dense, item);
       cursor.wait_until_empty();
       load.template store_rows<Config::kWidth>(slot);
-      if constexpr (Config::kSumsDense) {
-        dense_sums.add(load);
+      if (Config::kSumsDense && totals.takes_box()) {
+        load.add_to(totals, warp);
       }
     }
     for (; item < items; item += kWarps) {
+      const unsigned rounds =
+          Config::kSumsShifted
+              ? ShiftedLoad::counted_rounds(totals, boxing.shifted_box, item - dense_items)
+              : 0;
       const ShiftedLoad load(boxing.shifted, boxing.shifted_box, corners.shifted,
                              item - dense_items);
       cursor.wait_until_empty();
       load.store_chunks(slot + boxing.shifted_box.start, boxing.shifted_box.chunk_pitch);
+      if constexpr (Config::kSumsShifted) {
+        load.add_to(totals, warp, rounds);
+      }
     }
     cursor.wait_until_empty();
-    for (int k = 32 * warp + ptx::lane_index(); k < boxing.dense_box.positions; k += 32 * kWarps) {
+    const auto write_place = [&](int k) {
       shared_at<int>(slot + args.places + 4 * (k / 16 * 16 + k % 4 * 4 + k / 4 % 4)) =
           slot + boxing.place_of(corners.dense, k, 1);
+    };
+    const int first = 32 * warp + ptx::lane_index();
+    if constexpr (kSumsForBias<Config>) {
+      // The totals leave no registers for unrolling.
+#pragma unroll 1
+      for (int k = first; k < boxing.dense_box.positions; k += 32 * kWarps) {
+        write_place(k);
+      }
+    } else {
+      for (int k = first; k < boxing.dense_box.positions; k += 32 * kWarps) {
+        write_place(k);
+      }
     }
     ptx::fence_async_proxy();
     cursor.pass_on(cursor.filled());
   }
-  if constexpr (Config::kSumsDense) {
-    dense_sums.store(tile, args.partials);
+  if constexpr (kSumsForBias<Config>) {
+    totals.store(warp, kWarps, args.partials);
   }
 }
 

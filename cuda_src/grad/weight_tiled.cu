@@ -18,18 +18,21 @@ struct Args {
   Divisor row_warps;
   ARG int turns;
   ARG int boxes_per_flush;
+  ARG int totals;  // Their start in shared memory.
 };
 
 // Shared memory starts with the place of each dense position, in the order that lanes read them.
 template <class Config>
-DEVICE void stage_boxes(const Boxing<Config>& boxing, const WeightTile& tile, Index box) {
+DEVICE void stage_boxes(const Boxing<Config>& boxing, const WeightTile& tile, Index box,
+                        BoxTotals<Config>& totals) {
   const auto [dense, shifted] = boxing.corners(tile, box);
+  totals.start_box(dense.point);
   // The factors are dealt from opposite ends, which evens out the warps' shares.
   const int warp = ptx::warp_index();
-  stage_box<Config, Side::kWeight, Config::kDenseBatch>(boxing.dense, boxing.dense_box, dense,
-                                                        warp);
-  stage_box<Config, Side::kInput, Config::kShiftedBatch>(boxing.shifted, boxing.shifted_box,
-                                                         shifted, Config::kThreads / 32 - 1 - warp);
+  stage_box<Config, Side::kWeight, Config::kDenseBatch, Config::kSumsDense>(
+      boxing.dense, boxing.dense_box, dense, warp, totals);
+  stage_box<Config, Side::kInput, Config::kShiftedBatch, Config::kSumsShifted>(
+      boxing.shifted, boxing.shifted_box, shifted, Config::kThreads / 32 - 1 - warp, totals);
   for (int k = ptx::thread_index(); k < boxing.dense_box.positions; k += Config::kThreads) {
     shared_at<int>(4 * (k / 8 * 8 + k % 4 * 2 + k / 4 % 2)) =
         boxing.place_of(dense, k, Config::Operands::kChannels / 4);
@@ -149,15 +152,30 @@ DEVICE void run(const Args<Config>& args) {
   if (ptx::thread_index() < Config::Operands::kLimbs) {
     shared_at<Chunk>(boxing.zeros + ptx::thread_index() * boxing.shifted_box.limb_pitch) = {};
   }
+  BoxTotals<Config> totals(boxing, tile, args.totals);
+  const int rows = (Config::kSumsDense ? boxing.dense_box : boxing.shifted_box).rounds.value;
+  if constexpr (kSumsForBias<Config>) {
+#pragma unroll 1
+    for (int row = ptx::warp_index(); row < rows; row += Config::kThreads / 32) {
+      totals.clear(row);
+    }
+    ptx::sync_block();
+  }
   WarpSums<Config> sums(args);
   for (Index box = tile.part; box < boxing.box_count;) {
     const bool first = box == tile.part;
     for (int i = 0; i < args.boxes_per_flush && box < boxing.box_count; ++i, box += boxing.parts) {
-      stage_boxes(boxing, tile, box);
+      stage_boxes(boxing, tile, box, totals);
       ptx::sync_block();
       sums.multiply_box();
       ptx::sync_block();
     }
     sums.flush(tile, first);
+  }
+  if constexpr (kSumsForBias<Config>) {
+#pragma unroll 1
+    for (int row = ptx::warp_index(); row < rows; row += Config::kThreads / 32) {
+      totals.store(row, rows, args.partials);
+    }
   }
 }

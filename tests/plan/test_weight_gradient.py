@@ -18,7 +18,7 @@ from cupy_fused import _host
 from cupy_fused._plan import H100, batches
 from cupy_fused._plan.backward import (
     partials,
-    planner,
+    sums,
     weight_copies,
     weight_depthwise,
     weight_direct,
@@ -125,6 +125,34 @@ def test_a_pass_prepares_a_factor_for_the_copy_engine(kernel_path, use):
     check_weight(*arrays, stride=2, padding=1, pre="sigmoid")
 
 
+@pytest.fixture
+def check_bias(kernel_path, monkeypatch):
+    """Checks the parameters' gradients, and returns whether the bias took a pass of its own."""
+    monkeypatch.setattr(sums, "reduce_into", spy := mock.Mock(wraps=sums.reduce_into))
+
+    def check(mode, last, shape, out_channels, taps, groups=1, transposed=False, **settings):
+        dtype, precision = MODES[mode]
+        conv, x, weight, bias = layer(
+            kernel_path, shape, out_channels, taps, groups, transposed, dtype
+        )
+        settings |= {"groups": groups, "precision": precision}
+        wide = "float64" if mode == "float64" else "float32"
+        bias = bias.to(getattr(torch, wide))
+        lay_out = channels_last if last else torch.clone
+        x = lay_out(x)
+        check_gradients(conv, x, weight, bias, only=[weight, bias], lay_out=lay_out, **settings)
+
+        # Neither x nor the rounding of the products' factors has a say.
+        y = conv(x.fill_(torch.nan), weight, bias, **settings)
+        upstream = lay_out(kernel_path.random(*y.shape, dtype=dtype))
+        _, found = torch.autograd.grad(y, [weight, bias], upstream)
+        right = upstream.cpu().double().transpose(0, 1).flatten(1).sum(1)
+        assert_close(found, right, BOUNDS[wide], upstream)
+        return any(not call.args[1].of_partials for call in spy.call_args_list)
+
+    return check
+
+
 @pytest.mark.parametrize(
     ("family", "mode", "last", "channels", "groups"),
     [
@@ -133,23 +161,74 @@ def test_a_pass_prepares_a_factor_for_the_copy_engine(kernel_path, use):
         ("staged", "float16", False, (12, 24), 6),
         ("copied", "bfloat16", True, (136, 72), 1),
         ("copied", "float16", False, (32, 48), 2),
+        ("tiled", "tf32", False, (70, 45), 1),
+        ("tiled", "bfloat16", True, (16, 24), 2),
+        ("depthwise", "float16", True, (20, 20), 20),
+        ("direct", "float64", False, (4, 6), 2),
     ],
 )
-def test_the_kernel_sums_for_a_bias(
-    kernel_path, use, monkeypatch, family, mode, last, channels, groups
+def test_the_kernel_sums_for_a_bias(use, check_bias, family, mode, last, channels, groups):
+    use(family)
+    taps = (2, 8) if family in ("depthwise", "direct") else (3, 3)  # In several threads.
+    assert not check_bias(mode, last, (3, channels[0], 17, 21), channels[1], taps, groups)
+
+
+@pytest.mark.parametrize(
+    ("family", "mode", "last", "channels", "groups"),
+    [
+        ("staged", "tf32", False, (200, 10), 1),
+        ("staged", "float16", True, (16, 48), 2),
+        ("copied", "bfloat16", True, (136, 72), 1),
+        ("tiled", "float32", False, (70, 10), 2),
+        ("depthwise", "float32", True, (12, 12), 12),
+        ("direct", "float32", False, (4, 6), 2),
+    ],
+)
+@pytest.mark.parametrize(
+    ("sizes", "taps", "stride", "padding", "output_padding"),
+    [
+        ((75,), (16,), 4, 6, 0),
+        ((9, 11), (3, 4), 2, (1, 0), (1, 0)),
+        ((3, 4, 5), (3, 2, 3), (2, 2, 1), 0, 0),
+    ],
+    ids=["1d", "2d", "3d"],
+)
+def test_the_kernel_sums_for_the_bias_of_a_transposed_layer(
+    use,
+    check_bias,
+    family,
+    mode,
+    last,
+    channels,
+    groups,
+    sizes,
+    taps,
+    stride,
+    padding,
+    output_padding,
 ):
     use(family)
-    monkeypatch.setattr(planner, "add_up_channels", spy := mock.Mock(wraps=planner.add_up_channels))
-    dtype, precision = MODES[mode]
-    shape = 3, channels[0], 17, 21
-    conv, x, weight, bias = layer(kernel_path, shape, channels[1], (3, 3), groups, dtype=dtype)
-    bias = bias.float().requires_grad_()
-    upstream = kernel_path.random(3, channels[1], 15, 19, dtype=dtype)
-    x, upstream = map(channels_last, (x, upstream)) if last else (x, upstream)
-    y = conv(x, weight.requires_grad_(), bias, groups=groups, precision=precision)
-    _, found = torch.autograd.grad(y, [weight, bias], upstream)
-    assert_close(found, upstream.cpu().double().sum((0, 2, 3)), BOUNDS["float32"], upstream)
-    assert spy.called
+    settings = {"stride": stride, "padding": padding, "output_padding": output_padding}
+    shape = 3, channels[0], *sizes
+    assert not check_bias(mode, last, shape, channels[1], taps, groups, True, **settings)
+
+
+@pytest.mark.parametrize("family", ["staged", "tiled"])
+@pytest.mark.parametrize("window", [(1, 1, 1), (1, 3, 5)], ids=str)
+def test_windows_of_taps_count_each_gradient_once(use, check_bias, patch_planner, family, window):
+    use(family)
+    patch_planner(FAMILIES[family], "windows_of", lambda _: [window])
+    assert not check_bias("tf32", False, (2, 8, 23, 25), 8, (5, 5), 1, True, stride=2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"stride": 3}, {"stride": 2, "output_padding": 1}, {"stride": 2, "dilation": 2}],
+    ids=str,
+)
+def test_results_that_no_tap_reaches_take_a_pass(use, check_bias, settings):
+    use("direct")
+    assert check_bias("float32", False, (2, 2, 9), 3, (2,), 1, True, **settings)
 
 
 @pytest.mark.parametrize("family", ["staged", "copied"])

@@ -111,6 +111,29 @@ TOUR = {
         gradients="parameters",
         **_ALL_LAST,
     ),
+    **{
+        f"bias of a transposed layer, {name}": _conv(
+            core, mode, (3, channels, 9, 11), 24, (3, 4), 2, True, gradients="parameters", **fields
+        )
+        for name, core, mode, channels, fields in (
+            ("direct", "direct", "float32", 3, {}),
+            ("tiled", "mma", "tf32", 10, {}),
+            ("staged", "wgmma", "tf32", 10, {}),
+            ("copied", "wgmma", "bfloat16", 72, _ALL_LAST),
+            ("depthwise", "sliding", "float32", 24, {"groups": 24, **_ALL_LAST}),
+        )
+    },
+    "bias of results that no tap reaches": _conv(
+        "direct",
+        "float32",
+        (3, 4, 9, 11),
+        6,
+        (2, 2),
+        3,
+        True,
+        gradients="parameters",
+        result_view="gapped",
+    ),
     "rows in warps": _case("rms_norm", (3, 7, 201), "float16", row=(201,), x_view="misaligned"),
     "rows in blocks": _case("layer_norm", (2, 2, 4100), "float32", row=(4100,), post=("silu",)),
     "rows in teams": _case("layer_norm", (2, 2, 60_004), "float32", row=(60_004,)),

@@ -69,6 +69,7 @@ class Factors:
     """So many of the layer's groups count as one. Only the sums within each of them are kept."""
     sums_dense: bool = False
     """Whether a bias wants the sums of the dense factor alone."""
+    sums_shifted: bool = False
 
     @classmethod
     def of(cls, op: Convolution, x: View, pre: Chain, gradient: View, taps: Shape) -> "Factors":
@@ -99,6 +100,21 @@ class Factors:
             op.precision,
             x.shape[SAMPLE],
         )
+
+    def for_bias(self, transposed: bool) -> "Factors":
+        """The result's gradient is summed too, if each element is read; see `Counted`."""
+        if not transposed:
+            return replace(self, sums_dense=True)
+        return replace(self, sums_shifted=all(map(_is_covered, self.shifted.axes)))
+
+    @property
+    def summed(self) -> Factor | None:
+        return self.dense if self.sums_dense else self.shifted if self.sums_shifted else None
+
+    @property
+    def summing(self) -> dict[str, Any]:
+        """The fields of `WeightSumming`."""
+        return {"sums_dense": self.sums_dense, "sums_shifted": self.sums_shifted}
 
     @cached_property
     def taps(self) -> Shape:
@@ -142,6 +158,17 @@ class Factors:
         resized = (*axes[:-rank], *(axis._replace(output_size=extent) for axis in axes[-rank:]))
         shifted = replace(self.shifted, axes=resized)
         return replace(self, shifted=shifted, samples=2**19 // extent**rank)
+
+
+def _is_covered(axis: Axis) -> bool:
+    """Whether the taps reach every element, and are neighbours."""
+    end = (axis.output_size - 1) * axis.stride + axis.taps - axis.padding
+    return (
+        axis.dilation == 1
+        and axis.taps >= axis.stride
+        and axis.padding >= 0
+        and end >= axis.input_size
+    )
 
 
 def numbering(sizes: Shape) -> Arguments:

@@ -50,8 +50,16 @@ class RowGradients(RowHolding):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Factoring(Kernel):
+class WeightSumming(Kernel):
     """What the kernels that follow grad/factors.cuh share."""
+
+    sums_dense: bool = False
+    sums_shifted: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Factoring(WeightSumming):
+    """Those of them whose threads read the factors."""
 
     dense_pre: Code = NO_STEPS
     shifted_pre: Code = NO_STEPS
@@ -78,7 +86,7 @@ class WeightTiled(Factoring):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WeightCopied(Kernel):
+class WeightCopied(WeightSumming):
     file = "grad/weight_copied.cu"
     starts_early: bool = True
     threads: int = 288
@@ -86,8 +94,6 @@ class WeightCopied(Kernel):
     rank: int = 2
     panels: int = 4
     depth: int = 64
-    element: str = "Half"
-    sums_dense: bool = False
 
     @property
     def needs_hopper(self) -> bool:
@@ -116,7 +122,6 @@ class WeightStaged(Factoring):
     at_once: int = 1
     dense_load: str = "LoadShape<1, 8, 1, false, kCarefully>"
     shifted_load: str = "LoadShape<1, 8, 1, false, kCarefully>"
-    sums_dense: bool = False
 
     @property
     def needs_hopper(self) -> bool:

@@ -37,8 +37,8 @@ class Partials(NamedTuple):
     sums: View
     """As [part][group][dense channel][tap][shifted channel]."""
     bundle: int = 1
-    dense_sums: View | None = None
-    """As [1][row][channel]."""
+    totals: View | None = None
+    """Of the factor that is summed for a bias, as [1][row][channel]."""
 
     @classmethod
     def of(cls, builder: Builder, factors: Factors, parts: int, multiple: int = 4) -> "Partials":
@@ -47,18 +47,19 @@ class Partials(NamedTuple):
         builder.widen_index(prod(shape[3:]))
         return cls(builder.dense(shape, builder.real_type), factors.bundle)
 
-    def with_dense_sums(self, builder: Builder, rows: int) -> "Partials":
-        """Each part has so many rows."""
-        parts, groups, channels, *_ = self.sums.shape
-        sums = builder.dense((1, parts * rows, groups * channels), builder.real_type)
-        return self._replace(dense_sums=sums)
+    def with_totals(self, builder: Builder, factors: Factors, rows: int) -> "Partials":
+        """If a factor is summed."""
+        if not factors.summed:
+            return self
+        shape = 1, rows, factors.groups * factors.summed.channels
+        return self._replace(totals=builder.dense(shape, self.sums.dtype))
 
     def arguments(self) -> Arguments:
         _, groups, channels, taps, tap = self.sums.shape
         return Struct(
             "Partials",
             data=self.sums.address,
-            dense_sums=self.dense_sums and self.dense_sums.address,
+            totals=self.totals and self.totals.address,
             groups=groups,
             channels=channels,
             filter=taps * tap,

@@ -135,6 +135,20 @@ def _reach(axis: Axis, size: int, taps: int) -> Reach:
     return Reach._make(map(partial(np.where, shared < size * taps), overlapping, apart))
 
 
+def summing_blocks(factors: Factors, tiling: WeightTiling) -> int:
+    """Those that have totals of the same channels; see grad/box_totals.cuh."""
+    _, dense_tiles, shifted_tiles, *windows = tiling.tiles
+    return tiling.parts * prod(windows) * (shifted_tiles if factors.sums_dense else dense_tiles)
+
+
+def totals_bytes(factors: Factors, layout: Any) -> int:
+    """Of one row in shared memory."""
+    chunks: int = (
+        factors.sums_dense * layout.dense_chunks + factors.sums_shifted * layout.shifted_chunks
+    )
+    return 16 * chunks
+
+
 def boxing(
     factors: Factors, tiling: WeightTiling, placings: Sequence[Placing], zeros: int, word: int = 1
 ) -> Arguments:

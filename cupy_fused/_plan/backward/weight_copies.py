@@ -1,6 +1,7 @@
 """The ways grad/weight_copied.cu can run, a model of their cycles, and their launch."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -168,17 +169,21 @@ def _launch(factors: Factors, tile: Tile, parts: int, builder: Builder) -> Parti
         _map(builder, a, factors, tile.depth) for a in (factors.dense, factors.shifted)
     )
     groups, dense_tiles, shifted_tiles = tiles = _tiles(factors, tile)
+    if factors.summed and factors.summed.x.dtype != factors.precision:
+        # The kernel sees only a rounded copy.
+        factors = replace(factors, sums_dense=False, sums_shifted=False)
+    warpgroups = shifted_tiles * tile.shifted_warpgroups
+    if factors.sums_shifted:
+        warpgroups = prod(factors.taps) * dense_tiles * tile.dense_warpgroups
     partials = Partials.of(builder, factors, parts)
-    if factors.sums_dense and factors.dense.x.dtype == factors.precision:
-        partials = partials.with_dense_sums(builder, 4 * shifted_tiles * tile.shifted_warpgroups)
+    partials = partials.with_totals(builder, factors, parts * 4 * warpgroups)
     kernel = WeightCopied(
         threads=128 * (2 if tile.panels == 4 else 3) + 32,
         operands=OPERANDS[factors.precision].name,
         rank=factors.rank,
         panels=tile.panels,
         depth=tile.depth,
-        element=factors.dense.x._replace(dtype=factors.precision).element,
-        sums_dense=partials.dense_sums is not None,
+        **factors.summing,
     )
     slot_bytes = tile.loaded_panels * tile.depth * 2 * _PANEL_CHANNELS
     count = min(_MOST_SLOTS, (builder.card.shared_bytes - SWIZZLE_BYTES) // slot_bytes)

@@ -174,6 +174,7 @@ def _launch(factors: Factors, striping: Striping, builder: Builder) -> Partials:
         row_stride=window.down.stride,
         column_stride=window.across.stride,
         columns=window.columns,
+        **factors.summing,
     )
     threads = parts * _part_threads(factors, striping)
     builder.widen_index(max(striping.strips + parts, threads + kernel.threads))
@@ -182,6 +183,8 @@ def _launch(factors: Factors, striping: Striping, builder: Builder) -> Partials:
         builder.widen_index(2 * (axis.input_size + axis.padding) + 64 * axis.stride * axis.dilation)
     shape = parts, factors.groups, 1, prod(factors.taps), 1
     sums = builder.dense(shape, "float32", (0, 3, 1, 2, 4))
+    rows = parts * (prod(striping.windows) if factors.sums_shifted else 1)
+    partials = Partials(sums).with_totals(builder, factors, rows)
     arguments = {
         "dense": dense.arguments(),
         "shifted": shifted.arguments(),
@@ -197,6 +200,7 @@ def _launch(factors: Factors, striping: Striping, builder: Builder) -> Partials:
         "rows": striping.rows,
         "strip_rows": striping.strip_rows,
         "strips": striping.strips,
+        "totals": partials.totals and partials.totals.address,
     }
     builder.launch(kernel, ceil_div(threads, kernel.threads), arguments)
-    return Partials(sums)
+    return partials

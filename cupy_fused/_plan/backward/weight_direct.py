@@ -33,11 +33,15 @@ def _launch(factors: Factors, builder: Builder) -> Partials:
     part_length = round_up(max(ceil_div(factors.positions, wanted), 32 * lanes), lanes)
     parts = ceil_div(factors.positions, part_length)
     partials = Partials.of(builder, factors, parts, multiple=1)
+    partials = partials.with_totals(
+        builder, factors, parts * (tap_blocks if factors.sums_shifted else 1)
+    )
     kernel = WeightDirect(
         **dense.configuration("dense", 1),
         **shifted.configuration("shifted", 1),
         lanes=lanes,
         taps=ceil_div(taps, tap_blocks),
+        **factors.summing,
     )
     arguments = {
         "dense": dense.arguments(),
@@ -53,6 +57,8 @@ def _launch(factors: Factors, builder: Builder) -> Partials:
         "parts": parts,
         "part_length": part_length,
         "batch_positions": factors.positions,
+        "totals": partials.totals and partials.totals.address,
+        "shifted_channels": factors.groups * shifted.channels,
     }
     builder.launch(kernel, ceil_div(parts * part_threads, kernel.threads), arguments)
     return partials

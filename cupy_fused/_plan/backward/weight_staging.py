@@ -26,6 +26,8 @@ from .weight_boxes import (
     WeightTiling,
     boxing,
     stacked_layouts,
+    summing_blocks,
+    totals_bytes,
     whole_batch,
     windows_of,
     with_boxes,
@@ -235,8 +237,7 @@ def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partial
     dense, shifted, layout, box = factors.dense, factors.shifted, tiling.layout, tiling.box
     crew = layout.crew
     partials, warps = Partials.of(builder, factors, tiling.parts), 4 * crew.producers
-    if factors.sums_dense:
-        partials = partials.with_dense_sums(builder, warps * prod(tiling.tiles[2:]))
+    partials = partials.with_totals(builder, factors, warps * summing_blocks(factors, tiling))
     kernel = WeightStaged(
         threads=128 * (crew.consumers + crew.producers),
         **dense.configuration("dense", dense.longest_run),
@@ -249,7 +250,7 @@ def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partial
         at_once=layout.at_once,
         dense_load=layout.dense_load.shape(factors, dense, layout.dense_chunks),
         shifted_load=layout.shifted_load.shape(factors, shifted, layout.shifted_chunks),
-        sums_dense=factors.sums_dense,
+        **factors.summing,
     )
     shifted_start, places, slot_bytes = _places(layout, box)
     count = min(_MOST_SLOTS, _room(builder.card) // slot_bytes)
@@ -264,6 +265,6 @@ def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partial
         "slots": slots(SWIZZLE_BYTES, slot_bytes, count),
         "places": places,
     }
-    shared_bytes = zeros + 16 + factors.sums_dense * warps * 4 * layout.width
+    shared_bytes = zeros + 16 + warps * totals_bytes(factors, layout)
     builder.launch(kernel, prod(tiling.tiles) * tiling.parts, arguments, shared_bytes)
     return partials

@@ -25,6 +25,8 @@ from .weight_boxes import (
     WeightTiling,
     boxing,
     stacked_layouts,
+    summing_blocks,
+    totals_bytes,
     whole_batch,
     windows_of,
     with_boxes,
@@ -91,7 +93,12 @@ def shared_bytes(factors: Factors, layout: Layout, box: Box) -> int:
         + layout.shifted_chunks * box.pitch(box.staged + 1)
         + 1
     )
-    return 4 * box.positions + 16 * OPERANDS[factors.precision].limbs * chunks
+    totals = _rows_of_totals(factors, box) * totals_bytes(factors, layout)
+    return 4 * box.positions + 16 * OPERANDS[factors.precision].limbs * chunks + totals
+
+
+def _rows_of_totals(factors: Factors, box: Box) -> int:
+    return ceil_div(box.positions if factors.sums_dense else box.staged, 32)
 
 
 def _dense_pitch(box: Box) -> int:
@@ -209,6 +216,8 @@ def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partial
     operands = OPERANDS[factors.precision]
     word = samples_in_word(factors)
     partials = Partials.of(builder, factors, tiling.parts * layout.turns)
+    rows = _rows_of_totals(factors, box) * summing_blocks(factors, tiling)
+    partials = partials.with_totals(builder, factors, rows)
     kernel = WeightTiled(
         threads=32 * layout.warps,
         resident_blocks=layout.resident_blocks,
@@ -219,6 +228,7 @@ def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partial
         line_units=layout.line_units,
         dense_batch=layout.dense_batch,
         shifted_batch=layout.shifted_batch,
+        **factors.summing,
     )
     dense_limb = 16 * layout.dense_chunks * _dense_pitch(box)
     shifted_start = 4 * box.positions + operands.limbs * dense_limb
@@ -236,6 +246,7 @@ def _launch(factors: Factors, tiling: WeightTiling, builder: Builder) -> Partial
         "row_warps": divisor(layout.row_warps),
         "turns": layout.turns,
         "boxes_per_flush": max(1, flushed_terms // (box.positions * word)),
+        "totals": shifted_start + operands.limbs * shifted_limb,
     }
     blocks = prod(tiling.tiles) * tiling.parts
     builder.launch(kernel, blocks, arguments, shared_bytes(factors, layout, box))

@@ -1,7 +1,5 @@
 """A weight's gradient: the quickest of the kernels that can take it, and the merge of its parts."""
 
-from dataclasses import replace
-
 from ..._problem.layout import axis_order, is_channels_last
 from ..._problem.operations import Convolution
 from ..builder import Builder
@@ -36,10 +34,11 @@ def weight_gradient(
         two_pass.apply(builder, x, pre, applied)
         x, pre = applied, []
     factors = Factors.of(op, x, pre, gradient, target.shape[2:])
-    factors = replace(factors, sums_dense=sums and not op.transposed)
+    if sums:
+        factors = factors.for_bias(op.transposed)
     partials = choose(ways(factors, builder.card)).launch(builder)
     partials.merge(builder, target)
-    return partials.dense_sums
+    return partials.totals
 
 
 def ways(factors: Factors, card: Card) -> list[Way]:
