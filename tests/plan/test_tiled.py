@@ -178,3 +178,9 @@ def test_any_tiling_gives_the_same_result(tiled_path, choose, seed):
         precision=precision,
         out=None,
     )
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_rows_shorter_than_their_padding(tiled_path, columns):
+    """With three channels a row's last tap shares its product with the next row's first."""
+    check(*layer(tiled_path, (3, 3, 9, columns), 24, (7, 7)), padding=3, precision="tf32")

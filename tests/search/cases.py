@@ -466,3 +466,10 @@ SORTS.append(
         one_of(4, 6),
     )
 )
+# Gradients of strided layers, whose kernels also take the sums.
+_DEPTHWISE = {way: convolutions("sliding", way, True) for way in (False, True)}
+SORTS += [
+    st.builds(_copied, convolutions("wgmma", True, True), one_of(24, 64), st.just("channels_last")),
+    st.builds(_rolled, _DEPTHWISE[True], st.just((1, 1))),
+    (_DEPTHWISE[False] | st.builds(_rolled, _DEPTHWISE[False], st.just((1, 1)))).map(_after_a_norm),
+]

@@ -29,6 +29,7 @@ def _conv(core, mode, shape, out_channels, taps, stride=1, transposed=False, **f
 _LAST = {"x_view": "channels_last", "result_view": "channels_last"}
 _ALL_LAST = _LAST | {"other_view": "channels_last"}
 _HELD = {"post": ("gelu", "group_norm"), "holds_norm": True}
+_SUMS = {"pre": ("batch_norm",), "gradients": "all"}
 
 TOUR = {
     "wgmma, resident weights": _conv("wgmma", "tf32", (2, 16, 50, 62), 40, (3, 3), post=("relu",)),
@@ -41,6 +42,22 @@ TOUR = {
     "wgmma, phases": _conv("wgmma", "tf32", (2, 20, 5, 40), 10, (8, 4), 4, transposed=True),
     "wgmma, sums of gradients": _conv(
         "wgmma", "tf32", (2, 22, 150), 24, (3,), pre=("batch_norm",), gradients="all"
+    ),
+    "wgmma, unlike phases in buffers": _conv(
+        "wgmma", "bfloat16", (3, 24, 13, 18), 32, (3, 3), 2, **_SUMS, **_ALL_LAST
+    ),
+    "wgmma, sums of bundles": _conv("wgmma", "tf32", (2, 12, 9, 70), 16, (3, 3), 2, **_SUMS),
+    "wgmma, a held norm's table": _conv(
+        "wgmma", "tf32", (4, 8, 19, 21), 24, (3, 3), gradients="all", **_HELD
+    ),
+    "rolling, unlike phases": _conv(
+        "sliding", "float16", (2, 24, 13, 18), 24, (5, 5), 2, groups=24, **_SUMS, **_ALL_LAST
+    ),
+    "sliding, unlike phases": _conv(
+        "sliding", "float32", (2, 6, 13, 38), 6, (3, 3), 2, groups=6, **_SUMS
+    ),
+    "gathered sums": _conv(
+        "mma", "tf32", (2, 8, 9, 37), 8, (3, 3), padding_mode="reflect", **_SUMS
     ),
     "wgmma, pool": _conv(
         "wgmma", "tf32", (2, 8, 9, 70), 22, (3, 3), post=("max_pool halves",), shrinks=True

@@ -100,8 +100,11 @@ def cutting_of(one: Pass, rows: Windowing, columns: Windowing, count: int, spans
 
 
 def _shared_zeros(one: Pass, axis: Axis, windowing: Windowing) -> int:
-    """Zeros after one row or plane that the zeros before the next can stand in for."""
+    """Zeros after one row or plane that the zeros before the next can stand in for.
+
+    No more than it has outputs, or a later tap would lie before the one that it is paired with.
+    """
     if one.op.padding_mode != "zeros" or axis.stride > 1 or windowing.windows > 1:
         return 0
     after = axis.output_size + windowing.reach - axis.padding - axis.input_size
-    return max(0, min(axis.least_padding, after, windowing.reach))
+    return max(0, min(axis.least_padding, after, windowing.reach, axis.output_size))
