@@ -210,8 +210,13 @@ DEVICE void store_box(const Stores& move, const Geometry& geometry, const Sink<C
         Output::store_if(site.wanted, sink.out, Output::address(sink.out, site), run);
       }
 #pragma unroll
+      for (Real& value : run) {
+        value = Output::as_stored(value);
+      }
+      sink.aside.apply(site, run);
+#pragma unroll
       for (int i = 0; i < Stores::kRun; ++i) {
-        stored[i / kColumns][p * kColumns + i % kColumns] = Output::as_stored(run[i]);
+        stored[i / kColumns][p * kColumns + i % kColumns] = run[i];
         valid[p * kColumns + i % kColumns] = site.wanted;
       }
     }

@@ -34,6 +34,7 @@ template <class Config>
 struct Sink {
   View out;
   typename Config::Post post;
+  typename Config::Aside aside;  // From what is stored to what is measured.
   Partials partials;
 };
 
@@ -145,8 +146,15 @@ class PatchStore {
                            Output::address(sink.out, site(channel + c, p)), run);
         }
 #pragma unroll
+        for (Real& value : run) {
+          value = kStores ? Output::as_stored(value) : value;
+        }
+        if constexpr (Config::kMeasures) {
+          sink.aside.apply(site(exists(c) ? channel + c : channel_end - kRun, p), run);
+        }
+#pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          patch[c + i][p] = kStores ? Output::as_stored(run[i]) : run[i];
+          patch[c + i][p] = run[i];
         }
       }
     }

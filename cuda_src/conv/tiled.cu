@@ -89,8 +89,8 @@ DEVICE void finish_tile(const Args<Config>& args, const Tile& tile, const WarpSh
   if constexpr (!Config::kFetchesAhead) {
     early.fetch(args, tile, share);
   }
-  early.apply(args, sums);
-  if constexpr (Config::kMeasuresSums) {
+  early.template apply<float>(sums);
+  if constexpr (Config::kMeasuresSums && Config::Aside::kEmpty) {
     measure_sums(args, tile, share, sums);
   }
   if constexpr (kScopeOf<Config> == kAllPositions) {
@@ -100,6 +100,12 @@ DEVICE void finish_tile(const Args<Config>& args, const Tile& tile, const WarpSh
     normalize_sums(args, tile, share, sums);
   }
   epilogue.store(tile, share, sums);
+  if constexpr (Config::kMeasuresSums && !Config::Aside::kEmpty) {
+    StepsOnSums aside(args.sink.aside);
+    aside.fetch(args, tile, share);
+    aside.template apply<typename Config::Output::Element>(sums);
+    measure_sums(args, tile, share, sums);
+  }
 }
 
 template <class Config>
@@ -110,7 +116,7 @@ DEVICE void compute_tiles(const Args<Config>& args, int warpgroup) {
   typename Config::Epilogue epilogue(args, warpgroup);
   const int first = first_tile(args) + seat.crew * ptx::block_count();
   for (int index = first; index < args.tiling.count; index += Config::kCrews * ptx::block_count()) {
-    EarlySteps<Config> early;
+    EarlySteps<Config> early(args.early);
     if constexpr (Config::kFetchesAhead) {
       const Tile tile = tile_at(args, index);
       early.fetch(args, tile, share_of(args, tile, seat));

@@ -112,6 +112,7 @@ def _gather(
         "sink": {
             "out": out.arguments(),
             "post": chain_arguments(post),
+            "aside": chain_arguments(()),
             "partials": partials_arguments(sums and sums.address, 2 * channels, 0, parts),
         },
         "depth": depth,

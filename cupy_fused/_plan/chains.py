@@ -1,7 +1,7 @@
 """Steps that are fused into a kernel: pointwise graphs whose arrays are views."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -20,6 +20,8 @@ class Step:
     nodes: Nodes
     results: tuple[Any, ...]
     """Only a step whose results are summed has more than one."""
+    aside: bool = False
+    """At the end of a convolution's `post`: it leads to what is measured, after the store."""
 
     @classmethod
     def of(cls, op: Operation, *operands: Any) -> "Step":
@@ -61,7 +63,8 @@ class Step:
         def each(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
             return tuple(names.get(one, one) for one in inputs)
 
-        return Step(tuple(Node(op, each(inputs)) for op, inputs in self.nodes), each(self.results))
+        nodes = tuple(Node(op, each(inputs)) for op, inputs in self.nodes)
+        return replace(self, nodes=nodes, results=each(self.results))
 
     @property
     def _operations(self) -> list[Any]:

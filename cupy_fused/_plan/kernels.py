@@ -144,12 +144,14 @@ class Gather(Kernel):
     input: str = FLOATS
     output: str = FLOATS
     post: Code = NO_STEPS
+    aside: Code = NO_STEPS
     padding: Enumerator = Enumerator("reflect")
     across_channels: bool = False
     lanes: int = 1
     rounds: int = 1
     output_run: int = 1
     whole_patches: bool = True
+    measures: bool = False
     sums: bool = False
 
 

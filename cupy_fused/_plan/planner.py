@@ -7,6 +7,7 @@ like the others.
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import takewhile
 from math import prod
 from typing import Any
@@ -129,8 +130,29 @@ class _Planner:
         layer = Layer(op, self.value, weight, self.pending, post, dtype, last)
         if isinstance(norm := self.next_operation(), ChannelNorm):
             self.convolve_and_measure(layer, norm, NormInputs(*self.sections[0][0].inputs))
+        elif count := self.steps_before_norm(post):
+            self.convolve_and_keep(layer, count)
         else:
             self.convolve_and_shrink(layer)
+
+    def steps_before_norm(self, post: Chain) -> int:
+        """After a result that is kept: how many sections lead to a norm, if its kernel has room."""
+        between = list(takewhile(lambda section: section[0].op.pointwise, self.sections))
+        later = (section[0].op for section in [*self.sections][len(between) :])
+        fits = length_of(post) + sum(map(size_of, between)) <= MOST_FUSED_STEPS
+        is_kept = self.place in self.wanted
+        return len(between) * (is_kept and fits and isinstance(next(later, None), ChannelNorm))
+
+    def convolve_and_keep(self, layer: Layer, count: int) -> None:
+        """Its kernel stores the result, and goes on through so many steps to measure the norm."""
+        shape = layer.op.result_shape
+        self.value = self.destination(shape, CHANNELS_SECOND)
+        self.pending = [self.step(self.sections.popleft(), shape) for _ in range(count)]
+        ((norm, inputs),) = self.sections.popleft()
+        assert isinstance(norm, ChannelNorm)
+        post = [*layer.post, *(replace(step, aside=True) for step in self.pending)]
+        convolver = layer._replace(post=post).convolver(self.builder, self.value, norm, True)
+        self.finalize(norm, NormInputs(*inputs), convolver.launch())
 
     def convolve_and_measure(self, layer: Layer, norm: ChannelNorm, given: NormInputs) -> None:
         shape, is_kept = layer.op.result_shape, self.place in self.wanted

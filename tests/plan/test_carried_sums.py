@@ -8,12 +8,12 @@ from layers import affine, batch_norm, channels_last, layer
 from planning import kernels_of, only_sums
 
 import cupy_fused as cf
+from cupy_fused._plan.backward import keeping
 
 
 @pytest.fixture
-def has_summed(monkeypatch):
-    """Tells whether a kernel of that name has summed, and no pass was left that only sums. On a
-    card only the values are checked."""
+def planned(monkeypatch):
+    """The kernels that the emulator has been given."""
     kernels, plan = [], emulator.plan
 
     def noting(*arguments):
@@ -22,10 +22,17 @@ def has_summed(monkeypatch):
         return made
 
     monkeypatch.setattr(emulator, "plan", noting)
+    return kernels
+
+
+@pytest.fixture
+def has_summed(planned):
+    """Tells whether a kernel of that name has summed, and no pass was left that only sums. On a
+    card only the values are checked."""
 
     def has_summed(path, name="conv_tiled"):
-        carries = any(each.name == name and each.sums for each in kernels)
-        return path.place == "gpu" or (carries and not any(map(only_sums, kernels)))
+        carries = any(each.name == name and each.sums for each in planned)
+        return path.place == "gpu" or (carries and not any(map(only_sums, planned)))
 
     return has_summed
 
@@ -117,3 +124,25 @@ def test_a_norms_sums_before_two_residuals(kernel_path, has_summed):
     pre = [norm_of(kernel_path, "batch", 24), first, "tanh", second, "silu"]
     check_gradients(conv, x, weight, pre=pre, precision="float32")
     assert has_summed(kernel_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("between", ["activation", "term for each sample", "residual"])
+def test_a_kept_result_is_measured_after_its_steps(
+    kernel_conv_path, patch_planner, planned, between, dtype
+):
+    path, is_half = kernel_conv_path, dtype == torch.bfloat16
+    patch_planner(keeping, "_PASSES_BEFORE_STEPS", 0)
+    groups, lay_out = 16 if path.core == "sliding" else 1, channels_last if is_half else torch.clone
+    conv, x, weight, bias = layer(path, (3, 16, 9, 21), 16, (3, 3), groups, dtype=dtype)
+    step = {
+        "activation": "gelu",
+        "term for each sample": cf.Add(path.random(3, 16, 1, 1, dtype=dtype)),
+        "residual": cf.Add(lay_out(torch.randn_like(x))),
+    }[between]
+    post = [step, norm_of(path, "batch" if is_half else "group", 16)]
+    settings = {"padding": 1, "groups": groups, "precision": None if is_half else "float32"}
+    check_gradients(conv, lay_out(x), weight, bias, **settings, post=post, lay_out=lay_out)
+    if path.place == "emulated":
+        assert any(each.aside.nodes for each in planned if hasattr(each, "aside"))
+        assert all(each.name != "norm_statistics" for each in planned)

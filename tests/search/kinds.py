@@ -42,6 +42,7 @@ _TEXTS = [
     ("Tiled", "shrink", "positions windows some softmax layer rms rows=2"),
     ("Sliding", "shrink", "positions windows"),
     ("Rolling", "shrink", "positions windows"),
+    *((family, "aside", "Node") for family in ("Tiled", "Sliding", "Direct")),
     ("Tiled", "operands", "Split Tf32 kHalf kBfloat"),
     ("Tiled", "rank", "1 2 3"),
     ("Tiled", "width", "64 128 256"),

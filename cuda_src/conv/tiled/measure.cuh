@@ -43,27 +43,36 @@ DEVICE WarpShare share_of(const Args<Config>& args, const Tile& tile, const Seat
 }
 
 // Their operands are those of a thread's two channels.
-template <class Config>
-class EarlySteps {
+template <class Chain>
+class StepsOnSums {
  public:
+  DEVICE explicit StepsOnSums(const Chain& steps) : steps(steps) {}
+
+  template <class Config>
   DEVICE void fetch(const Args<Config>& args, const Tile& tile, const WarpShare& share) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Index channel = unbundled<Config>(args.geometry, share.existing_channel(half)).channel;
-      args.early.fetch({tile.panel, channel, 0}, of_half[half]);
+      steps.fetch({tile.panel, channel, 0}, of_half[half]);
     }
   }
 
-  DEVICE void apply(const Args<Config>& args, Sums<Config>& sums) const {
+  // They start from the sums as the type `Stored` holds them.
+  template <class Stored, int kCount>
+  DEVICE void apply(float (&sums)[kCount]) const {
 #pragma unroll
-    for (int i = 0; i < Config::kWidth / 2; ++i) {
-      sums[i] = args.early.results(sums[i], of_half[i / 2 % 2], 0).value[0];
+    for (int i = 0; i < kCount; ++i) {
+      sums[i] = steps.results(rounded<Stored>(sums[i]), of_half[i / 2 % 2], 0).value[0];
     }
   }
 
  private:
-  typename Config::Early::template Fetched<1> of_half[2];
+  const Chain& steps;
+  typename Chain::template Fetched<1> of_half[2];
 };
+
+template <class Config>
+using EarlySteps = StepsOnSums<typename Config::Early>;
 
 // Which of a thread's sums are not junk, at kPositions from the warp's `first`.
 template <class Config, int kPositions = Config::kWidth>
@@ -148,7 +157,7 @@ class ThreadMoments {
   // A second pass reads the values as they were stored. Rounding the sums in place would make the
   // assembler wait for each product.
   static DEVICE float measured(float sum) {
-    return Config::kNormalizes ? sum : Config::Output::as_stored(sum);
+    return Config::kNormalizes || !Config::Aside::kEmpty ? sum : Config::Output::as_stored(sum);
   }
 
   // For squares that overflow. It loops over a copy in local memory, since a second unrolled pass

@@ -38,6 +38,7 @@ class Convolving(Filtering):
     output: str = FLOATS
     pre: Code = NO_STEPS
     post: Code = NO_STEPS
+    aside: Code = NO_STEPS
     padding: Enumerator = _ZEROS
     output_run: int = 1
     whole_patches: bool = True

@@ -130,6 +130,14 @@ class Pass:
         return has_sums(self.post)
 
     @property
+    def before_store(self) -> Chain:
+        return [step for step in self.post if not step.aside]
+
+    @property
+    def aside(self) -> Chain:
+        return [step for step in self.post if step.aside]
+
+    @property
     def stored(self) -> float:
         return self.shrinking.stored(self.bundle)
 
@@ -201,7 +209,8 @@ class Pass:
         return {
             "input": self.x.element,
             "output": self.target.tensor(axis, output_run),
-            "post": chain_code(self.post, axis, output_run),
+            "post": chain_code(self.before_store, axis, output_run),
+            "aside": chain_code(self.aside, axis, output_run),
             "rank": len(self.x.shape) - 2,
             "padding": Enumerator(self.op.padding_mode),
             "output_run": output_run,
@@ -291,7 +300,8 @@ class Pass:
     def sink(self, partials: Arguments) -> Arguments:
         return {
             "out": self.target.arguments(),
-            "post": chain_arguments(self.post),
+            "post": chain_arguments(self.before_store),
+            "aside": chain_arguments(self.aside),
             "partials": partials,
         }
 

@@ -58,14 +58,17 @@ def launch(
     partials: Arguments,
     norm: HeldNorm | None = None,
 ) -> None:
-    early = list(takewhile(partial(_runs_on_sums, tiling), one.post))
+    early = list(takewhile(partial(_runs_on_sums, tiling), one.before_store))
     late = one.post[len(early) :]
     # Moments are cheaper to take from the sums, but only a patch knows the steps that come late.
-    measures_sums = one.measures and not late
+    on_sums = all(_runs_on_sums(tiling, step) for step in late)
+    measures_sums = one.measures and on_sums
     if one.shrunk and one.shrinking.scope == ALL_CHANNELS:
         late = one.shrunk.after
-    one = replace(one, post=norm.after if norm else late, measures=one.measures and bool(late))
+    one = replace(one, post=norm.after if norm else late, measures=one.measures and not on_sums)
     kernel = replace(_kernel(one, tiling), early=chain_code(early), measures_sums=measures_sums)
+    if measures_sums:
+        kernel = replace(kernel, aside=chain_code(one.aside))
     weight, bias = (norm.weight, norm.bias) if norm else (None, None)
     # Where a tile takes little time, setting up is much of it.
     quick = isinstance(tiling.staging, Copying) or tiling.seating.splits > 1
@@ -251,7 +254,7 @@ def _kernel(one: Pass, tiling: Tiling) -> kernels.Tiled:
         return kernel
     epilogue = kernels.BufferedEpilogue(
         operands=len(tile_maps.whole_operands(one)),
-        has_long_steps=instructions_of(one.post) > _MOST_UNROLLED_INSTRUCTIONS,
+        has_long_steps=instructions_of(one.before_store) > _MOST_UNROLLED_INSTRUCTIONS,
     )
     return replace(kernel, epilogue=epilogue, post=_buffered_code(one))
 
@@ -281,12 +284,13 @@ def _loader(one: Pass, staging: Staging | Copying) -> kernels.Stager | kernels.C
 
 
 def _buffered_code(one: Pass) -> Code:
-    code, whole = chain_code(one.post), tile_maps.whole_operands(one)
+    steps = tuple(one.before_store)
+    code, whole = chain_code(steps), tile_maps.whole_operands(one)
     loads = (
         load._replace(tensor=f"Buffered<{view.element}, {whole.index(view)}>")
         if view in whole
         else load
-        for load, view in zip(code.loads, in_primitives(tuple(one.post)).operands, strict=True)
+        for load, view in zip(code.loads, in_primitives(steps).operands, strict=True)
     )
     return replace(code, loads=tuple(loads))
 
