@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/lane_group.cuh"
+#include "conv/phases.cuh"
 #include "steps/steps.cuh"
 
 // Moments go to row first_part + panel * panel_parts + part of a [row][channel] array. So do
@@ -96,7 +97,7 @@ struct Places {
 template <class Config, class Lanes, int kChannels, int kPositions, class... Count>
 DEVICE Moments moments_of_patch(const Real (&patch)[kChannels][kPositions],
                                 const Places<kPositions>& places, Count... count) {
-  if constexpr (Config::kPhased) {
+  if constexpr (kHasPhases<Config>) {
     return Lanes::moments_of_any(patch, places.valid);
   } else {
     return Lanes::moments(patch, places.valid, count...);

@@ -1,10 +1,17 @@
-// A launch with kPhased computes many phases of a transposed convolution.
+// One launch computes many phases of a transposed convolution.
 //
 // Its geometry has the most taps, padding and outputs of any phase. Along each axis a phase may
 // have one tap less, a little less padding, and one output less.
 #pragma once
 
 #include "conv/geometry.cuh"
+
+// Config::kPhased has one of these bits for each axis with several phases, and Config::kUneven for
+// each where those differ in their taps.
+enum AxisBit { kAlongDepth = 1, kAlongHeight = 2, kAlongWidth = 4 };
+
+template <class Config>
+constexpr bool kHasPhases = Config::kPhased != 0;
 
 struct Phase {
   int number;
@@ -18,8 +25,9 @@ struct Phase {
   // Of an output of the geometry.
   template <class Config>
   DEVICE bool has(Point output) const {
-    return !Config::kPhased ||
-           (output.z < outputs.z && output.y < outputs.y && output.x < outputs.x);
+    return (!(Config::kPhased & kAlongDepth) || output.z < outputs.z) &&
+           (!(Config::kPhased & kAlongHeight) || output.y < outputs.y) &&
+           (!(Config::kPhased & kAlongWidth) || output.x < outputs.x);
   }
 };
 
@@ -44,15 +52,15 @@ struct Phases {
 
   template <class Config>
   DEVICE Phase at(const Geometry& geometry, int number) const {
-    Phase phase = {Config::kPhased ? number : 0};
+    Phase phase = {kHasPhases<Config> ? number : 0};
     const auto follow = [&](const PhaseAxis& own, const Axis& axis, Index Point::* along,
-                            bool exists) {
+                            AxisBit bit) {
       phase.taps.*along = axis.taps;
       phase.outputs.*along = axis.output_size;
-      if (Config::kPhased && exists) {
+      if (Config::kPhased & bit) {
         const auto [slower, index] = own.count.split(number);
         const auto [rounds, place] = own.stride.split(own.first_place + index * own.place_step);
-        const Index lacks_tap = index >= own.long_phases;
+        const Index lacks_tap = Config::kUneven & bit && index >= own.long_phases;
         number = slower;
         phase.taps.*along -= lacks_tap;
         phase.skip.*along = own.first_skip - rounds + lacks_tap * axis.dilation;
@@ -62,9 +70,9 @@ struct Phases {
         phase.first_output += place * own.place_stride;
       }
     };
-    follow(axes[2], geometry.width, &Point::x, true);
-    follow(axes[1], geometry.height, &Point::y, Config::kRank >= 2);
-    follow(axes[0], geometry.depth, &Point::z, Config::kRank >= 3);
+    follow(axes[2], geometry.width, &Point::x, kAlongWidth);
+    follow(axes[1], geometry.height, &Point::y, kAlongHeight);
+    follow(axes[0], geometry.depth, &Point::z, kAlongDepth);
     return phase;
   }
 
@@ -72,7 +80,7 @@ struct Phases {
   // share their input in L2, and their stores meet there.
   template <class Config, class Count>
   DEVICE Phase take(const Geometry& geometry, Count& index) const {
-    const auto [outer, number] = Config::kPhased ? count.split(index) : Split<Count>{index, 0};
+    const auto [outer, number] = kHasPhases<Config> ? count.split(index) : Split<Count>{index, 0};
     index = outer;
     return at<Config>(geometry, number);
   }
@@ -80,14 +88,14 @@ struct Phases {
   // Each phase leaves its own moments or totals.
   template <class Config>
   DEVICE Index part(Index of_positions, const Phase& phase) const {
-    return Config::kPhased ? of_positions * Index(count.value) + phase.number : of_positions;
+    return kHasPhases<Config> ? of_positions * Index(count.value) + phase.number : of_positions;
   }
 };
 
 // For a filter whose size is compiled in: whether a phase with `taps` has that one of the `most`.
 template <class Config>
 DEVICE bool has_tap(int tap, int most, Index taps) {
-  return !Config::kPhased || tap == 0 || tap < most - 1 || tap < taps;
+  return !Config::kUneven || tap == 0 || tap < most - 1 || tap < taps;
 }
 
 DEVICE Point reach(const Geometry& geometry, Point output, Point tap, const Phase& phase) {
@@ -103,7 +111,7 @@ DEVICE Index output_inner(const Geometry& geometry, Point point, const Phase& ph
 // A tap that the phase lacks gives one that exists.
 template <class Config>
 DEVICE Index tap_offset(const Filter& filter, Point tap, const Phase& phase) {
-  if constexpr (Config::kPhased) {
+  if constexpr (Config::kUneven != 0) {
     tap = {lesser(tap.z, phase.taps.z - 1), lesser(tap.y, phase.taps.y - 1),
            lesser(tap.x, phase.taps.x - 1)};
   }

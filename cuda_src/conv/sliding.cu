@@ -125,7 +125,7 @@ DEVICE void sum_patch(const Args<Config>& args, int inputs, int weights, Point t
   for (int step = 0; step < int(args.steps.value); ++step) {
     const auto [rest, row] = args.row_steps.split(step);
     const auto [in, z] = args.depth_steps.split(rest);
-    if (Config::kPhased && (z >= taps.z || row >= taps.y)) {
+    if (Config::kUneven && (z >= taps.z || row >= taps.y)) {
       continue;
     }
     const int offset = in * box.channel_pitch +

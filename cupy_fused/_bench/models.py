@@ -12,13 +12,16 @@ class Model(NamedTuple):
     package: str
     make: Callable[[Any], nn.Module]
     """Takes the package."""
+    damped: str = ""
+    """The name of the norms that end its residual branches. With a tenth of their weights, a deep
+    untrained network no longer amplifies rounding, and its gradients can be checked."""
 
     def build(self) -> nn.Module:
         """For inference. Norms start as the identity, which would hide a missing weight."""
         model = self.make(import_module(self.package)).eval()
-        for module in model.modules():
+        for name, module in model.named_modules():
             if "Norm" in type(module).__name__:
-                _randomize(module)
+                _randomize(module, 0.1 if name.rpartition(".")[2] == self.damped else 1)
         return model
 
 
@@ -43,9 +46,9 @@ def transformers(name: str, part: str = "", **settings: Any) -> Model:
 
 
 @torch.no_grad()
-def _randomize(norm: nn.Module) -> None:
+def _randomize(norm: nn.Module, gain: float) -> None:
     for name, each in (*norm.named_parameters(recurse=False), *norm.named_buffers(recurse=False)):
         if name in ("weight", "running_var"):
-            each.uniform_(0.5, 1.5)
+            each.uniform_(0.5, 1.5).mul_(gain if name == "weight" else 1)
         elif each.is_floating_point():
             each.normal_(0, 0.1)

@@ -56,7 +56,9 @@ NETWORKS = {
     "dac_decoder": Network(models.transformers("DacModel", "decoder"), (4, 1024, 400)),
     "conv_tasnet": Network(models.audio("ConvTasNet"), (8, 1, 32000)),
     "r3d_18": Network(models.vision("r3d_18"), (16, 3, 16, 112, 112)),
-    "resnet50_train_amp": Network(models.vision("resnet50"), (128, *_IMAGES), *_MIXED),
+    "resnet50_train_amp": Network(
+        models.vision("resnet50")._replace(damped="bn3"), (128, *_IMAGES), *_MIXED
+    ),
     "mobilenet_v3_train_amp": Network(
         models.vision("mobilenet_v3_large", dropout=0.0), (128, *_IMAGES), *_MIXED
     ),

@@ -225,6 +225,20 @@ def _in_phases(layer, stride):
     return replace(layer, taps=taps, stride=(stride,) * layer.rank, output_padding=extra, **few)
 
 
+def _wide_halves(layer):
+    """A transposed layer whose taps reach all its results."""
+    plain = {"dilation": (1,) * layer.rank, "output_padding": (0,) * layer.rank, "post": ()}
+    types = {"mode": "bfloat16", "parameter_type": None, "affine": (True, True), "gradients": "all"}
+    wide = replace(layer, groups=1, out_channels=128, taps=(2,) * layer.rank, **plain, **types)
+    return _copied(replace(wide, stride=(2,) * layer.rank), 128, "channels_last")
+
+
+def _cheap_before_a_norm(layer):
+    """Its result is not kept, and so may stay on chip."""
+    few = {"channels": min(layer.channels, 2 * layer.groups), "taps": (2,) * layer.rank}
+    return replace(layer, post=("group_norm", "silu"), holds_norm=True, gradients="all", **few)
+
+
 def _after_a_norm(layer):
     return replace(layer, pre=("batch_norm", *layer.pre[:1]), gradients="all", padding_mode="zeros")
 
@@ -469,7 +483,8 @@ SORTS.append(
 # Gradients of strided layers, whose kernels also take the sums.
 _DEPTHWISE = {way: convolutions("sliding", way, True) for way in (False, True)}
 SORTS += [
-    st.builds(_copied, convolutions("wgmma", True, True), one_of(24, 64), st.just("channels_last")),
+    convolutions("wgmma", True, True).map(_wide_halves),
     st.builds(_rolled, _DEPTHWISE[True], st.just((1, 1))),
+    convolutions("wgmma", False, True).map(_cheap_before_a_norm),
     (_DEPTHWISE[False] | st.builds(_rolled, _DEPTHWISE[False], st.just((1, 1)))).map(_after_a_norm),
 ]

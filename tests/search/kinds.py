@@ -10,9 +10,9 @@ FAMILIES = [each for each in _plan.FAMILIES if not each.file.startswith(("filter
 # A switch is two kinds, on and off. Any other field is followed by the texts that it may contain.
 _SWITCHES = {
     "Tiled": "measures measures_sums normalizes leaves_table spans_samples resident_weights "
-    "flushes splits pack_rounds unbroken_output phases_outermost staggers phased sums",
-    "Sliding": "measures flushes skew phased sums",
-    "Rolling": "measures phased sums",
+    "flushes splits pack_rounds unbroken_output phases_outermost staggers phased uneven sums",
+    "Sliding": "measures flushes skew phased uneven sums",
+    "Rolling": "measures phased uneven sums",
     "Direct": "measures phased sums",
     "Rows": "centred many_channels across_blocks across_warps remembered_runs early_runs",
     "Statistics": "pooled across_channels",

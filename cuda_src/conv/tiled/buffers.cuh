@@ -55,7 +55,7 @@ class BufferedEpilogue {
 
  public:
   static DEVICE void set_up(const Args<Config>& args) {
-    if (!Config::kPhased && ptx::thread_index() == 32) {
+    if (!kHasPhases<Config> && ptx::thread_index() == 32) {
       ptx::prefetch_map(args.maps.result);
     }
     if (kHasOperand && ptx::thread_index() < 2 * kMostBuffers) {
@@ -222,7 +222,7 @@ class BufferedEpilogue {
   DEVICE void send(const Tile& tile, const WarpShare& share, int pass, int buffer) const {
     const int positions = lesser(kPositions, width_of(args) - pass * kPositions);
     const Outputs<Config> outputs(args, tile, share.first_position + pass * kPositions, positions);
-    if (Config::kPhased || outputs.size() < kPositions) {
+    if (kHasPhases<Config> || outputs.size() < kPositions) {
       store_by_threads(outputs, share, buffer);
     } else if (is_storer()) {
       Pixel pixel = first_pixel(tile, share, pass);
@@ -276,11 +276,11 @@ class BufferedEpilogue {
     requested = after(requested);
   }
 
-  // With kPhased a map holds all phases, and the engine takes it in strides.
+  // A map holds all phases of a launch, and the engine takes it in strides.
   DEVICE Pixel first_pixel(const Tile& tile, const WarpShare& share, int pass) const {
     const Coordinates at = coordinates_of(args, tile, share.first_position + pass * kPositions);
     const auto spread = [&](Index output, int axis) {
-      return Config::kPhased ? output * Index(args.phases.axes[axis].stride.value) : output;
+      return kHasPhases<Config> ? output * Index(args.phases.axes[axis].stride.value) : output;
     };
     const Point point = {spread(at.point.z, 0), spread(at.point.y, 1), spread(at.point.x, 2)};
     return pixel_at(args, at, point, first_channel_of(share));

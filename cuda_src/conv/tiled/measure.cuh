@@ -91,7 +91,7 @@ class OutputBits {
           coordinates_of(args, tile, share.first_position + start + ptx::lane_index());
       outputs[word] =
           ptx::lanes_where(start < width_of(args) && at.in_panel && at.point.x < columns &&
-                           at.point.y < sizes.y && (!Config::kPhased || at.point.z < sizes.z));
+                           at.point.y < sizes.y && tile.phase.has<Config>({at.point.z, 0, 0}));
       if constexpr (Config::kBundle > 1) {
         const Index column = tile.column + at.point.x;
         const int phase = share.channel(0) % Config::kBundle;

@@ -34,7 +34,7 @@ DEVICE void pack_chunk(const Packing& packing, const Geometry& geometry, const P
   auto [group, tile] = packing.group_tiles.split(tile_index);
   const Phase of_tile = phases.take<Config>(geometry, group);
   const bool has_window =
-      !Config::kPhased || window_in_tile < windows.count_for<Config>(geometry, of_tile.taps);
+      !Config::kUneven || window_in_tile < windows.count_for<Config>(geometry, of_tile.taps);
   const Window window = windows.at<Config>(has_window ? window_in_tile : 0, geometry, of_tile.taps);
 
   const int tap = Steps::kPairsTaps ? half_step : step / Steps::kPerTap;

@@ -162,7 +162,7 @@ class PoolEpilogue : public PlainEpilogue<Config> {
       places.inner[p] = output_inner(args.geometry, point, tile.phase) + phases % kBundle;
       const Index in_row = column * kBundle + tap % Pool::kColumns - Pool::kPadding;
       places.valid[p] = wanted && point.y < tile.phase.outputs.y &&
-                        (!Config::kPhased || point.z < tile.phase.outputs.z) && in_row >= 0 &&
+                        tile.phase.has<Config>({point.z, 0, 0}) && in_row >= 0 &&
                         in_row < args.pooling.columns;
     }
     const Point window = {at.point.z, at.point.y / Pool::kRows, column / kPeriod};

@@ -38,7 +38,6 @@ struct Tiling {
 // block whose weights are resident keeps to its phase instead: there a lap has one tile of
 // positions.
 struct Laps {
-  Divisor size;  // In all phases.
   Divisor tiles;
   Divisor last_tiles;
   ARG int whole;  // So many come before that last one.
@@ -165,9 +164,10 @@ struct Tile {
 // Leaves in `index` the number of the tile within its phase.
 template <class Config>
 DEVICE Phase take_phase(const Args<Config>& args, int& index) {
-  if constexpr (Config::kPhased) {
+  if constexpr (kHasPhases<Config>) {
     const Laps& laps = args.laps;
-    const auto [lap, in_lap] = laps.size.split(index);
+    const int lap = args.phases.count.split(laps.tiles.split(index).quotient).quotient;
+    const int in_lap = index - lap * int(laps.tiles.value) * int(args.phases.count.value);
     const auto [number, tile] = (lap < laps.whole ? laps.tiles : laps.last_tiles).split(in_lap);
     index = lap * int(laps.tiles.value) + tile;
     return args.phases.template at<Config>(args.geometry, number);
@@ -188,7 +188,7 @@ DEVICE Tile tile_at(const Args<Config>& args, int index) {
   const auto [stretch, strip] = tiling.strips.split(place);
   const auto [panel, tile_in_panel] = tiling.panel_tiles.split(stretch);
   const int in_strips = tile_in_panel * int(tiling.strips.value) + strip;
-  return {Config::kPhased ? filter * int(tiling.group_tiles.value) + tile_in_group : in_phase,
+  return {kHasPhases<Config> ? filter * int(tiling.group_tiles.value) + tile_in_group : in_phase,
           group,
           Index(tile_in_group) * (Config::kChannelBlocks * kBlockChannels),
           Index(strip) * Index(tiling.strip_width.value),

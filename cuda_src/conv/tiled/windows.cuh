@@ -22,7 +22,7 @@ struct WindowAxis {
 
   template <class Config>
   DEVICE Divisor count_for(Index taps, const Axis& axis) const {
-    return Config::kPhased && taps < axis.taps ? short_count : count;
+    return Config::kUneven && taps < axis.taps ? short_count : count;
   }
 
   DEVICE int first_tap(int window) const {
@@ -62,7 +62,6 @@ template <class... Sizes>
 struct SizeList {};
 
 struct Windows {
-  WindowAxis depth;  // Each of its taps is a window.
   WindowAxis height;
   WindowAxis width;
   ARG int count;             // At most.
@@ -79,7 +78,7 @@ struct Windows {
   template <class Config>
   DEVICE int count_for(const Geometry& geometry, Point taps) const {
     const int columns = width.count_for<Config>(taps.x, geometry.width).value;
-    return Config::kPhased ? in_column<Config>(geometry, taps) * columns : count;
+    return Config::kUneven ? in_column<Config>(geometry, taps) * columns : count;
   }
 
   // Columns change fastest, unless some phases lack the first; see bundles.cuh.
@@ -92,8 +91,11 @@ struct Windows {
     };
     const int fast_column = kHasShortPhases<Config> ? 0 : take(width, taps.x, geometry.width);
     const int y = height.first_tap(take(height, taps.y, geometry.height));
-    const int z = kHasShortPhases<Config> ? take(depth, taps.z, geometry.depth) : index;
-    const int x = width.first_tap(kHasShortPhases<Config> ? index : fast_column);
+    const int column = !kHasShortPhases<Config> ? fast_column
+                       : Config::kRank < 3      ? index
+                                                : index / int(taps.z);
+    const int z = kHasShortPhases<Config> ? index - column * int(taps.z) : index;
+    const int x = width.first_tap(column);
     return {{z, y, x}, height.taps_from(y, taps.y), width.taps_from(x, taps.x)};
   }
 

@@ -10,7 +10,8 @@ from ..._problem.operations import Convolution
 from ..arguments import Arguments, Struct
 from ..card import Card
 from ..chains import Chain, chain_arguments, chain_code
-from ..conv.passes import Axis, geometry_arguments, source_arguments
+from ..conv.axes import Axis
+from ..conv.passes import geometry_arguments, source_arguments
 from ..kernels import Enumerator
 from ..launch import divisor
 from ..views import CHANNEL, SAMPLE, View

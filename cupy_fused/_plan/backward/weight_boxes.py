@@ -11,7 +11,7 @@ import numpy as np
 from ..._problem.layout import Shape, dense_strides
 from ..arguments import Arguments
 from ..conv import tables
-from ..conv.passes import Axis
+from ..conv.axes import Axis
 from ..conv.tables import Column
 from ..launch import ceil_div, divisor, round_up
 from .factors import Factors, numbering

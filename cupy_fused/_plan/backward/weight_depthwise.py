@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..builder import Builder
 from ..card import Card
-from ..conv.passes import Axis
+from ..conv.axes import Axis
 from ..conv.rates import LAUNCH, instructions_of, overlapped
 from ..launch import ceil_div, divisor, round_up
 from ..views import CHANNEL

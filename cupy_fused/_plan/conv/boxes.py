@@ -8,7 +8,8 @@ import numpy as np
 from ..card import Card
 from ..launch import ceil_div, power_of_two_from, round_up
 from ..views import CHANNEL, INNER, View
-from .passes import Axis, Pass
+from .axes import Axis
+from .passes import Pass
 from .shrinking import NOTHING, POSITIONS, WINDOWS
 from .tables import Column, taken
 from .tile_shapes import reads_channels_last, writes_channels_last
@@ -150,8 +151,6 @@ def takes_shrinking(one: Pass) -> bool:
     if one.shrinking.scope != WINDOWS:
         return one.shrinking.scope in (NOTHING, POSITIONS)
     windows = one.shrinking.windows
-    if one.shrinking.row_unit > 1:
-        return False
     splits_windows = any(one.is_phased(i) and each.taps > 1 for i, each in enumerate(windows))
     return all(each.is_plain for each in windows) and not (splits_windows or one.is_phased(2))
 

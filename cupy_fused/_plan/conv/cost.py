@@ -163,7 +163,7 @@ def pre_pass_cycles(one: Pass, card: Card) -> Column:
 
 
 def row_end_cycles(one: Pass, card: Card) -> float:
-    """For the sectors that a pass's rows share with those of other passes, whichever the kernel."""
+    """For the sectors that a pass's rows share with those of other phases, whichever the kernel."""
     if not (one.shrinking.keeps and one.has_phased_rows and one.out.strides[INNER] == 1):
         return 0
     columns = one.op.result_shape[-1]

@@ -65,7 +65,7 @@ class Convolver:
         ) -> tuple[list[Pass], Iterable[Choice]]:
             common = x, weight, builder.fold_chain(pre, CHANNELS_SECOND), post, out, *roles
             each = axes_of_passes(op, x, weight, bundles)
-            passes = [Pass(op, for_shrinking(op, axes, shrinking), *common) for axes in each]
+            passes = [Pass(op, for_shrinking(axes, shrinking), *common) for axes in each]
             # Not yet chosen, since it takes time that is lost if `pre` gets a pass of its own.
             choices = (_choose(target, one, builder.rank) for one in passes)
             if all(one.bundle == 1 for one in passes):

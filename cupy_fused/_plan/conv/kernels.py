@@ -24,10 +24,11 @@ class WgmmaCore:
 
 @dataclass(frozen=True, kw_only=True)
 class Filtering(Kernel):
-    """What conv/phases.cuh needs."""
+    """What a kernel must know to find its taps; see conv/phases.cuh."""
 
     rank: int = 2
-    phased: bool = False
+    phased: int = 0
+    uneven: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from .cost import moving_cycles
 from .dispatch import Convolver
 from .menu import DOUBT, is_worth_a_pass
 from .passes import has_phased_rows
-from .rates import CACHED_BYTES, SECTOR_BYTES
+from .rates import CACHED_BYTES
 from .shrinking import (
     ALL_CHANNELS,
     MEASURING,
@@ -75,7 +75,7 @@ class Layer(NamedTuple):
         """None if no kernel could take over any of the step."""
         shape, ways = self.op.result_shape, []
         final = prod(step.shape(shape)) * ITEM_SIZES[self.dtype]
-        for shrinking in (self._in_sectors(step, each) for each in shrinkings_of(step, shape)):
+        for shrinking in shrinkings_of(step, shape):
             # The kernels count the positions of `pre` in the order of a pass's axes.
             if shrinking.swaps and any(any(each.strides[2:]) for each in operands_of(self.pre)):
                 continue
@@ -127,13 +127,6 @@ class Layer(NamedTuple):
         together = both.cycles + moving_cycles(builder.card, parts)
         apart = self.convolver(builder.trial(), result).cycles
         return both.shrinks and together < apart + moving_cycles(builder.card, self._bytes)
-
-    def _in_sectors(self, step: Operation, shrinking: Shrinking) -> Shrinking:
-        """What is left of a pool gets rows of whole sectors, if other passes store between them."""
-        is_left = isinstance(step, Pool) and not finishes(step, shrinking)
-        if not is_left or self.channels_last or not has_phased_rows(self.op):
-            return shrinking
-        return shrinking._replace(row_unit=SECTOR_BYTES // ITEM_SIZES[self.left_type(shrinking)])
 
     def _may_turn(self, step: Operation) -> bool:
         """Phased rows may share sectors, unlike channels. A softmax turns them back as it goes."""

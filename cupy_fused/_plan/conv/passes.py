@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._problem.layout import Shape, dense_strides
 from ..._problem.operations import Convolution
@@ -12,92 +12,9 @@ from ..chains import Chain, chain_arguments, chain_code, has_sums
 from ..kernels import Enumerator
 from ..launch import ceil_div, divisor
 from ..views import CHANNEL, CHANNELS_SECOND, SAMPLE, View
+from .axes import Axis
 from .kernels import Shrinker
 from .shrinking import WHOLE, WINDOWS, Shrinking, Shrunk, swapped
-
-
-class Phasing(NamedTuple):
-    """The phases or bundles of an axis that share a launch; see `PhaseAxis` of conv/phases.cuh."""
-
-    phases: int = 1
-    stride: int = 1
-    first_place: int = 0
-    place_step: int = 0
-    long_phases: int = 1
-    full_places: int = 1
-    first_skip: int = 0
-    most_skip: int = 0
-    tap_step: int = 0
-
-
-class Axis(NamedTuple):
-    """See `Axis` of conv/geometry.cuh."""
-
-    input_size: int = 1
-    output_size: int = 1
-    taps: int = 1
-    stride: int = 1
-    dilation: int = 1
-    padding: int = 0
-    input_stride: int = 0
-    output_step: int = 0
-    tap_stride: int = 0
-    first_tap_offset: int = 0
-    first_output_offset: int = 0
-    tap_counts: tuple[int, ...] = (1,)
-    """Those that occur in the phases of the axis, which share their kernels."""
-    bundle: int = 1
-    """So many phases are computed at once; see conv/tiled/bundles.cuh."""
-    short_phases: int = 0
-    """Those of them that lack the first tap."""
-    phasing: Phasing = Phasing()
-
-    @property
-    def least_padding(self) -> int:
-        return self.padding - self.phasing.most_skip
-
-    @property
-    def mean_taps(self) -> float:
-        return self.taps - 1 + self.phasing.long_phases / self.phasing.phases
-
-    @property
-    def place_stride(self) -> int:
-        """In the result's inner index, between neighbouring outputs of all its phases."""
-        return self.output_step // self.phasing.stride
-
-    @property
-    def places(self) -> int:
-        """From the first output of its phases to the end of the result."""
-        return (self.output_size - 1) * self.phasing.stride + self.phasing.full_places
-
-    def phase_arguments(self) -> Arguments:
-        phasing = self.phasing
-        return Struct(
-            "PhaseAxis",
-            count=divisor(phasing.phases),
-            stride=divisor(phasing.stride),
-            first_place=phasing.first_place,
-            place_step=phasing.place_step,
-            long_phases=phasing.long_phases,
-            full_places=phasing.full_places,
-            first_skip=phasing.first_skip,
-            tap_step=phasing.tap_step,
-            tap_stride=self.tap_stride,
-            place_stride=self.place_stride,
-        )
-
-    def arguments(self) -> Arguments:
-        return Struct(
-            "Axis",
-            input_size=self.input_size,
-            output_size=self.output_size,
-            taps=self.taps,
-            stride=self.stride,
-            dilation=self.dilation,
-            padding=self.padding,
-            input_stride=self.input_stride,
-            output_step=self.output_step,
-        )
 
 
 @dataclass(frozen=True)
@@ -170,10 +87,6 @@ class Pass:
         return prod(axis.phasing.phases for axis in self.axes)
 
     @property
-    def phased(self) -> bool:
-        return self.phases > 1
-
-    @property
     def evenness(self) -> float:
         """The share of its `taps` that a phase has on average."""
         return prod(axis.mean_taps / axis.taps for axis in self.axes if axis.taps)
@@ -211,12 +124,20 @@ class Pass:
             "output": self.target.tensor(axis, output_run),
             "post": chain_code(self.before_store, axis, output_run),
             "aside": chain_code(self.aside, axis, output_run),
-            "rank": len(self.x.shape) - 2,
+            **self.phase_configuration(),
             "padding": Enumerator(self.op.padding_mode),
             "output_run": output_run,
             "measures": self.measures,
             "sums": self.sums,
-            "phased": self.phased,
+        }
+
+    def phase_configuration(self) -> dict[str, int]:
+        """The fields of `kernels.Filtering`."""
+        runs = [(1 << i, axis.phasing) for i, axis in enumerate(self.axes)]
+        return {
+            "rank": len(self.x.shape) - 2,
+            "phased": sum(bit for bit, run in runs if run.phases > 1),
+            "uneven": sum(bit for bit, run in runs if run.long_phases < run.phases),
         }
 
     def shrinking_configuration(self, output_run: int) -> dict[str, Any]:
@@ -341,24 +262,17 @@ def source_arguments(x: View) -> Arguments:
 
 
 def has_phased_rows(op: Convolution) -> bool:
-    """Whether neighbouring rows of its result come from different passes."""
+    """Whether neighbouring rows of its result come from different phases."""
     return op.transposed and op.stride[-2:-1] > (1,)
 
 
-def for_shrinking(
-    op: Convolution, axes: tuple[Axis, ...], shrinking: Shrinking
-) -> tuple[Axis, ...]:
-    """Where a pool's first window starts in its padding, a row gets junk outputs there.
-
-    So does its end, for the windows that only fill a sector.
-    """
+def for_shrinking(axes: tuple[Axis, ...], shrinking: Shrinking) -> tuple[Axis, ...]:
+    """Where a pool's first window starts in its padding, a row gets junk outputs there."""
     depth, height, width = swapped(axes) if shrinking.swaps else axes
     padding = shrinking.windows[2].padding
     more = max(0, ceil_div(padding + width.first_output_offset, width.bundle)) if padding else 0
-    last_start = (shrinking.row_windows(op.result_shape[-1]) - 1) * shrinking.windows[2].stride
-    least = last_start // width.bundle + 1 if shrinking.row_unit > 1 else 0
     width = width._replace(
-        output_size=max(width.output_size + more, least),
+        output_size=width.output_size + more,
         padding=width.padding + more * width.stride,
         first_output_offset=width.first_output_offset - more * width.output_step,
     )

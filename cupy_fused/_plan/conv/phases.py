@@ -9,7 +9,7 @@ from ..._problem.layout import dense_strides
 from ..._problem.operations import Convolution
 from ..launch import ceil_div, round_up
 from ..views import CHANNEL, View
-from .passes import Axis, Phasing
+from .axes import Axis, Phasing
 
 # With short phases each column of taps is staged apart, which pays only for a few.
 _MOST_LONE_COLUMNS = 3

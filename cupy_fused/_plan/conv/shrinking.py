@@ -18,7 +18,7 @@ from ..._problem.operations.taps import Window
 from ..._problem.values import Operation
 from ..arguments import Scalar
 from ..chains import Chain
-from ..launch import ceil_div, round_up
+from ..launch import ceil_div
 from ..views import CHANNEL, View
 
 Each = TypeVar("Each")
@@ -63,8 +63,6 @@ class Shrinking(NamedTuple):
     """Whether a window may reach beyond the result."""
     swaps: bool = False
     """Whether the pass exchanges depth and height, so that a tile's rows lie along the depth."""
-    row_unit: int = 1
-    """Junk windows make each row that is stored a multiple of this long."""
 
     @property
     def taps(self) -> int:
@@ -75,11 +73,6 @@ class Shrinking(NamedTuple):
         if self.scope == WINDOWS:
             return 1 / prod(each.stride for each in self.windows)
         return bundle / WARP_CHANNELS if self.scope == SOME_CHANNELS else float(self.keeps)
-
-    def row_windows(self, columns: int) -> int:
-        """Those that start within a row, and the junk."""
-        width = self.windows[2]
-        return round_up(ceil_div(columns + width.padding, width.stride), self.row_unit)
 
     def along(self, rank: int) -> tuple[Pooled, ...]:
         """For the result's axes."""
@@ -170,9 +163,7 @@ def pooled_shape(op: Operation, shape: Shape, shrinking: Shrinking) -> Shape:
             zip(shape[2:], shrinking.along(len(shape) - 2), strict=True), 2
         )
     )
-    *others, columns = sizes
-    filled = shrinking.row_windows(shape[-1]) if shrinking.row_unit > 1 else columns
-    return *shape[:2], *others, filled
+    return *shape[:2], *sizes
 
 
 def rest_of(op: Pool, shrinking: Shrinking) -> Pool | None:

@@ -8,7 +8,8 @@ from ..._problem.layout import Shape, axis_order, dense_strides
 from ..chains import Chain
 from ..launch import Address
 from ..views import CHANNEL, INNER, SAMPLE, View
-from .passes import Axis, Pass, Phasing
+from .axes import Axis, Phasing
+from .passes import Pass
 from .tile_maps import has_rows
 
 

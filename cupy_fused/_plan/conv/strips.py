@@ -10,9 +10,10 @@ from ..card import Card
 from ..chains import Chain, operands_of
 from ..launch import ceil_div, round_up
 from ..views import CHANNEL, INNER
+from .axes import Axis
 from .boxes import takes_shrinking
 from .kernels import Rolling
-from .passes import Axis, Pass
+from .passes import Pass
 from .shrinking import POSITIONS, WINDOWS
 from .tables import Column, stacked, taken
 

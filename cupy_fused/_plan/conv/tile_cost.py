@@ -97,6 +97,7 @@ _STRIP_EDGE = 32
 _L2_TILE_BYTES = 130_000
 
 # The time to store when no products compete for the multiprocessor, as a share of the usual.
+# Bundles that the copy engine feeds gain nothing from that.
 _STORING_TOGETHER = 0.78
 
 # One crew stores in bursts, between which memory has less to do than it could.
@@ -119,7 +120,7 @@ def tiled_cycles(one: Pass, tiling: Tiling, card: Card) -> Column:
     # Two crews that wait for one sample work in step, as one crew does.
     in_step = tiling.normalizes & (tiling.tiles > one.samples * tiling.blocks)
     # While both warpgroups store, staging only runs as far ahead as the ring is long.
-    pause = store * _STORING_TOGETHER / crews
+    pause = store * (1 if copies and one.bundle > 1 else _STORING_TOGETHER) / crews
     ahead = np.minimum(pause, stage * np.minimum(1, (tiling.slots + 0.5) / slabs / crews))
     compute = np.where(
         (crews == 1) | in_step,

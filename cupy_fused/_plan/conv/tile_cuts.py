@@ -7,7 +7,8 @@ from math import gcd
 from ..launch import ceil_div, round_up
 from ..views import INNER
 from . import tile_shrinking
-from .passes import Axis, Pass
+from .axes import Axis
+from .passes import Pass
 from .shrinking import WINDOWS
 from .tile_maps import can_walk_input, follows_samples
 from .tile_shapes import Cutting, Windowing

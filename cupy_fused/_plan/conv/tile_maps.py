@@ -5,7 +5,8 @@ from typing import Any
 from ..arguments import TensorMap, Walk
 from ..chains import operands_of
 from ..views import CHANNEL, INNER, SAMPLE, View
-from .passes import Axis, Pass
+from .axes import Axis
+from .passes import Pass
 from .shrinking import ALL_CHANNELS
 from .tile_shapes import BLOCK_CHANNELS, BUFFER_BYTES, OPERANDS, Cutting
 

@@ -16,7 +16,6 @@ from .kernels import MmaCore, WgmmaCore
 from .passes import Pass
 from .rates import instructions_of
 from .shrinking import ALL_CHANNELS, SOME_CHANNELS, WINDOWS
-from .tile_cuts import windowing_of
 from .tile_shapes import (
     BLOCK_CHANNELS,
     OPERANDS,
@@ -150,7 +149,6 @@ def _laps(one: Pass, tiling: Tiling) -> Arguments:
     channel_tiles = tiling.group_tiles * one.op.groups
     tiles = channel_tiles if tiling.resident_bytes else min(tiling.blocks, in_phase)
     return {
-        "size": divisor(tiles * one.phases),
         "tiles": divisor(tiles),
         "last_tiles": divisor(in_phase % tiles or tiles),
         "whole": in_phase // tiles,
@@ -188,7 +186,7 @@ def _maps(one: Pass, tiling: Tiling, kernel: kernels.Tiled) -> Arguments:
         if staging.maps_weights:
             maps["weights"] = tile_maps.weight_map(one, staging.slab_chunks, seating.channel_blocks)
     if isinstance(kernel.epilogue, kernels.BufferedEpilogue):
-        if not one.phased:
+        if one.phases == 1:
             maps["result"] = tile_maps.output_map(one, one.out)
         for place, operand in enumerate(tile_maps.whole_operands(one)):
             maps["operands"][place] = tile_maps.output_map(one, operand, cutting)
@@ -300,8 +298,7 @@ def _packing_configuration(one: Pass, tiling: Tiling) -> dict[str, Any]:
     spacing = one.op.dilation[-1] if one.bundle > 1 else 1
     return {
         "weight": one.weight.element,
-        "rank": len(one.x.shape) - 2,
-        "phased": one.phased,
+        **one.phase_configuration(),
         "bundle": one.bundle,
         "long_phases": one.bundle - one.axes[2].short_phases,
         "phase_spacing": spacing,
@@ -361,9 +358,8 @@ def _windows(one: Pass, tiling: Tiling) -> Arguments:
             shift=windowing.step * unit if windowing.reach else 0,
         )
 
-    depth, height, width = one.axes
+    _, height, width = one.axes
     return {
-        "depth": axis(windowing_of(depth, 1), depth.taps, 0),
         "height": axis(tiling.cutting.rows, height.taps, tiling.cutting.row_pitch),
         "width": axis(tiling.cutting.columns, width.taps, 1),
         "count": tiling.cutting.windows,
