@@ -12,7 +12,7 @@ class Model(NamedTuple):
     package: str
     make: Callable[[Any], nn.Module]
     """Takes the package."""
-    damped: str = ""
+    damped: str | None = None
     """The name of the norms that end its residual branches. With a tenth of their weights, a deep
     untrained network no longer amplifies rounding, and its gradients can be checked."""
 

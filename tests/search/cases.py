@@ -239,6 +239,12 @@ def _cheap_before_a_norm(layer):
     return replace(layer, post=("group_norm", "silu"), holds_norm=True, gradients="all", **few)
 
 
+def _dear_before_a_norm(layer):
+    """Its result is kept, and measured after the activation."""
+    many = {"channels": 8 * layer.groups, "out_channels": 2 * layer.groups}
+    return replace(layer, post=("gelu", "group_norm"), gradients="all", **many)
+
+
 def _after_a_norm(layer):
     return replace(layer, pre=("batch_norm", *layer.pre[:1]), gradients="all", padding_mode="zeros")
 
@@ -486,5 +492,6 @@ SORTS += [
     convolutions("wgmma", True, True).map(_wide_halves),
     st.builds(_rolled, _DEPTHWISE[True], st.just((1, 1))),
     convolutions("wgmma", False, True).map(_cheap_before_a_norm),
+    any_convolution(True).map(_dear_before_a_norm),
     (_DEPTHWISE[False] | st.builds(_rolled, _DEPTHWISE[False], st.just((1, 1)))).map(_after_a_norm),
 ]

@@ -18,6 +18,7 @@ from cupy_fused._plan.builder import Builder
 from cupy_fused._plan.conv import cost
 from cupy_fused._plan.conv import layer as layers
 from cupy_fused._runtime import gpu
+from cupy_fused.torch import _autograd
 
 from .checking import Trial
 
@@ -50,6 +51,7 @@ def entering(place, layer):
         compute = emulator.compute if place == "emulated" else emulator.plan
         patches.append(mock.patch.object(_host, "compute", partial(compute, _adapted(H100, layer))))
         patches.append(mock.patch.object(cuts, "NUMPY_PIECE_ELEMENTS", 1 << 62))
+        patches.append(mock.patch.object(_autograd, "_is_whole", lambda prepared: True))
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)
