@@ -27,6 +27,21 @@ FAULTS = {
     "phases that share their moments": Fault(
         "cuda_src/conv/phases.cuh", "+ phase.number :", ":", "phases"
     ),
+    "a tap that the phase lacks": Fault(
+        "cuda_src/conv/phases.cuh", "|| tap < taps;", "|| true;", "phases"
+    ),
+    "a phase with the padding of the first": Fault(
+        "cuda_src/conv/phases.cuh", "own.first_skip - rounds", "own.first_skip", "phases"
+    ),
+    "a crew that skips a tile like its own": Fault(
+        "cuda_src/conv/tiled/multiply.cuh",
+        "skip_tile(index + ptx::block_count())",
+        "skip_tile(index)",
+        "phases",
+    ),
+    "an operand of the first phase": Fault(
+        "cuda_src/conv/tiled/buffers.cuh", "pixel_shift(tile.phase.place)", "{0, 0, 0}", "phases"
+    ),
     "junk in a gradient's sums": Fault(
         "cuda_src/conv/patch.cuh", "if (is_output) {", "{", "carried_sums"
     ),
@@ -34,13 +49,13 @@ FAULTS = {
         "cupy_fused/_plan/conv/tiled.py", "+ cutting.halo\n", "+ cutting.halo - 1\n", "conv"
     ),
     "swapped filter strides": Fault(
-        "cuda_src/conv/geometry.cuh",
+        "cuda_src/conv/phases.cuh",
         "tap.y * filter.height_stride + tap.x * filter.width_stride",
         "tap.x * filter.height_stride + tap.y * filter.width_stride",
         "conv",
     ),
     "spare positions in the moments": Fault(
-        "cuda_src/conv/direct.cu", "= position < args.positions;", "= true;", "conv"
+        "cuda_src/conv/direct.cu", "= position < args.positions &&", "=", "conv"
     ),
     "unused load past the weights": Fault(
         "cuda_src/conv/direct.cu",

@@ -73,6 +73,8 @@ def _extents(problem: Problem, layouts: Sequence[Layout]) -> Iterator[int]:
         # Mirrored padding has a period of twice the axis.
         sizes = zip(problem.shapes[node.inputs[0].index][2:], op.padding, strict=True)
         yield from (2 * size + sum(pair) for size, pair in sizes)
+        # The taps of a transposed layer span its result with the padding.
+        yield from (a + sum(pair) for a, pair in zip(op.result_shape[2:], op.padding, strict=True))
 
 
 def _samples_are_independent(problem: Problem) -> bool:

@@ -14,7 +14,7 @@ PRECISIONS = ("float32", "tf32")
 # Kernels count taps, strides and dilations in 32 bits.
 LARGEST_SETTING = 2**30
 
-# A transposed convolution takes up to one launch for each phase of its result.
+# The planner goes through the phases of a transposed convolution one by one.
 MOST_PHASES = 2**16
 
 Pairs = tuple[tuple[int, int], ...]
