@@ -205,6 +205,16 @@ def test_a_branchs_norm_is_summed_where_it_is_added(norm, join, passes, monkeypa
     assert sum(only_sums(each.kernel) for each in driver.started) == passes
 
 
+def test_a_branch_that_is_added_to_a_result_that_is_computed_again(monkeypatch, own_plans):
+    def forward(self, x):
+        branch = self.bn(self.conv(x))
+        return F.silu(self.cheap(x) + branch)
+
+    emulating(monkeypatch, "direct")
+    model = Net(forward, cheap=nn.Conv2d(4, 4, 1, bias=False))
+    compare_training(*twins(model), data(2, 4, 5, 6))
+
+
 def heads(self, x):
     middle = self.bn(self.conv(x)).relu()
     return middle, self.other(self.other(middle)), self.bn2(self.conv(middle))

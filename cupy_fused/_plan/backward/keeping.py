@@ -72,8 +72,10 @@ def kept_of(
     for index, ((norm, _), *_) in enumerate(parts):
         if type(norm) is ChannelNorm and index <= max(needy, default=-1):
             # Otherwise one kernel may hold all of a sample's norm, and the way back measures the
-            # last one for nothing. A convolution's kernel leaves the table either way.
-            follows = all(map(is_step, parts[at + 1 : index]))
+            # last one for nothing. A convolution's kernel leaves the table either way. But after
+            # steps in a half type, it measures a value that is not rounded as on the way back.
+            between = is_bias if ITEM_SIZES[problem.temporary_type] == 2 else is_step
+            follows = all(map(between, parts[at + 1 : index]))
             apart = (keeps_sums or follows) if 0 <= at < index else index < len(parts) - 1
             if norm.pooled or apart:
                 kind = "batch" if norm.pooled else "sample"

@@ -39,7 +39,7 @@ from .errands import branch_norms, parts_of
 from .keeping import is_bias, needs_value, only_adds, summed_type
 from .shapes import go_back, is_linear
 from .sums import Reading, add_up_channels, reduce_into
-from .tape import Tape
+from .tape import Produce, Tape
 from .weights import weight_gradient
 
 # A norm takes up to four steps, and the upstream gradient one.
@@ -237,7 +237,7 @@ class _Backward:
             (tape,) = self.record(gradient, rest)
             steps = [*added, *tape.backward(upstream)]
             produce = partial(summed_convolution, self.builder, op, x, self.weight, pre, steps)
-            if self.record(gradient, biases[:1])[0].start_in(produce, gradient):
+            if biases and self.sums_in(produce, biases[0], gradient):
                 biases = biases[1:]
             else:
                 self.convolve(op, x, pre, steps, gradient)
@@ -258,6 +258,15 @@ class _Backward:
                 biases = biases[1:]
             gradient = self.pull_back(tapes, upstream, self.first < rest.start, dtype)
         return gradient, biases
+
+    def sums_in(self, produce: Produce, index: int, gradient: View) -> bool:
+        """Whether the kernel that makes the gradient has summed it for that section's array.
+
+        Otherwise this tape is dropped, and so it takes on no errand.
+        """
+        tape = Tape(self.builder, self.slots, self.targets, gradient, {})
+        tape.record(self.sections[index], passes=True)
+        return tape.start_in(produce, gradient) is not None
 
     def wanted_arrays(self, index: int) -> list[Argument]:
         return [
