@@ -10,7 +10,10 @@ from search.cases import SORTS, cases_of_layer
 from search.jobs import run
 from search.kinds import FAMILIES
 from search.tour import TOUR
+from search.touring import CHANGES, read_for
 from search.workers import reports
+
+from cupy_fused._plan import sources
 
 TESTS = Path(__file__).parent
 
@@ -53,3 +56,11 @@ def test_search_goes_on_after_a_failure():
     jobs = ({"place": "numpy", "text": text} for text in texts)
     found = [(each.case, "float15" in each.failure) for each in reports(jobs, 1, patience=300)]
     assert found == [(texts[0], True), (good, False)]
+
+
+@pytest.mark.parametrize("tool", CHANGES)
+def test_a_sanitizers_changes_still_find_their_lines(tool):
+    def read(file):
+        return (sources.ROOT / file).read_text("utf-8")
+
+    assert all(read_for(tool, read, file) != read(file) for file in CHANGES[tool])

@@ -33,7 +33,7 @@ FOR_RACECHECK = {
 }
 
 # Initcheck does not count the copy engine's stores, so the threads make them all.
-FOR_INITCHECK = {"conv/tiled/buffers.cuh": {"if (outputs.size() < kPositions) {": "if (true) {"}}
+FOR_INITCHECK = {"conv/tiled/buffers.cuh": {"outputs.size() < kPositions": "true"}}
 CHANGES = {"racecheck": FOR_RACECHECK, "initcheck": FOR_INITCHECK}
 
 
