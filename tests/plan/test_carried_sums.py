@@ -146,3 +146,11 @@ def test_a_kept_result_is_measured_after_its_steps(
     if path.place == "emulated":
         assert any(each.aside.nodes for each in planned if hasattr(each, "aside"))
         assert all(each.name != "norm_statistics" for each in planned)
+
+
+def test_steps_on_a_half_type_result_are_measured_as_they_are_computed_again(kernel_path):
+    """A small spread about a large mean shows the rounding of the forward pass's value."""
+    conv, x, weight, bias = layer(kernel_path, (2, 8, 9, 11), 24, (1, 1), dtype=torch.float16)
+    factor, term = torch.full_like(bias, 0.02), torch.full_like(bias, 4)
+    post = [cf.Mul(factor, axis=1), cf.Add(term, axis=1), cf.InstanceNorm()]
+    check_gradients(conv, x, weight, bias, post=post, only=[x, bias])
