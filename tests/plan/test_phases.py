@@ -117,18 +117,18 @@ def test_unlike_phases_under_any_choice(kernel_conv_path, choose, index, last):
 
 @pytest.mark.parametrize("last", [False, True], ids=["first", "last"])
 @pytest.mark.parametrize(
-    "suits",
+    ("suits", "index", "channels"),
     [
-        lambda a: a.seating.crews == 2 and a.cutting.windows > 1 and not a.resident_bytes,
-        lambda a: a.seating.splits > 1,
-        lambda a: a.seating.sharers > 1 or a.seating.channel_blocks > 1,
+        (lambda a: a.seating.crews == 2 and a.cutting.windows > 1 and not a.resident_bytes, 0, 72),
+        (lambda a: a.seating.splits > 1, 1, 12),
+        (lambda a: a.seating.sharers > 1 or a.seating.channel_blocks > 1, 0, 72),
     ],
     ids=["crews", "splits", "pairs"],
 )
-def test_laps_over_unlike_phases(hopper_path, choose, suits, last):
+def test_laps_over_unlike_phases(hopper_path, choose, suits, index, channels, last):
     """The emulator's few blocks each take tiles of all phases, whose windows differ in number."""
-    choose(lambda options: next(filter(suits, options), options[0]))
-    check_unlike(hopper_path, 0, last, channels=72)
+    choose(lambda options: next(filter(suits, options)))
+    check_unlike(hopper_path, index, last, channels=channels)
 
 
 @pytest.mark.parametrize("groups", [1, 16])

@@ -124,11 +124,13 @@ def test_outputs_without_taps_are_filled_along_the_channels(hopper_path):
     check_last(conv, x, weight, bias, **settings)
 
 
-@pytest.mark.parametrize(("taps", "stride"), [(16, 8), (9, 4)])
-def test_bundles_with_the_channels_last(tiled_path, taps, stride):
+@pytest.mark.parametrize(("taps", "stride", "bundles"), [(16, 8, [8]), (9, 4, [1, 3])])
+def test_bundles_with_the_channels_last(tiled_path, taps, stride, bundles):
     conv, x, weight, bias = layer(tiled_path, (2, 16, 45), 48, (taps,), transposed=True)
     call = partial(conv, channels_last(x), weight, bias, stride, 3, precision="tf32")
-    assert any(a.phases_outermost for a in kernels_of(plan_of(call, card_with(tiled_path.core))))
+    kernels = kernels_of(plan_of(call, card_with(tiled_path.core)))
+    found = [(a.bundle, a.phases_outermost) for a in kernels if a.name == "conv_tiled"]
+    assert found == [(size, size > 1) for size in bundles]
     post = [batch_norm(tiled_path, 48, False), cf.Add(torch.randn_like(call()))]
     check_last(conv, channels_last(x), weight, bias, stride, 3, post=post, precision="tf32")
 

@@ -139,9 +139,8 @@ def turns_input(target: Target, one: Pass, passes: int) -> bool:
     card = target.card
     if one.pre or card.cores[0] != "wgmma" or reads_channels_last(one):
         return False
-    if (
-        passes * one.phases == 1 and one.shrinking.keeps
-    ):  # Then its stores take as long as the staging.
+    # With one phase, its stores take as long as the staging.
+    if passes * one.phases == 1 and one.shrinking.keeps:
         return False
     given = resized(one, _references(card, one)[0])
     turned = resized(replace(one, x=with_channels_last(one.x)), _references(card, one)[0])
